@@ -1,0 +1,3 @@
+"""labctl: a benchmarking lab for serving language models."""
+
+__version__ = "0.1.0"

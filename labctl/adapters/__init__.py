@@ -1,0 +1,1 @@
+"""The outside world: engines, load tools, files, the hub and the store."""

@@ -1,0 +1,112 @@
+"""An OpenAI-compatible endpoint: where it is, and the bytes of a request to it."""
+
+import http.client
+import re
+import ssl
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from urllib.parse import SplitResult, urlsplit
+
+import msgspec
+
+from labctl import __version__
+from labctl.core.workload import Message, plain_text
+
+_PAGE_LIMIT_BYTES = 32 << 20
+# Shorter values are not secrets, and hiding them would garble messages.
+_SHORTEST_SECRET = 6
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str = field(repr=False)
+    model: str
+    chat: bool = True
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # Laid over labctl's own fields; a None removes one.
+    body: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    length_field: str = "max_tokens"
+    ca_cert: str | None = None
+    # The address that answered, so that no request waits for a name lookup.
+    ip: str = ""
+
+    @cached_property
+    def parts(self) -> SplitResult:
+        return urlsplit(self.url)
+
+    @property
+    def host(self) -> str:
+        return self.parts.hostname or ""
+
+    @property
+    def port(self) -> int:
+        return self.parts.port or (443 if self.parts.scheme == "https" else 80)
+
+    @property
+    def origin(self) -> str:
+        """The address without its path and query, fit to show."""
+        return f"{self.parts.scheme}://{self.parts.netloc}"
+
+    def api_path(self, route: str) -> str:
+        """The URL may stop before the API's version, at it, or at a route under it."""
+        base, whole = re.subn(r"/(chat/)?completions$", "", self.parts.path.rstrip("/"))
+        if not whole and not re.search(r"/v\d\w*(/openai)?$", base):
+            base += "/v1"
+        return f"{base}/{route}" + (f"?{self.parts.query}" if self.parts.query else "")
+
+    def tls(self) -> ssl.SSLContext | None:
+        return ssl.create_default_context(cafile=self.ca_cert) if self.parts.scheme == "https" else None
+
+    def request(self, messages: Sequence[Message], output_tokens: int) -> bytes:
+        prompt = {"messages": messages} if self.chat else {"prompt": plain_text(messages)}
+        body = msgspec.json.encode({**prompt, self.length_field: output_tokens, **self.fields})
+        return b"%bContent-Length: %d\r\n\r\n%b" % (self._head, len(body), body)
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        own = {
+            "model": self.model,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            "ignore_eos": True,
+        }
+        return {name: value for name, value in {**own, **self.body}.items() if value is not None}
+
+    @cached_property
+    def _head(self) -> bytes:
+        headers = {
+            "Host": self.parts.netloc,
+            "User-Agent": f"labctl/{__version__}",
+            "Accept": "text/event-stream",
+            "Accept-Encoding": "identity",
+            "Content-Type": "application/json",
+        } | {name.title(): value for name, value in self.headers.items()}
+        path = self.api_path("chat/completions" if self.chat else "completions")
+        return "".join([f"POST {path} HTTP/1.1\r\n", *(f"{k}: {v}\r\n" for k, v in headers.items())]).encode()
+
+    def fetch(self, path: str, timeout_s: float, post: bytes | None = None) -> tuple[int, bytes]:
+        """A page's status and body. No redirect is followed: the headers are for this host alone."""
+        if context := self.tls():
+            connection: http.client.HTTPConnection = http.client.HTTPSConnection(
+                self.host, self.port, timeout=timeout_s, context=context
+            )
+        else:
+            connection = http.client.HTTPConnection(self.host, self.port, timeout=timeout_s)
+        try:
+            connection.request("POST" if post else "GET", path, post, self.headers)
+            response = connection.getresponse()
+            return response.status, response.read(_PAGE_LIMIT_BYTES)
+        except http.client.HTTPException as error:
+            raise OSError(f"it did not answer in HTTP ({type(error).__name__})") from error
+        finally:
+            connection.close()
+
+    def scrubbed(self, message: str) -> str:
+        """A server's message without the credentials that it may have echoed."""
+        values = [*self.headers.values(), *re.findall(r"=([^&]+)", self.parts.query)]
+        for secret in sorted({word for value in values for word in value.split()[-1:]}, key=len, reverse=True):
+            if len(secret) >= _SHORTEST_SECRET:
+                message = message.replace(secret, "<hidden>")
+        return message

@@ -1,0 +1,59 @@
+"""This machine: its processor, and its NVIDIA GPUs through NVML."""
+
+import contextlib
+import os
+import platform
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pynvml
+
+
+def describe() -> dict[str, Any]:
+    cpuinfo = Path("/proc/cpuinfo")
+    name = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+    return {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": name[1] if name else platform.processor(),
+        "cores": os.cpu_count(),
+        "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30, 1),
+    }
+
+
+def nvidia_gpus() -> list[Any]:
+    """NVML's handles of the GPUs that a CUDA program sees, in its order under CUDA_DEVICE_ORDER=PCI_BUS_ID."""
+    try:
+        pynvml.nvmlInit()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError:
+        return []
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return handles
+    return [
+        handle
+        for name in map(str.strip, visible.split(","))
+        for index, handle in enumerate(handles)
+        if name == str(index) or (name.startswith("GPU-") and pynvml.nvmlDeviceGetUUID(handle).startswith(name))
+    ]
+
+
+def driver_version() -> str:
+    return str(pynvml.nvmlSystemGetDriverVersion())
+
+
+def read_gpus(handles: Sequence[Any]) -> dict[str, float]:
+    """Use is the mean over the GPUs, and the rest their sum. What a card cannot report is left out."""
+    readers: dict[str, Callable[[Any], float]] = {
+        "gpu_use": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100,
+        "gpu_memory_mib": lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used / 2**20,
+        "gpu_power_w": lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
+        "gpu_energy_j": lambda handle: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000,
+    }
+    readings: dict[str, float] = {}
+    for metric, read in readers.items():
+        with contextlib.suppress(pynvml.NVMLError):
+            readings[metric] = (fmean if metric == "gpu_use" else sum)([read(handle) for handle in handles])
+    return readings

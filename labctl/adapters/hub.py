@@ -1,0 +1,88 @@
+"""Models by Hugging Face id or by path."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+from labctl.core.errors import InputError, LabError
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model's files, listed but not necessarily downloaded."""
+
+    name: str
+    files: Sequence[str]
+    # The hub's commit; None for a path on this machine.
+    revision: str | None = None
+    # Where the files lie, if the hub is not to be asked for them.
+    folder: Path | None = None
+
+    def fetch(self, patterns: Sequence[str]) -> Path:
+        """The folder that holds the files that match, downloading those that are missing."""
+        if self.folder:
+            return self.folder
+        import huggingface_hub
+
+        # `*` would also match inside subfolders, where repositories keep copies in other formats.
+        wanted = [f for f in self.files for p in patterns if f == p or ("/" not in f and fnmatch(f, p))]
+        with _explained(self.name):
+            paths = [huggingface_hub.hf_hub_download(self.name, file, revision=self.revision) for file in wanted]
+        if not paths:
+            raise InputError(f"{self.name} has no {patterns[0]}")
+        return Path(paths[0].removesuffix(wanted[0]))
+
+
+def find(name: str) -> Source:
+    """A folder, a file, or a repository: as the hub has it now or, with no network, as last seen."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return _folder(name, path.resolve())
+    if path.is_file():
+        return Source(name, [path.name], folder=path.parent.resolve())
+    if name.startswith((".", "/", "~")) or path.suffix.lower() in (".gguf", ".json"):
+        raise InputError(f"there is no file or folder {name}")
+
+    from huggingface_hub import constants, model_info
+
+    cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    try:
+        with _explained(name):
+            info = model_info(name, timeout=30)
+    except InputError:
+        raise
+    except LabError:
+        if not (seen := sorted(cache.glob("snapshots/*"), key=lambda folder: folder.stat().st_mtime)):
+            raise
+        return _folder(name, seen[-1], revision=seen[-1].name)
+    return Source(name, [sibling.rfilename for sibling in info.siblings or []], info.sha)
+
+
+def _folder(name: str, folder: Path, revision: str | None = None) -> Source:
+    files = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    return Source(name, sorted(str(f.relative_to(folder)) for f in files if f.is_file()), revision, folder)
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.HFValidationError:
+        raise InputError(f"{name!r} is neither a path here nor a hub id such as Qwen/Qwen3-8B") from None
+    except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if isinstance(cause, errors.GatedRepoError):
+            raise InputError(
+                f"{name} is gated: accept its terms at https://huggingface.co/{name}, then set HF_TOKEN"
+            ) from error
+        if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+            raise InputError(
+                f"{name} is not a folder here, and the hub has no such model that you may read; "
+                "check the name, and set HF_TOKEN if it is private or gated"
+            ) from error
+        reason = str(cause or error).partition("\n")[0]
+        raise LabError(f"cannot fetch {name} from the hub: {reason}") from error

@@ -1,0 +1,1 @@
+"""The folder of results. docs/results.md describes its format."""

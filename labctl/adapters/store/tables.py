@@ -1,0 +1,69 @@
+"""A point's records and telemetry, as Parquet."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from labctl.adapters.files import replacing
+from labctl.core.records import Record
+from labctl.core.telemetry import Sample
+
+_TYPES = {
+    float: pa.float64(),
+    int: pa.int64(),
+    bool: pa.bool_(),
+    str: pa.string(),
+    bytes: pa.list_(pa.float32()),
+}
+_RECORDS = pa.schema(
+    (name, _TYPES[getattr(kind, "__args__", [kind])[0]]) for name, kind in Record.__annotations__.items()
+)
+_SAMPLES = pa.schema((name, _TYPES[kind]) for name, kind in Sample.__annotations__.items())
+# Written and read a group at a time, which bounds the memory that a large point takes.
+_GROUP_ROWS = 2048
+
+
+def records_path(run_folder: Path, point: int) -> Path:
+    return run_folder / "records" / f"{point:03}.parquet"
+
+
+def telemetry_path(run_folder: Path, point: int) -> Path:
+    return run_folder / "telemetry" / f"{point:03}.parquet"
+
+
+def write_records(path: Path, records: Sequence[Record]) -> None:
+    with replacing(path) as temporary, _writer(temporary, _RECORDS) as writer:
+        for first in range(0, len(records), _GROUP_ROWS):
+            group = records[first : first + _GROUP_ROWS]
+            writer.write_table(pa.table([_column(group, field) for field in _RECORDS], schema=_RECORDS))
+
+
+def write_samples(path: Path, samples: Sequence[Sample]) -> None:
+    with replacing(path) as temporary, _writer(temporary, _SAMPLES) as writer:
+        writer.write_table(pa.Table.from_pylist([sample._asdict() for sample in samples], _SAMPLES))
+
+
+def read_records(path: Path) -> list[Record]:
+    records = []
+    with pq.ParquetFile(path) as file:
+        for group in file.iter_batches(_GROUP_ROWS, use_threads=False):
+            rows = group.drop_columns("gaps_s").to_pylist()
+            for row, gaps in zip(rows, group["gaps_s"], strict=True):
+                records.append(Record(**row, gaps_s=gaps.values.to_numpy().tobytes()))
+    return records
+
+
+def _writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+    return pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=False)
+
+
+def _column(records: Sequence[Record], field: pa.Field) -> pa.Array:
+    values = list(map(attrgetter(field.name), records))
+    if field.name == "gaps_s":
+        ends = np.cumsum([0, *map(len, values)]) // 4
+        return pa.ListArray.from_arrays(ends.astype(np.int32), np.frombuffer(b"".join(values), np.float32))
+    return pa.array(values, field.type)

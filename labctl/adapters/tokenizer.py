@@ -1,0 +1,84 @@
+"""Counts tokens on this side, for sizing an engine and for servers that report no usage."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import tokenizers
+
+from labctl.adapters import hub
+from labctl.core.errors import InputError
+from labctl.core.words import WORDS
+from labctl.core.workload import Message, plain_text
+
+if TYPE_CHECKING:
+    import jinja2
+
+FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_FEWEST_WORDS = 16
+
+
+class Tokenizer:
+    def __init__(self, name: str, folder: Path) -> None:
+        self._name, self._folder = name, folder
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / FILES[0])).compile()
+            config = folder / FILES[1]
+            self._config: dict[str, Any] = json.loads(config.read_bytes()) if config.exists() else {}
+        except Exception as error:  # The library raises bare Exceptions.
+            raise InputError(f"cannot read the {FILES[0]} of {name}: {error}") from error
+
+    @classmethod
+    def named(cls, name: str) -> "Tokenizer":
+        return cls(name, hub.find(name).fetch(FILES))
+
+    def count(self, text: str, special_tokens: bool = False) -> int:
+        return len(self._tokenizer.encode(text, add_special_tokens=special_tokens, padding=None, truncation=None))
+
+    def count_prompt(self, messages: Sequence[Message], chat: bool) -> int:
+        """As the server would: with the chat template, or with the start token of a bare prompt."""
+        if not chat or not self._template:
+            return self.count(plain_text(messages), special_tokens=True)
+        try:
+            return self.count(self._template.render(messages=messages, add_generation_prompt=True))
+        except Exception as error:  # A template may raise anything.
+            raise InputError(f"the chat template of {self._name} refuses a prompt: {error}") from error
+
+    def single_token_words(self) -> Sequence[str]:
+        """Those of the synthetic words that are one token here, first in a prompt or later."""
+        words = [word for word in WORDS if self.count(word) == 1 and self.count(f"{word} {word}") == 2]
+        if len(words) < _FEWEST_WORDS:
+            raise InputError(f"the tokenizer of {self._name} splits common English words; pass --prompts")
+        return words
+
+    @cached_property
+    def _template(self) -> "jinja2.Template | None":
+        """Compiled as transformers does it; in a sandbox, for a template is a stranger's code."""
+        from jinja2 import TemplateError
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        file = self._folder / FILES[2]
+        source = file.read_text(encoding="utf-8") if file.exists() else self._config.get("chat_template")
+        if isinstance(source, list):
+            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+        if not source:
+            return None
+
+        def raise_exception(message: str) -> NoReturn:
+            raise TemplateError(message)
+
+        names = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in self._config.items()
+            if name.endswith("_token") and token
+        } | {"raise_exception": raise_exception, "strftime_now": datetime.now().strftime}
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        try:
+            return sandbox.from_string(source, globals=names)
+        except TemplateError as error:
+            raise InputError(f"cannot read the chat template of {self._name}: {error}") from error

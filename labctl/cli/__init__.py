@@ -1,0 +1,1 @@
+"""The commands. They import what they run only when called, which keeps `--help` instant."""

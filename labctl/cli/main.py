@@ -1,0 +1,41 @@
+"""The `labctl` command, and the one place where errors become messages and exit statuses."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+from labctl import __version__
+from labctl.cli.bench import bench
+from labctl.cli.runs import runs
+from labctl.cli.terminal import complain
+from labctl.core.errors import LabError
+
+
+class _Labctl(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        # Being told to end, or losing the terminal, is handled as Ctrl-C is: stop the engine, keep the results.
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                signal.signal(number, signal.default_int_handler)
+        try:
+            return super().invoke(context)
+        except LabError as error:
+            complain(f"Error: {error}")
+            sys.exit(error.exit_status)
+
+
+@click.group(cls=_Labctl, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="labctl")
+def main() -> None:
+    """Measure how fast a language model is served, and at what cost.
+
+    \b
+    Example:
+      labctl bench --model HuggingFaceTB/SmolLM2-135M-Instruct --gpu local --rate 1,2,4
+    """
+
+
+main.add_command(bench)
+main.add_command(runs)

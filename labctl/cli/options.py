@@ -1,0 +1,99 @@
+"""The spec's fields as options. They carry text only: `core.spec` does all the parsing and checking."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# By heading: each option's name, what it takes, and its help. A trailing + marks a repeatable one.
+SPEC_OPTIONS = {
+    "What to measure": [
+        ("model+", "MODEL", "Hub id, folder or GGUF file; with --url, the served name. Repeatable."),
+        ("gpu+", "local", "Start the model on this machine: on its GPU if it has one."),
+        ("url", "URL", "Measure an OpenAI-compatible endpoint that already runs."),
+        ("engine", "NAME", "llamacpp, which --gpu local runs; with --url, a label: vllm or llamacpp."),
+        ("set+", "KEY=VALUE", "An engine setting under vLLM's name, such as max_num_seqs=8."),
+        ("tool", "NAME", "What sends the load: builtin."),
+    ],
+    "Load (one kind; each value is a point)": [
+        ("rate+", "R,R", "Requests a second."),
+        ("concurrency+", "C,C", "Requests kept in flight."),
+        ("trace", "FILE", "Replay an Azure, Mooncake or BurstGPT trace."),
+        ("speed+", "X,X", "How much faster than recorded to replay it. [1]"),
+        ("arrivals", "KIND", "Under a rate: poisson, constant or bursty. [poisson]"),
+        ("burstiness", "CV", "Bursty gaps' deviation over their mean; Poisson has 1. [2]"),
+    ],
+    "Length of a point (by default, until its figures are steady)": [
+        ("requests", "N", "Send this many requests."),
+        ("duration", "TIME", "Send for this long, such as 30s or 5m."),
+        ("max-duration", "TIME", "The cap when neither is given. [120s]"),
+        ("warmup", "N", "Unmeasured requests before each point. [one a stream, from 4 to 64]"),
+    ],
+    "Requests": [
+        ("input-tokens", "N", "Prompt length, chat template included. [512; 64 on a CPU]"),
+        ("output-tokens", "N", "Answer length, forced. [128; 32 on a CPU]"),
+        ("input-stddev", "N", "Spread of the prompt length."),
+        ("output-stddev", "N", "Spread of the answer length."),
+        ("prefix-tokens", "N", "How much of each prompt is a prefix that all share."),
+        ("turns", "N", "Requests in each conversation. [1]"),
+        ("think-time", "TIME", "The pause between an answer and the next turn."),
+        ("prompts", "FILE", "Your prompts: JSON Lines, chat messages, ShareGPT, CSV or text."),
+        ("max-input-tokens", "N", "Cut a trace's prompts to this; leave out longer --prompts."),
+        ("max-output-tokens", "N", "Cut a trace's answers to this."),
+        ("seed", "N", "Repeat a run's prompts and arrivals. [new each time]"),
+    ],
+    "Endpoint and client": [
+        ("endpoint", "KIND", "chat or completions. [chat]"),
+        ("api-key-env", "NAME", "The variable that holds the API key. [LABCTL_API_KEY]"),
+        ("header+", "'NAME: VALUE'", "An extra header; ${VAR} in it is read from the environment."),
+        ("body+", "KEY=VALUE", "An extra field of each request, as JSON; null removes one."),
+        ("ca-cert", "FILE", "Verify HTTPS against this authority, not the system's."),
+        ("metrics-url", "URL", "The engine's Prometheus page. [/metrics beside --url]"),
+        ("tokenizer", "MODEL", "Hub id or folder, for a server that reports no usage."),
+        ("timeout", "TIME", "Requests fail when no stream has had text for this long. [60s]"),
+        ("drain", "TIME", "Requests fail this long after the last start. [600s]"),
+        ("workers", "N", "Processes that send the load. [as many as it takes]"),
+    ],
+    "Verdict and results": [
+        ("slo+", "LIMITS", "Such as ttft=500ms,tpot=50ms,e2e=10s."),
+        ("percentile", "P", "The share of requests that must meet every limit. [95]"),
+        ("price+", "GPU=AMOUNT", "Price an hour: local=0.40, or url=2.50 for an endpoint."),
+        ("tag+", "TAG", "A label to find the run by."),
+        ("results", "DIR", "The store. [LABCTL_RESULTS, else ./results]"),
+    ],
+}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
+
+
+class _SpecOption(click.Option):
+    def __init__(self, *names: Any, heading: str, **settings: Any) -> None:
+        super().__init__(*names, **settings)
+        self.heading = heading
+
+
+def spec_options(command: F) -> F:
+    for heading, options in reversed(SPEC_OPTIONS.items()):
+        for name, metavar, text in reversed(options):
+            flag = f"--{name.removesuffix('+')}"
+            command = click.option(
+                flag,
+                cls=_SpecOption,
+                heading=heading,
+                multiple=name.endswith("+"),
+                metavar=metavar,
+                help=text,
+            )(command)
+    return command
+
+
+class SpecCommand(click.Command):
+    """Lists its options under their headings."""
+
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, options in itertools.groupby(self.get_params(context), lambda p: getattr(p, "heading", "Other")):
+            with formatter.section(heading):
+                formatter.write_dl([row for option in options if (row := option.get_help_record(context))])

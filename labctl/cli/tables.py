@@ -1,0 +1,146 @@
+"""Runs as text, fit for 80 columns and for a pipe. No figure is ever cut to fit."""
+
+import shutil
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+
+import click
+
+from labctl.cli.terminal import printable
+from labctl.core.results import Point, Run
+
+_LATENCIES = (("ttft_ms", "TTFT"), ("tpot_ms", "TPOT"), ("e2e_ms", "e2e"))
+
+
+def print_run(run: Run) -> None:
+    click.echo()
+    _paragraph(f"{run.model} on {run.hardware.get('device') or run.spec.get('url') or run.gpu}", bold=True)
+    _paragraph(_conditions(run))
+    if run.points:
+        click.echo()
+        _print_latencies(run.points)
+        click.echo()
+        _print_throughput(run)
+        click.echo()
+        _print_remarks(run.points)
+    for note in run.notes:
+        _paragraph(note)
+    click.echo(printable(f"Run {run.id}, {run.status}, is in\n{run.path}"))
+
+
+def print_listing(runs: Sequence[Run]) -> None:
+    rows = []
+    for run in runs:
+        invalid = sum(not point.valid for point in run.points)
+        status = "not valid" if run.status == "complete" and invalid else run.status
+        loads = ",".join(f"{point.load.value:g}" for point in run.points)
+        points = f"{run.points[0].load.kind} {loads}" if run.points else "none"
+        rows.append([run.id, run.model.rstrip("/").rpartition("/")[2], run.gpu, status, points])
+    _table([["run", "model", "GPU", "status", "points"]], rows, left=range(5))
+
+
+def _conditions(run: Run) -> str:
+    measured = next((point for point in run.points if point.ok), None)
+    parts = [" ".join(filter(None, (run.engine, run.engine_settings.get("quantization"))))]
+    if measured and measured.input_tokens.mean and measured.output_tokens.mean:
+        parts.append(
+            f"{measured.input_tokens.mean:.0f} tokens in and {measured.output_tokens.mean:.0f} out "
+            f"(from {measured.tokens_from})"
+        )
+    if run.spec["rate"]:
+        parts.append(f"{run.spec['arrivals']} arrivals")
+    if slo := run.spec["slo"]:
+        limits = ", ".join(f"{name} {limit}" for name, limit in slo.items())
+        parts.append(f"SLO {limits} for {run.spec['percentile']:g}%")
+    return "; ".join(filter(None, parts))
+
+
+def _print_latencies(points: Sequence[Point]) -> None:
+    levels = ("p50", "p95", "p99")
+    headers = [
+        ["", *(cell for _, title in _LATENCIES for cell in (f"{title} ms", "", ""))],
+        [points[0].load.kind, *(f"{level} " for _ in _LATENCIES for level in levels)],
+    ]
+    rows = [
+        [f"{point.load.value:g}"]
+        + [
+            _figure(getattr(getattr(point, metric), level)) + ("*" if f"{metric}.{level}" in point.unsupported else " ")
+            for metric, _ in _LATENCIES
+            for level in levels
+        ]
+        for point in points
+    ]
+    _table(headers, rows, gap=" ")
+
+
+def _print_throughput(run: Run) -> None:
+    def share(value: float | None) -> str:
+        # Rounded down: 99.96% must not read as all.
+        return "-" if value is None else f"{int(value * 1000 + 1e-9) / 10:g}%"
+
+    columns = {
+        run.points[0].load.kind: [f"{point.load.value:g}" for point in run.points],
+        "ok": [str(point.ok) for point in run.points],
+        "failed": [str(point.failed) for point in run.points],
+        "req/s": [_figure(point.requests_per_s) for point in run.points],
+        "tok/s": [_figure(point.output_tokens_per_s) for point in run.points],
+    }
+    if run.spec["slo"]:
+        columns["in SLO"] = [share(point.slo_attainment) for point in run.points]
+        columns["good/s"] = [_figure(point.goodput_per_s) for point in run.points]
+    if run.price_per_hour:
+        columns["cost/Mtok"] = [_figure(point.cost_per_mtok) for point in run.points]
+    if any(run.spec[name] for name in ("prompts", "prefix_tokens", "trace")) or run.spec["turns"] > 1:
+        columns["cached"] = [share(point.cache_hit_rate) for point in run.points]
+    columns["verdict"] = [_verdict(point) for point in run.points]
+    _table([list(columns)], list(zip(*columns.values(), strict=True)), left=[len(columns) - 1])
+
+
+def _verdict(point: Point) -> str:
+    if not point.valid:
+        return "NOT VALID"
+    if point.saturated:
+        return "saturated"
+    return {None: "valid", True: "meets SLO", False: "misses SLO"}[point.slo_met]
+
+
+def _print_remarks(points: Sequence[Point]) -> None:
+    if any(name.startswith(metric) for point in points for name in point.unsupported for metric, _ in _LATENCIES):
+        _paragraph("* Too few requests to support this percentile.")
+    if any(point.saturated for point in points):
+        _paragraph("Saturated: the queue grew, so latency would keep rising in a longer run.")
+    remarks = defaultdict(list)
+    for point in points:
+        failures = [f"{each.count} failed with {cause}: {each.message}" for cause, each in point.failures.items()]
+        for remark in (*(f"not valid: {problem}" for problem in point.problems), *failures, *point.warnings):
+            remarks[remark].append(f"{point.load.value:g}")
+    for remark, loads in remarks.items():
+        _paragraph(f"At {points[0].load.kind} {', '.join(loads)}: {remark}")
+
+
+def _figure(value: float | None) -> str:
+    """At least three significant digits."""
+    if value is None:
+        return "-"
+    return f"{value:.0f}" if value >= 99.95 or not value else f"{value:#.3g}"
+
+
+def _paragraph(text: str, bold: bool = False) -> None:
+    width = min(shutil.get_terminal_size().columns, 100)
+    wrapped = textwrap.fill(text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+    if wrapped:
+        click.secho(printable(wrapped), bold=bold)
+
+
+def _table(
+    headers: Sequence[Sequence[str]], rows: Sequence[Sequence[str]], left: Sequence[int] = (), gap: str = "  "
+) -> None:
+    widths = [max(map(len, column)) for column in zip(*headers, *rows, strict=True)]
+
+    def line(cells: Sequence[str]) -> str:
+        padded = (cell.ljust(widths[i]) if i in left else cell.rjust(widths[i]) for i, cell in enumerate(cells))
+        return printable(gap.join(padded).rstrip())
+
+    click.secho("\n".join(map(line, headers)), bold=True)
+    click.echo("\n".join(map(line, rows)))

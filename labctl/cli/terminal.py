@@ -1,0 +1,22 @@
+"""Plain output: JSON on standard output, messages on standard error."""
+
+import contextlib
+import re
+
+import click
+
+
+def printable(text: str) -> str:
+    """Names and messages come from files and servers, and must not steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def complain(message: str) -> None:
+    with contextlib.suppress(OSError):  # A closed terminal must not cost the results.
+        click.echo(printable(message), err=True)
+
+
+def print_json(document: object) -> None:
+    import msgspec
+
+    click.echo(msgspec.json.format(msgspec.json.encode(document)))

@@ -1,0 +1,1 @@
+"""What labctl computes: no file, socket, clock or process is touched here."""

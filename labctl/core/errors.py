@@ -1,0 +1,22 @@
+"""The failures that reach the user as one message, and the exit status of each."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class LabError(Exception):
+    """The work failed. The message says why and, where it can, what to change."""
+
+    exit_status = 1
+
+
+class InputError(LabError):
+    """An option, a file or a model name is wrong."""
+
+    exit_status = 2
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The tail of a message about a misspelt `word`: empty when no choice is close."""
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {close[0]}?" if close else ""

@@ -1,0 +1,132 @@
+"""From a point's records to its figures. docs/metrics.md gives each definition."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from labctl.core import intervals
+from labctl.core.columns import Columns, Flags, Floats, known
+from labctl.core.results import Failures, Interval, Load, Point, Summary
+from labctl.core.throughput import Throughput, queue_grew
+
+_LEVELS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
+
+
+def summarise(
+    columns: Columns,
+    load: Load,
+    slo_s: Mapping[str, float] | None = None,
+    percentile: float = 95,
+    price_per_hour: float | None = None,
+) -> Point:
+    """The point's figures. Whether they can be trusted is for `verdict.judge` to say."""
+    latencies_s = {"ttft": columns.ttft_s, "tpot": columns.tpot_s, "e2e": columns.e2e_s}
+    sources = {record.tokens_from for record in columns.records if record.cause is None and record.tokens_from}
+    point = Point(
+        load=load,
+        ok=int(columns.ok.sum()),
+        failed=int((~columns.ok).sum()),
+        saturated=not load.concurrency and queue_grew(columns),
+        ttft_ms=_summary(known(columns.ttft_s), 1000),
+        tpot_ms=_summary(known(columns.tpot_s), 1000),
+        itl_ms=_summary(columns.itl_s, 1000),
+        e2e_ms=_summary(known(columns.e2e_s), 1000),
+        input_tokens=_summary(known(columns.of_ok("input_tokens"))),
+        output_tokens=_summary(known(columns.output_tokens)),
+        client_lag_ms=_summary(columns["send_lag_s"] + columns["read_lag_s"], 1000),
+        failures=_failures(columns),
+        tokens_from=" and ".join(sorted(sources)) or None,
+        cache_hit_rate=_cache_hit_rate(columns),
+        repeated_prompts=sum(record.repeated_prompt for record in columns.records),
+    )
+    if len(columns) > 1 and (span_s := columns.start_s[-1] - columns.start_s[0]) and not load.concurrency:
+        point.offered_per_s = (len(columns) - 1) / float(span_s)
+    for name, values_s in latencies_s.items():
+        _add_intervals(point, f"{name}_ms", known(values_s) * 1000)
+    point.unsupported += [
+        f"itl_ms.{name}" for name, level in _LEVELS.items() if intervals.ALPHA < level ** len(columns.itl_s) < 1
+    ]
+
+    good = None
+    if slo_s and len(columns):
+        # An answer of one token has no TPOT (NaN), and so cannot miss that limit.
+        good = columns.ok & ~np.any([latencies_s[name] > limit for name, limit in slo_s.items()], axis=0)
+        point.slo_attainment = float(good.mean())
+        point.slo_met = bool(100 * good.sum() >= percentile * len(good) - 1e-9)
+        point.intervals["slo_attainment"] = intervals.of_share(good)
+    if point.ok:
+        _add_rates(point, columns, good)
+    if price_per_hour and point.output_tokens_per_s:
+        point.cost_per_mtok = price_per_hour / 3600 / point.output_tokens_per_s * 1e6
+    return point
+
+
+def _summary(values: NDArray[np.floating], scale: float = 1) -> Summary:
+    if not len(values):
+        return Summary()
+    figures = [values.mean(dtype=np.float64), *np.quantile(values, [*_LEVELS.values(), 1])]
+    return Summary(*(float(figure) * scale for figure in figures))
+
+
+def _add_intervals(point: Point, metric: str, values: Floats) -> None:
+    if not len(values):
+        return
+    point.intervals[f"{metric}.mean"] = intervals.of_mean(values)
+    for name, level in _LEVELS.items():
+        point.intervals[f"{metric}.{name}"] = interval = intervals.of_quantile(values, level)
+        if None in interval:
+            point.unsupported.append(f"{metric}.{name}")
+
+
+def _add_rates(point: Point, columns: Columns, good: Flags | None) -> None:
+    throughput = Throughput(columns)
+    point.window = throughput.window
+    point.requests_per_s, point.intervals["requests_per_s"] = throughput.per_s(np.ones(len(columns)))
+    if len(known(columns.output_tokens)) == point.ok:
+        rate = throughput.per_s(columns.output_tokens)
+        point.output_tokens_per_s, point.intervals["output_tokens_per_s"] = rate
+    if good is not None:
+        point.goodput_per_s, point.intervals["goodput_per_s"] = throughput.per_s(good.astype(np.float64))
+
+
+def _failures(columns: Columns) -> dict[str, Failures]:
+    failures: dict[str, Failures] = {}
+    for record in columns.records:
+        if record.cause:
+            failures.setdefault(record.cause, Failures(0, record.message or "")).count += 1
+    return failures
+
+
+def _cache_hit_rate(columns: Columns) -> float | None:
+    cached = columns.of_ok("cached_tokens")
+    # vLLM leaves the field out of an answer that had no hit, so one report makes silence mean 0.
+    total = np.nansum(columns.of_ok("input_tokens"))
+    return float(np.nansum(cached) / total) if len(known(cached)) and total else None
+
+
+# A point with no length ends when it has run this long, and its figures are this tight.
+STEADY_AFTER_S = 10.0
+_STEADY_WITHIN = 0.05
+_STEADY_WITHIN_MS = 1.0
+
+
+def is_steady(point: Point) -> bool:
+    """Whether more load would change little: the sample supports p95 and the means are pinned down."""
+    if not point.window or not point.window.steady or point.e2e_ms.mean is None:
+        return False
+    if (point.window.end_s - point.window.start_s) * 1000 < 3 * point.e2e_ms.mean:
+        return False
+    if {"ttft_ms.p95", "e2e_ms.p95"} & set(point.unsupported):
+        return False
+    means = {"ttft_ms": point.ttft_ms.mean, "tpot_ms": point.tpot_ms.mean, "e2e_ms": point.e2e_ms.mean}
+    return all(
+        _half_width(point.intervals[f"{name}.mean"]) <= max(_STEADY_WITHIN * mean, _STEADY_WITHIN_MS)
+        for name, mean in means.items()
+        if mean is not None
+    )
+
+
+def _half_width(interval: Interval) -> float:
+    low, high = interval
+    return np.inf if low is None or high is None else (high - low) / 2

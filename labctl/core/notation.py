@@ -1,0 +1,95 @@
+"""How values are written in options and spec files: `500ms`, `1,2,4`, `KEY=VALUE`.
+
+Each function takes the typed text, or the value that YAML has already parsed. Anything else
+passes through untouched, for the spec to refuse.
+"""
+
+import json
+import re
+from typing import Any
+
+_UNITS_S = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+
+
+def seconds(value: Any) -> Any:
+    """`90`, `1.5m` or `500ms`, in seconds."""
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(-?\d*\.?\d+)\s*([a-z]*)", value.strip().lower())
+    if not match or (match[2] and match[2] not in _UNITS_S):
+        raise ValueError(f"{value!r} is not a time; write it like 500ms, 30s, 5m or 1h")
+    return float(match[1]) * _UNITS_S[match[2] or "s"]
+
+
+def limit_seconds(value: Any) -> Any:
+    """A latency limit. It needs its unit: `500` could mean either of two, a thousandfold apart."""
+    if value is None or (isinstance(value, str) and value.strip()[-1:].isalpha()):
+        return seconds(value)
+    raise ValueError(f"{value} needs a unit, such as {value}ms or {value}s")
+
+
+def listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def comma_listed(value: Any) -> list[Any]:
+    """One value, `a,b`, or a list of either, as a flat list."""
+    items: list[Any] = []
+    for item in listed(value):
+        items += [part.strip() for part in item.split(",") if part.strip()] if isinstance(item, str) else [item]
+    return items
+
+
+def pairs(value: Any) -> dict[Any, Any]:
+    """A mapping, or `KEY=VALUE` texts, as a mapping."""
+    found: dict[Any, Any] = {}
+    for item in listed(value):
+        if isinstance(item, dict):
+            found |= item
+        elif isinstance(item, str) and "=" in item:
+            key, _, text = item.partition("=")
+            found[key.strip()] = text.strip()
+        else:
+            raise ValueError(f"{item!r} is not of the form KEY=VALUE")
+    return found
+
+
+def json_pairs(value: Any) -> dict[Any, Any]:
+    """Like `pairs`, but a typed value is read as JSON if it is JSON; so is a whole `{…}` object."""
+    found: dict[Any, Any] = {}
+    for item in listed(value):
+        if isinstance(item, str) and item.lstrip().startswith("{"):
+            found |= json.loads(item)
+        elif isinstance(item, str):
+            found |= {key: _json_or_text(text) for key, text in pairs(item).items()}
+        else:
+            found |= pairs(item)
+    return found
+
+
+def _json_or_text(text: str) -> Any:
+    if text.lower() in ("true", "false", "null"):
+        return json.loads(text.lower())
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        if text.startswith(("{", "[")):
+            raise ValueError(f"{text!r} is not valid JSON: {error}") from None
+        return text
+
+
+def headers(value: Any) -> dict[str, str]:
+    """`Name: value` or `Name=value` texts, or a mapping. No error repeats a value: it may be a secret."""
+    found = {}
+    for item in listed(value):
+        for line in [f"{k}:{v}" for k, v in item.items()] if isinstance(item, dict) else [str(item)]:
+            match = re.fullmatch(r"\s*([\w!#$%&'*+.^`|~-]+)\s*[:=]([\t -~]*)", line, re.ASCII)
+            if not match:
+                raise ValueError("write a header as 'Name: value', on one line, in ASCII")
+            found[match[1]] = match[2].strip()
+    return found
+
+
+def key(name: object) -> str:
+    """A field's name however it was typed: `Input-Tokens` is `input_tokens`."""
+    return re.sub(r"[\s-]+", "_", str(name).strip().lstrip("-").lower())

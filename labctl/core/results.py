@@ -1,0 +1,120 @@
+"""What a run reports. These classes are its manifest and its JSON; docs/results.md explains each field.
+
+Stored manifests must keep opening: a field may be added, with a default, but never renamed or removed.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+# A 95% confidence interval. An end that the sample cannot bound is None.
+Interval = tuple[float | None, float | None]
+
+
+class Load(Struct, frozen=True, omit_defaults=True):
+    """One point's load: a rate, a concurrency, or a trace at a speed."""
+
+    rate: float | None = None
+    concurrency: int | None = None
+    trace: str | None = None
+    speed: float | None = None
+
+    @property
+    def value(self) -> float:
+        return self.rate or self.concurrency or self.speed or 0
+
+    @property
+    def kind(self) -> str:
+        return "rate" if self.rate else "concurrency" if self.concurrency else "speed"
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.value:g}"
+
+
+class Summary(Struct):
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    max: float | None = None
+
+
+class Failures(Struct):
+    """The requests that failed for one cause, with the first one's message."""
+
+    count: int
+    message: str
+
+
+class Window(Struct):
+    """The span over which throughput is counted, in seconds from the point's start."""
+
+    start_s: float
+    end_s: float
+    steady: bool
+
+
+class Point(Struct, kw_only=True):
+    load: Load
+    ok: int
+    failed: int
+    valid: bool = True
+    problems: list[str] = []
+    warnings: list[str] = []
+    saturated: bool
+    ttft_ms: Summary
+    tpot_ms: Summary
+    itl_ms: Summary
+    e2e_ms: Summary
+    input_tokens: Summary
+    output_tokens: Summary
+    requests_per_s: float | None = None
+    output_tokens_per_s: float | None = None
+    offered_per_s: float | None = None
+    slo_attainment: float | None = None
+    slo_met: bool | None = None
+    goodput_per_s: float | None = None
+    cost_per_mtok: float | None = None
+    intervals: dict[str, Interval] = {}
+    unsupported: list[str] = []
+    failures: dict[str, Failures] = {}
+    window: Window | None = None
+    tokens_from: str | None = None
+    cache_hit_rate: float | None = None
+    repeated_prompts: int = 0
+    client_lag_ms: Summary
+    workers: int | None = None
+    started: str | None = None
+    telemetry: dict[str, float] = {}
+
+
+class Run(Struct, kw_only=True):
+    """One model on one GPU, at each of the spec's loads."""
+
+    format_version: int = FORMAT_VERSION
+    id: str = ""
+    path: str = ""
+    model: str
+    gpu: str
+    engine: str | None
+    tool: str
+    status: Literal["running", "complete", "failed", "interrupted"] = "running"
+    error: str | None = None
+    started: str = ""
+    finished: str | None = None
+    seed: int
+    spec: dict[str, Any]
+    model_revision: str | None = None
+    engine_settings: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+    hardware: dict[str, Any] = {}
+    price_per_hour: float | None = None
+    notes: list[str] = []
+    points: list[Point] = []
+
+    @property
+    def succeeded(self) -> bool:
+        return self.status == "complete" and all(point.valid for point in self.points)

@@ -1,0 +1,257 @@
+"""What to measure. The command's options and a spec file are both this one model."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from labctl.core import notation
+from labctl.core.errors import InputError, suggestion
+from labctl.core.results import Load
+
+MAX_REQUESTS = 10_000_000
+MAX_TOKENS = 4_000_000
+MAX_SECONDS = 7 * 24 * 3600
+HIDDEN = "<hidden>"
+
+# A spec has one member of each group; an option that names one replaces the file's choice.
+ALTERNATIVES = (("gpu", "url"), ("rate", "concurrency", "trace"))
+
+_SYNTHETIC = ("input_tokens", "input_stddev", "prefix_tokens")
+_CONFLICTS = {
+    "trace": (*_SYNTHETIC, "output_tokens", "output_stddev", "prompts", "turns", "arrivals", "max_duration"),
+    "prompts": _SYNTHETIC,
+    "concurrency": ("arrivals",),
+    "max_duration": ("requests", "duration"),
+    "url": ("set",),
+}
+_NEEDS = {
+    "speed": ("trace",),
+    "max_output_tokens": ("trace",),
+    "max_input_tokens": ("trace", "prompts"),
+    "think_time": ("turns",),
+    "header": ("url",),
+    "api_key_env": ("url",),
+    "ca_cert": ("url",),
+    "metrics_url": ("url",),
+}
+_OWN_BODY_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens", "max_completion_tokens", "n")
+_SECRET_FIELD = re.compile(r"(^|[_-])(api-?key|key|token|secret|password|authorization)$", re.IGNORECASE)
+
+
+def _checked_url(text: str) -> str:
+    url = text if "://" in text else f"http://{text}"
+    parts = urlsplit(url)
+    if parts.username is not None:
+        raise ValueError("must not hold a login; use --api-key-env, or --header 'Authorization: ${NAME}'")
+    if parts.scheme not in ("http", "https") or not parts.hostname or not re.fullmatch(r"[!-~]+", url):
+        raise ValueError("is not an HTTP address such as localhost:8000 or https://example.org/v1")
+    if parts.port == 0:  # Reading the port also checks it.
+        raise ValueError("port 0 is not a port to connect to")
+    return url
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):  # YAML reads `yes` as true, and Python reads true as 1.
+        raise ValueError("must be a number")
+    return value
+
+
+def _latency(name: str) -> str:
+    if name not in ("ttft", "tpot", "e2e"):
+        raise ValueError(f"{name!r} is not one of ttft, tpot and e2e")
+    return name
+
+
+def _folded(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+T = TypeVar("T")
+Number = Annotated[T, BeforeValidator(_not_a_switch)]
+Choice = Annotated[T, BeforeValidator(_folded)]
+Values = Annotated[list[T], BeforeValidator(notation.comma_listed), Field(max_length=1000)]
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)]
+Url = Annotated[Name, AfterValidator(_checked_url)]
+Tokens = Annotated[Number[int], Field(gt=0, le=MAX_TOKENS)]
+Spread = Annotated[Number[float], Field(ge=0, le=MAX_TOKENS)]
+Pause = Annotated[Number[float], Field(ge=0, le=MAX_SECONDS), BeforeValidator(notation.seconds)]
+Seconds = Annotated[Number[float], Field(gt=0, le=MAX_SECONDS), BeforeValidator(notation.seconds)]
+Limit = Annotated[float, Field(gt=0), BeforeValidator(notation.limit_seconds)]
+Fields = Annotated[dict[str, JsonValue], BeforeValidator(notation.json_pairs)]
+
+
+class Spec(BaseModel):
+    """A matrix of models and loads. A field is named as its option is; times are in seconds."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    model: Annotated[list[Name], BeforeValidator(notation.listed), Field(min_length=1, max_length=1000)]
+    gpu: Values[Choice[Name]] = []
+    url: Url | None = None
+    engine: Choice[Literal["llamacpp", "vllm"]] | None = None
+    set: Fields = {}
+    tool: Choice[Literal["builtin"]] = "builtin"
+
+    rate: Values[Annotated[Number[float], Field(ge=0.001, le=100_000)]] = []
+    concurrency: Values[Annotated[Number[int], Field(gt=0, le=100_000)]] = []
+    trace: Path | None = None
+    speed: Values[Annotated[Number[float], Field(ge=0.001, le=100_000)]] = [1.0]
+    arrivals: Choice[Literal["poisson", "constant", "bursty"]] = "poisson"
+    burstiness: Annotated[Number[float], Field(gt=1, le=20)] = 2.0
+
+    requests: Annotated[Number[int], Field(gt=0, le=MAX_REQUESTS)] | None = None
+    duration: Seconds | None = None
+    max_duration: Seconds = 120.0
+    warmup: Annotated[Number[int], Field(ge=0, le=MAX_REQUESTS)] | None = None
+
+    input_tokens: Tokens | None = None
+    output_tokens: Tokens | None = None
+    input_stddev: Spread = 0.0
+    output_stddev: Spread = 0.0
+    prefix_tokens: Annotated[Number[int], Field(ge=0, le=MAX_TOKENS)] = 0
+    turns: Annotated[Number[int], Field(gt=0, le=1000)] = 1
+    think_time: Pause = 0.0
+    prompts: Path | None = None
+    max_input_tokens: Tokens | None = None
+    max_output_tokens: Tokens | None = None
+    seed: Annotated[Number[int], Field(ge=0, lt=2**53)] | None = None
+
+    endpoint: Choice[Literal["chat", "completions"]] = "chat"
+    api_key_env: Name | None = None
+    header: Annotated[dict[str, str], BeforeValidator(notation.headers)] = {}
+    body: Fields = {}
+    ca_cert: Path | None = None
+    metrics_url: Url | None = None
+    tokenizer: Name | None = None
+    timeout: Seconds = 60.0
+    drain: Seconds = 600.0
+    workers: Annotated[Number[int], Field(gt=0, le=256)] | None = None
+
+    slo: dict[Annotated[Choice[str], AfterValidator(_latency)], Limit] = {}
+    percentile: Annotated[Number[float], Field(gt=1, le=100)] = 95.0
+    price: dict[Choice[str], Annotated[Number[float], Field(gt=0)]] = {}
+    tag: Values[Name] = []
+    results: Path | None = None
+
+    @field_validator("slo", "price", mode="before")
+    @classmethod
+    def _comma_pairs(cls, value: Any) -> Any:
+        return notation.pairs(notation.comma_listed(value))
+
+    @field_validator("engine", mode="before")
+    @classmethod
+    def _without_punctuation(cls, value: Any) -> Any:
+        return re.sub(r"[\W_]", "", value) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _options_fit_together(self) -> Self:
+        given = self.model_dump(exclude_defaults=True).keys()
+        for group in ALTERNATIVES:
+            if len(given & group) != 1:
+                raise ValueError(f"give exactly one of {', '.join(map(option, group))}")
+        for name, others in _CONFLICTS.items():
+            if name in given and (clash := sorted(given & others)):
+                raise ValueError(f"{option(clash[0])} does not apply with {option(name)}")
+        for name, others in _NEEDS.items():
+            if name in given and not given & others:
+                raise ValueError(f"{option(name)} needs {' or '.join(map(option, others))}")
+        if "burstiness" in given and self.arrivals != "bursty":
+            raise ValueError("--burstiness needs --arrivals bursty")
+        return self
+
+    @model_validator(mode="after")
+    def _values_fit_together(self) -> Self:
+        if unknown := [gpu for gpu in self.gpu if gpu != "local"]:
+            raise ValueError(f"--gpu {unknown[0]} is not available: use --gpu local, or --url for a server")
+        if self.gpu and self.engine not in (None, "llamacpp"):
+            raise ValueError(f"--gpu local runs llamacpp; start {self.engine} yourself and pass --url")
+        if unpriced := [gpu for gpu in self.price if gpu != self.site]:
+            raise ValueError(f"--price names {unpriced[0]}, but this run needs --price {self.site}=AMOUNT")
+        if not self.speed:
+            raise ValueError("--speed needs a value")
+        if self.concurrency and self.requests and self.requests < max(self.concurrency) * self.turns:
+            raise ValueError(f"--requests {self.requests} cannot fill --concurrency {max(self.concurrency)}")
+        if self.rate and not self.requests and max(self.rate) * (self.duration or 0) > MAX_REQUESTS:
+            raise ValueError(f"--rate × --duration is over the limit of {MAX_REQUESTS:,} requests a point")
+        if own := [field for field in self.body if field in _OWN_BODY_FIELDS]:
+            raise ValueError(f"--body cannot set {own[0]}: labctl sets it, from --model or the workload")
+        return self
+
+    @property
+    def site(self) -> str:
+        """What stands for the GPU in results and prices."""
+        return "url" if self.url else "local"
+
+    @property
+    def loads(self) -> list[Load]:
+        if self.trace:
+            return [Load(trace=self.trace.name, speed=speed) for speed in self.speed]
+        return [Load(rate=r) for r in self.rate] + [Load(concurrency=c) for c in self.concurrency]
+
+    @property
+    def runs_until_steady(self) -> bool:
+        return not (self.requests or self.duration or self.trace)
+
+    @property
+    def forces_length(self) -> bool:
+        return bool(self.body.get("ignore_eos", True))
+
+    def public(self) -> dict[str, Any]:
+        """The spec as a spec file would hold it, less whatever may be a secret."""
+        fields = self.model_dump(mode="json", exclude={"results"})
+        fields["slo"] = {name: f"{limit_s * 1000:.10g}ms" for name, limit_s in self.slo.items()}
+        fields["header"] = {
+            name: value if re.fullmatch(r"(Bearer |Basic )?\$\{\w+\}", value) else HIDDEN
+            for name, value in self.header.items()
+        }
+        fields["body"] = _without_secrets(self.body)
+        for name in ("url", "metrics_url"):
+            fields[name] = fields[name] and re.sub(r"\?.+", f"?{HIDDEN}", fields[name])
+        return fields
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {k: HIDDEN if _SECRET_FIELD.search(k) else _without_secrets(v) for k, v in value.items()}
+    return [_without_secrets(item) for item in value] if isinstance(value, list) else value
+
+
+def option(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def parse_spec(options: Mapping[str, Any], file: Mapping[str, Any] | None = None) -> Spec:
+    """The spec that a file's fields make with the options laid over them."""
+    replaced = {name for group in ALTERNATIVES if options.keys() & group for name in group}
+    fields = {name: value for name, value in (file or {}).items() if name not in replaced} | dict(options)
+    try:
+        return Spec.model_validate(fields)
+    except ValidationError as invalid:
+        error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    if not error["loc"]:
+        raise InputError(message)
+    field = str(error["loc"][0])
+    if error["type"] == "extra_forbidden":
+        raise InputError(f"the spec file has an unknown field {field!r}{suggestion(field, Spec.model_fields)}")
+    if error["type"] == "missing":
+        raise InputError(f"{option(field)} is required")
+    if error["type"] != "value_error" and field not in ("header", "body", "url", "metrics_url"):
+        message += f", not {str(error['input'])[:80]!r}"
+    where = option(field) if field in options else f"{field} in the spec file"
+    raise InputError(f"{where}: {message}")

@@ -1,0 +1,1 @@
+"""Places where a model is served. Each yields a `Server` to measure."""

@@ -1,0 +1,83 @@
+"""This machine: llama.cpp on its GPU if it has one, else on its CPU."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from labctl.adapters import hardware, programs, sampling
+from labctl.adapters.engines import llamacpp, weights
+from labctl.adapters.tokenizer import Tokenizer
+from labctl.core.errors import InputError, LabError
+from labctl.core.spec import Spec
+from labctl.sites.server import Server
+from labctl.sites.url import endpoint_of, look_up
+
+
+class LocalSite:
+    def __init__(self, spec: Spec, model: str, say: Callable[[str], None]) -> None:
+        self.model, self._spec, self._say = model, spec, say
+        self._settings = settings = llamacpp.Settings.parse(spec.set)
+        self._weights = found = weights.find(model)
+        if found.parts and settings.quantization:
+            raise InputError(f"--set quantization applies to a conversion, and {model} is a GGUF model already")
+        self.revision = found.source.revision
+        self.context_tokens = min(filter(None, (settings.max_model_len, found.context_tokens)), default=None)
+        self.tokenizer = Tokenizer(model, found.folder) if found.folder else None
+        if spec.tokenizer:
+            self.tokenizer = Tokenizer.named(spec.tokenizer)
+
+        self._nvidia = hardware.nvidia_gpus()
+        self._program = programs.find("llama-server", say, variant="cuda" if self._nvidia else "")
+        gpus = llamacpp.gpus(self._program)
+        if settings.tensor_parallel_size > max(1, len(gpus)):
+            raise InputError(f"--set tensor_parallel_size: llama-server finds only {len(gpus)} GPUs here")
+        self._devices = gpus[: settings.tensor_parallel_size]
+        self.on_cpu = not gpus
+
+    @contextlib.contextmanager
+    def serving(self, request_tokens: int, logs: Path) -> Iterator[Server]:
+        settings = self._settings.sized(request_tokens, max(self._spec.concurrency, default=None), not self.on_cpu)
+        # Portable CPU builds have no instructions for f16, and run it at a quarter of the speed.
+        kind = settings.quantization or ("q8_0" if self.on_cpu else "f16")
+        gguf = self._weights.gguf(kind, self._say)
+        options = llamacpp.arguments(settings, self._devices)
+        logs.mkdir(exist_ok=True)
+        self._say(f"Starting llama.cpp: {settings.max_num_seqs} slots of {settings.max_model_len} tokens")
+        with llamacpp.serving(self._program, gguf, self.model, options, logs / "engine.log") as (
+            url,
+            process,
+        ):
+
+            def check() -> None:
+                if death := process.death():
+                    raise LabError(f"llama-server {death}")
+
+            server = look_up(endpoint_of(self._spec, url, self.model))
+            server.check = check
+            server.settings = settings.model_dump(exclude_none=True) | {"weights": gguf.name}
+            server.versions["llama.cpp"] = llamacpp.version(self._program)
+            server.telemetry = [sampling.scraper(server.endpoint, "/metrics")]
+            self._describe_hardware(server)
+            if not self._weights.parts:
+                server.settings["quantization"] = kind
+                server.notes += llamacpp.doubts_about_output(server.endpoint)
+            if max(self._spec.concurrency, default=0) > (settings.max_num_seqs or 0):
+                server.notes.append(f"The engine has {settings.max_num_seqs} slots; further streams wait in its queue.")
+            yield server
+
+    def _describe_hardware(self, server: Server) -> None:
+        server.hardware = machine = hardware.describe()
+        if self.on_cpu:
+            machine["device"] = f"CPU ({machine['cpu']}, {machine['cores']} cores)"
+            if self._nvidia:
+                server.notes.append(f"This machine has a GPU, but {self._program} cannot use it: this ran on the CPU.")
+            return
+        server.gpu_count = len(self._devices)
+        machine["device"] = " + ".join(device.description for device in self._devices)
+        machine["gpus"] = [{"name": d.description, "memory_mib": d.memory_mib} for d in self._devices]
+        # Only CUDA numbers the GPUs as NVML does; under Vulkan the readings could be another card's.
+        if self._nvidia and self._devices[0].name.startswith("CUDA"):
+            server.versions["nvidia_driver"] = hardware.driver_version()
+            read = functools.partial(hardware.read_gpus, self._nvidia[: server.gpu_count])
+            server.telemetry = [*server.telemetry, read]

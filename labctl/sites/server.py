@@ -1,0 +1,43 @@
+"""What a study needs of a site."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from labctl.adapters.endpoint import Endpoint
+from labctl.adapters.sampling import Source
+from labctl.adapters.tokenizer import Tokenizer
+
+
+@dataclass
+class Server:
+    """A model that is ready for requests, and what is known of it."""
+
+    endpoint: Endpoint
+    engine: str | None = None
+    context_tokens: int | None = None
+    gpu_count: int = 1
+    telemetry: Sequence[Source] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    # Raises LabError if the engine has died.
+    check: Callable[[], None] = lambda: None
+
+
+class Site(Protocol):
+    """One model at one place. Making one checks the model, and starts nothing."""
+
+    model: str
+    revision: str | None
+    on_cpu: bool
+    # The most tokens that a request and its answer may have, where that is known before the start.
+    context_tokens: int | None
+    tokenizer: Tokenizer | None
+
+    def serving(self, request_tokens: int, logs: Path) -> AbstractContextManager[Server]:
+        """A server with room for `request_tokens` in each request, stopped on exit if it was started."""
+        ...

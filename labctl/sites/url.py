@@ -1,0 +1,135 @@
+"""An endpoint that already runs."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import socket
+import ssl
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from labctl.adapters import sampling
+from labctl.adapters.endpoint import Endpoint
+from labctl.adapters.tokenizer import Tokenizer
+from labctl.core.errors import InputError, LabError
+from labctl.core.spec import Spec
+from labctl.sites.server import Server
+
+# Not OPENAI_API_KEY: that one is set on many machines, and must not go to whatever server is measured.
+KEY_VARIABLE = "LABCTL_API_KEY"
+_TIMEOUT_S = 10
+
+
+class _Meta(msgspec.Struct):
+    n_ctx: int | None = None
+
+
+class _Listed(msgspec.Struct):
+    """An entry of /v1/models, with what vLLM and llama.cpp add to it."""
+
+    id: str
+    aliases: list[str] | None = None
+    owned_by: str | None = None
+    max_model_len: int | None = None
+    meta: _Meta | None = None
+
+
+class _Listing(msgspec.Struct):
+    data: list[_Listed]
+
+
+def endpoint_of(spec: Spec, url: str, model: str, **known: Any) -> Endpoint:
+    return Endpoint(url, model, chat=spec.endpoint == "chat", body=spec.body, **known)
+
+
+def look_up(endpoint: Endpoint) -> Server:
+    """What the server says of its model."""
+    with _explained(endpoint):
+        with socket.create_connection((endpoint.host, endpoint.port), _TIMEOUT_S) as connection:
+            endpoint = dataclasses.replace(endpoint, ip=connection.getpeername()[0])
+        try:
+            _, page = endpoint.fetch(endpoint.api_path("models"), _TIMEOUT_S)
+            listed = msgspec.json.decode(page, type=_Listing).data
+        except (TimeoutError, msgspec.DecodeError):  # A server need not list its models.
+            listed = []
+    entry = next((entry for entry in listed if endpoint.model in (entry.id, *(entry.aliases or []))), None)
+    if not entry:
+        # llama.cpp answers to any name, which would put another model's figures under this one.
+        # A gateway to several may know names that it does not list, and will refuse those it does not.
+        if len(listed) == 1:
+            raise InputError(f"{endpoint.origin} serves {listed[0].id}, not {endpoint.model}; pass that as --model")
+        return Server(endpoint)
+    engine = entry.owned_by if entry.owned_by in ("vllm", "llamacpp", "sglang") else None
+    return Server(endpoint, engine, entry.max_model_len or (entry.meta.n_ctx if entry.meta else None))
+
+
+class UrlSite:
+    revision: str | None = None
+    on_cpu = False
+
+    def __init__(self, spec: Spec, model: str) -> None:
+        assert spec.url
+        self.model = model
+        ca_cert = str(spec.ca_cert) if spec.ca_cert else None
+        self._server = server = look_up(endpoint_of(spec, spec.url, model, headers=_headers(spec), ca_cert=ca_cert))
+        server.engine = spec.engine or server.engine
+        server.telemetry = [_scraper(spec, server.endpoint)]
+        self.context_tokens = server.context_tokens
+        self.tokenizer = Tokenizer.named(spec.tokenizer) if spec.tokenizer else None
+
+    @contextlib.contextmanager
+    def serving(self, request_tokens: int, logs: Path) -> Iterator[Server]:
+        yield self._server
+
+
+def _scraper(spec: Spec, endpoint: Endpoint) -> sampling.Source:
+    if not spec.metrics_url:
+        return sampling.scraper(endpoint, re.sub(r"(/v\d\w*)?/metrics.*", "/metrics", endpoint.api_path("metrics")))
+    other = Endpoint(spec.metrics_url, endpoint.model, ca_cert=endpoint.ca_cert)
+    if other.origin == endpoint.origin:  # The key goes to no other host.
+        other = dataclasses.replace(other, headers=endpoint.headers)
+    query = f"?{other.parts.query}" if other.parts.query else ""
+    return sampling.scraper(other, (other.parts.path.rstrip("/") or "/metrics") + query)
+
+
+def _headers(spec: Spec) -> dict[str, str]:
+    variable = spec.api_key_env or (KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None)
+    headers = {"Authorization": f"Bearer {_secret(variable, '--api-key-env')}"} if variable else {}
+    for name, value in spec.header.items():
+        headers[name.title()] = re.sub(r"\$\{(\w+)\}", lambda match: _secret(match[1], "--header"), value)
+    if own := headers.keys() & {"Content-Length", "Transfer-Encoding", "Accept-Encoding"}:
+        raise InputError(f"--header cannot set {own.pop()}: labctl sets it")
+    return headers
+
+
+def _secret(variable: str, option: str) -> str:
+    # The name is not repeated in the errors: it may be the key itself, given by mistake.
+    if not (value := os.environ.get(variable, "").strip()):
+        raise InputError(f"{option} names an environment variable that is not set")
+    if not re.fullmatch(r"[ -~]+", value):
+        raise InputError(f"{option}: the variable's value has characters that a header cannot hold")
+    return value
+
+
+@contextlib.contextmanager
+def _explained(endpoint: Endpoint) -> Iterator[None]:
+    try:
+        endpoint.tls()
+    except OSError as error:
+        raise InputError(f"--ca-cert: cannot read certificates from {endpoint.ca_cert}: {error.strerror}") from error
+    try:
+        yield
+    except ssl.SSLCertVerificationError as error:
+        raise LabError(
+            f"cannot verify the certificate of {endpoint.origin}: {error.verify_message}; "
+            "if a private authority signed it, pass that one's certificate as --ca-cert"
+        ) from error
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise LabError(
+            f"cannot reach {endpoint.origin}: {reason}; check the address, http or https, and that the server runs"
+        ) from error

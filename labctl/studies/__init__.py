@@ -1,0 +1,1 @@
+"""Questions answered by measurement, each written once for every site."""

@@ -1,0 +1,57 @@
+"""Sends one run's load to its server, job after job, so that no two jobs share a prompt."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from labctl.adapters.loadgen.pacer import Job
+from labctl.adapters.loadgen.pool import Pool
+from labctl.adapters.loadgen.worker import Report
+from labctl.adapters.tokenizer import Tokenizer
+from labctl.core.records import Record
+from labctl.core.results import Load
+from labctl.core.schedule import Schedule
+from labctl.core.spec import Spec
+from labctl.core.workload import Workload
+from labctl.sites.server import Server
+
+_GAP_CV = {"constant": 0.0, "poisson": 1.0}
+
+
+@dataclass
+class Driver:
+    spec: Spec
+    server: Server
+    pool: Pool
+    tokenizer: Tokenizer | None
+    # Synthetic conversations and the user's prompts are counted apart: a warm-up uses up none of the latter.
+    synthetic_sent: int = 0
+    prompts_sent: int = 0
+
+    def send(
+        self, workload: Workload, load: Load, requests: int | None, duration_s: float | None, workers: int = 1
+    ) -> Iterator[Report]:
+        spec = self.spec
+        first = self.prompts_sent if workload.prompts else self.synthetic_sent
+        gap_cv = _GAP_CV.get(spec.arrivals, spec.burstiness)
+        schedule = Schedule(workload, load, first, requests, duration_s, gap_cv, spec.think_time)
+        job = Job(self.server.endpoint, schedule, spec.timeout, spec.drain, spec.forces_length)
+        for report in self.pool.run(job, workers):
+            if workload.prompts:
+                self.prompts_sent = max(self.prompts_sent, first + report.conversations)
+            else:
+                self.synthetic_sent = max(self.synthetic_sent, first + report.conversations)
+            for finished in report.finished:
+                if finished.uncounted and self.tokenizer:
+                    messages, answer = finished.uncounted
+                    finished.record.input_tokens = self.tokenizer.count_prompt(messages, job.endpoint.chat)
+                    finished.record.output_tokens = max(1, self.tokenizer.count(answer))
+                    finished.record.tokens_from = "tokenizer"
+            yield report
+
+    def send_one(self, workload: Workload) -> Record:
+        """A trial request, which counts for nothing."""
+        prompts_sent = self.prompts_sent
+        reports = list(self.send(workload, Load(concurrency=1), requests=1, duration_s=None))
+        self.prompts_sent = prompts_sent
+        self.server.check()
+        return next(finished.record for report in reports for finished in report.finished)

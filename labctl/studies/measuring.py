@@ -1,0 +1,189 @@
+"""Measures one point: warms up, sends the load, decides when there has been enough, and judges it."""
+
+import math
+import time
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from labctl.adapters.loadgen import pool
+from labctl.adapters.loadgen.worker import Report
+from labctl.adapters.sampling import Sampler
+from labctl.adapters.store import runs
+from labctl.core import metrics, telemetry, verdict
+from labctl.core.columns import Columns
+from labctl.core.errors import LabError
+from labctl.core.records import Record
+from labctl.core.results import Load, Point
+from labctl.core.workload import Workload
+from labctl.studies import inputs
+from labctl.studies.driver import Driver
+from labctl.studies.progress import Progress
+
+# Unless told otherwise, the warm-up is one request for each stream, within these bounds.
+_WARMUP = (4, 64)
+# A worker that takes this share of a core, over this many reports, has none to spare for a burst.
+_BUSY_SHARE = 0.85
+_BUSY_REPORTS = 15
+# The share of the prompts that a cache may hold beyond what they were meant to have in common.
+_UNEXPECTED_HITS = 0.1
+
+
+@dataclass
+class Measurement:
+    point: Point
+    columns: Columns
+    samples: list[telemetry.Sample]
+    # What cut the point short. The caller stores the point, then raises this.
+    error: BaseException | None = None
+
+
+@dataclass
+class _Attempt:
+    """One go at a point, with a given number of workers."""
+
+    workers: int
+    started: str = field(default_factory=runs.now)
+    records: list[Record] = field(default_factory=list)
+    failed: int = 0
+    problems: list[str] = field(default_factory=list)
+    stopped: bool = False
+    overworked: bool = False
+    latest_success_s: float = 0.0
+    next_look_s: float = metrics.STEADY_AFTER_S
+    in_flight: dict[int, int] = field(default_factory=dict)
+    cpu_shares: dict[int, deque[float]] = field(
+        default_factory=lambda: defaultdict(lambda: deque(maxlen=_BUSY_REPORTS))
+    )
+
+    def take(self, report: Report) -> None:
+        for finished in report.finished:
+            self.records.append(record := finished.record)
+            if record.cause:
+                self.failed += 1
+            else:
+                self.latest_success_s = max(self.latest_success_s, record.end_s)
+        self.in_flight[report.worker] = report.in_flight
+        self.cpu_shares[report.worker].append(report.cpu_share)
+
+
+class Measurer:
+    def __init__(self, driver: Driver, workload: Workload, price_per_hour: float | None, progress: Progress) -> None:
+        self._driver, self._spec = driver, driver.spec
+        self._workload, self._price_per_hour, self._progress = workload, price_per_hour, progress
+
+    def measure(self, load: Load) -> Measurement:
+        """When one process cannot keep up and there are cores to spare, the point starts again with more."""
+        streams = load.concurrency or 0
+        most = min(self._spec.workers or pool.cores(), streams or math.inf)
+        workers = max(1, pool.workers_for(streams), int(most) if self._spec.workers else 1)
+        while True:
+            self._warm_up(load, workers)
+            attempt = _Attempt(workers)
+            error: BaseException | None = None
+            with Sampler(self._driver.server.telemetry) as sampler:
+                try:
+                    self._send(load, attempt, may_grow=workers < most)
+                except (KeyboardInterrupt, LabError) as cause:
+                    if not attempt.records:
+                        raise
+                    self._driver.pool.abort()
+                    attempt.problems.append("cut short: the requests then under way are missing")
+                    error = cause
+            if error or not attempt.overworked:
+                return self._judged(load, attempt, sampler.samples(self._driver.pool.origin_s), error)
+            workers = int(min(2 * workers, most))
+            self._progress.say(f"One core is not enough to send {load}: starting it again with {workers} processes")
+
+    def _warm_up(self, load: Load, workers: int) -> None:
+        streams = min(max(load.concurrency or 0, _WARMUP[0]), _WARMUP[1])
+        requests = streams if self._spec.warmup is None else self._spec.warmup
+        if not requests:
+            return
+        workload = self._workload
+        if workload.prompts or workload.trace:  # Sending those now would leave them in the server's cache.
+            workload = inputs.synthetic(workload, workload.template_tokens + inputs.CPU_LENGTHS[0], 16)
+        streams = min(load.concurrency or streams, requests)
+        attempt = _Attempt(min(workers, streams))
+        for report in self._driver.send(workload, Load(concurrency=streams), requests, None, attempt.workers):
+            attempt.take(report)
+            self._show(f"{load}: warm-up", len(attempt.records) / requests, attempt)
+            self._driver.server.check()
+
+    def _send(self, load: Load, attempt: _Attempt, may_grow: bool) -> None:
+        spec, driver = self._spec, self._driver
+        for report in driver.send(self._workload, load, spec.requests, spec.duration, attempt.workers):
+            attempt.take(report)
+            driver.server.check()
+            elapsed_s = time.monotonic() - driver.pool.origin_s
+            self._show(
+                f"{load}: draining" if attempt.stopped else str(load),
+                self._share(attempt, elapsed_s),
+                attempt,
+            )
+            if attempt.stopped:
+                continue
+            shares = attempt.cpu_shares[report.worker]
+            if may_grow and not report.done and len(shares) == _BUSY_REPORTS and fmean(shares) > _BUSY_SHARE:
+                attempt.stopped = attempt.overworked = True
+                driver.pool.abort()
+            elif self._is_dead(attempt) or (spec.runs_until_steady and self._is_enough(load, attempt, elapsed_s)):
+                attempt.stopped = True
+                driver.pool.stop()
+
+    def _is_dead(self, attempt: _Attempt) -> bool:
+        """A server that fails everything for long is not worth the rest of the point's time."""
+        patience_s = max(2 * self._spec.timeout, 10)
+        if not attempt.records or attempt.records[-1].start_s - attempt.latest_success_s < patience_s:
+            return False
+        if sum(record.cause is not None for record in attempt.records[-3:]) < 3:
+            return False
+        attempt.problems.append(f"stopped early: every request failed for {patience_s:g} s")
+        return True
+
+    def _is_enough(self, load: Load, attempt: _Attempt, elapsed_s: float) -> bool:
+        if elapsed_s >= self._spec.max_duration:
+            return True
+        if elapsed_s < attempt.next_look_s or not attempt.records:
+            return False
+        attempt.next_look_s = elapsed_s * 1.2
+        point = metrics.summarise(Columns(attempt.records), load)
+        # A queue that holds many seconds' arrivals will not settle, and each further one must be drained.
+        backlog_s = sum(attempt.in_flight.values()) / load.rate if load.rate else 0
+        first_s = attempt.records[0].end_s - attempt.records[0].start_s
+        overloaded = point.saturated or (point.requests_per_s or 0) < 0.7 * (load.rate or 0)
+        return metrics.is_steady(point) or (overloaded and backlog_s > max(5, 3 * first_s)) or not point.ok
+
+    def _share(self, attempt: _Attempt, elapsed_s: float) -> float:
+        spec, trace = self._spec, self._workload.trace
+        requests = len(trace.offsets_s) if trace else spec.requests
+        seconds = spec.max_duration if spec.runs_until_steady else spec.duration
+        return max(len(attempt.records) / (requests or math.inf), elapsed_s / (seconds or math.inf))
+
+    def _show(self, label: str, share: float, attempt: _Attempt) -> None:
+        in_flight = sum(attempt.in_flight.values())
+        self._progress.advance(label, min(share, 1), len(attempt.records), attempt.failed, in_flight)
+
+    def _judged(
+        self, load: Load, attempt: _Attempt, samples: list[telemetry.Sample], error: BaseException | None
+    ) -> Measurement:
+        spec, workload = self._spec, self._workload
+        columns = Columns(attempt.records)
+        point = metrics.summarise(columns, load, spec.slo, spec.percentile, self._price_per_hour)
+        point.workers, point.started = attempt.workers, attempt.started
+        point.telemetry = telemetry.digest(samples, point.window)
+        if point.cache_hit_rate is None:
+            point.cache_hit_rate = point.telemetry.get("prefix_cache_hit_rate")
+
+        warnings = []
+        if spec.runs_until_steady and point.ok and not (error or point.saturated or metrics.is_steady(point)):
+            warnings.append("the figures were not yet steady; a longer --max-duration narrows their intervals")
+        shared = (workload.template_tokens + workload.prefix_tokens) / workload.input_tokens
+        unique = not (workload.prompts or workload.trace or workload.turns > 1)
+        if unique and (point.cache_hit_rate or 0) > shared + _UNEXPECTED_HITS:
+            warnings.append(
+                f"{point.cache_hit_rate:.0%} of the input came from the prefix cache, though these prompts share "
+                f"only {shared:.0%}: the server has seen this --seed before, or has other clients"
+            )
+        verdict.judge(point, columns, attempt.problems, warnings)
+        return Measurement(point, columns, samples, error)

@@ -1,0 +1,43 @@
+"""What `bench` would do, in words. It reads the user's files, and touches nothing else."""
+
+from labctl.adapters.engines.llamacpp import Settings
+from labctl.adapters.store import runs
+from labctl.core.spec import Spec
+from labctl.studies import inputs
+
+
+def describe(spec: Spec) -> dict[str, str]:
+    Settings.parse(spec.set)
+    files = inputs.read_files(spec, seed=0)
+    loads = ", ".join(f"{load.value:g}" for load in spec.loads)
+    return {
+        "models": ", ".join(spec.model),
+        "server": spec.public()["url"] or "llama.cpp on this machine",
+        "points": f"{spec.loads[0].kind} {loads}" + (f" ({spec.arrivals} arrivals)" if spec.rate else ""),
+        "length": _length(spec),
+        "requests": _requests(spec, files) + (f", up to {spec.turns} turns" if spec.turns > 1 else ""),
+        "results": str(runs.root(spec.results)),
+    }
+
+
+def _length(spec: Spec) -> str:
+    if spec.runs_until_steady:
+        return f"each until its figures are steady, at most {spec.max_duration:g} s"
+    limits = [spec.requests and f"{spec.requests} requests", spec.duration and f"{spec.duration:g} s"]
+    return " or ".join(limit for limit in limits if limit) or "the whole trace"
+
+
+def _requests(spec: Spec, files: inputs.Files) -> str:
+    if trace := files.trace:
+        return (
+            f"{len(trace.offsets_s):,} over {trace.offsets_s[-1]:,.3f} s as recorded, "
+            f"with {sum(trace.input_tokens):,} tokens in and {sum(trace.output_tokens):,} out"
+        )
+    lengths = [
+        str(given or gpu) + ("" if given or spec.url else f" ({cpu} on a CPU)")
+        for given, gpu, cpu in zip(
+            (spec.input_tokens, spec.output_tokens), inputs.GPU_LENGTHS, inputs.CPU_LENGTHS, strict=True
+        )
+    ]
+    prompts = f"{len(files.prompts):,} prompts" if files.prompts else f"{lengths[0]} tokens in"
+    return f"{prompts}, {lengths[1]} tokens out"

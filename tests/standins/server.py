@@ -1,0 +1,314 @@
+"""An OpenAI-compatible server whose timings are known, and which can misbehave as real ones do.
+
+It runs as a process of its own, and logs when the kernel received each request and when it wrote the
+first token: the truth that a client's figures are compared with. A word is a token.
+"""
+
+import contextlib
+import dataclasses
+import heapq
+import itertools
+import json
+import resource
+import selectors
+import socket
+import struct
+import subprocess
+import sys
+import time
+import urllib.request
+from collections import deque
+
+import httptools
+
+TEMPLATE_TOKENS = 7
+DONE = b"data: [DONE]\n\n"
+
+
+@dataclasses.dataclass
+class Config:
+    ttft_s: float = 0.05
+    gap_s: float = 0.005
+    # Further requests queue, first come first served.
+    slots: int | None = None
+    model: str = "m"
+    context: int = 32768
+    list_models: bool = True
+    usage: bool = True
+    api_key: str | None = None
+    refuses: tuple[str, ...] = ()
+    # The first requests are slow, as while an engine compiles.
+    cold_requests: int = 0
+    reasoning_tokens: int = 0
+    tokens_per_chunk: int = 1
+    chunks_per_write: int = 1
+    stops_after: int | None = None
+    extra_input_tokens: int = 0
+    prefix_cache: bool = False
+    # Closes this long after each answer, though it advertised keep-alive.
+    closes_after_s: float | None = None
+    ends_response: bool = True
+    # Every `fault_every`-th request, not counting one-token trials, meets `fault`.
+    fault: str | None = None
+    fault_every: int = 1
+    keep_bodies: bool = True
+
+
+def chunked(data):
+    return b"%x\r\n%b\r\n" % (len(data), data)
+
+
+def event(document):
+    return b"data: %b\n\n" % json.dumps(document, separators=(",", ":")).encode()
+
+
+class Peer:
+    def __init__(self, server, connection):
+        self.server, self.socket = server, connection
+        self.parser = httptools.HttpRequestParser(self)
+        self.deaf = False
+        self.received_s = None
+
+    def on_message_begin(self):
+        self.url, self.headers, self.body = b"", {}, b""
+
+    def on_url(self, url):
+        self.url += url
+
+    def on_header(self, name, value):
+        self.headers[name.decode().lower()] = value.decode()
+
+    def on_headers_complete(self):
+        if "expect" in self.headers:
+            self.socket.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, body):
+        self.body += body
+
+    def on_message_complete(self):
+        if not self.deaf:
+            self.server.step(self.server.route(self))
+
+    def reply(self, status, document):
+        body = document.encode() if isinstance(document, str) else json.dumps(document).encode()
+        self.socket.sendall(b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%b" % (status, len(body), body))
+
+    def close(self):
+        if self.socket.fileno() >= 0:
+            self.server.selector.unregister(self.socket)
+            self.socket.close()
+
+
+class Server:
+    """Each request is a generator that yields when to resume it, or None to wait for a slot."""
+
+    def __init__(self, config):
+        self.config = config
+        self.selector = selectors.DefaultSelector()
+        self.timers, self.order = [], itertools.count()
+        self.waiting, self.running, self.most_running = deque(), 0, 0
+        self.log, self.cache = [], set()
+        self.cache_queries = self.cache_hits = self.served = 0
+
+    def serve(self, listener):
+        self.selector.register(listener, selectors.EVENT_READ)
+        self.selector.register(sys.stdin, selectors.EVENT_READ, "parent")
+        while True:
+            wait_s = self.timers[0][0] - time.time() if self.timers else 1
+            if 0 < wait_s < 0.0015:  # The selector rounds up to a millisecond.
+                time.sleep(min(wait_s, 0.0002))
+            for key, _ in self.selector.select(wait_s - 0.0015):
+                if key.data == "parent":
+                    return
+                self.read(key.data) if key.data else self.accept(listener)
+            now_s = time.time()
+            for _ in range(256):
+                if not self.timers or self.timers[0][0] > now_s:
+                    break
+                self.step(heapq.heappop(self.timers)[2])
+
+    def accept(self, listener):
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                connection = listener.accept()[0]
+                connection.setblocking(True)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self.selector.register(connection, selectors.EVENT_READ, Peer(self, connection))
+
+    def read(self, peer):
+        try:
+            data, stamps, _, _ = peer.socket.recvmsg(1 << 16, 64)
+            seconds, nanoseconds = struct.unpack("ll", stamps[0][2]) if stamps else (time.time(), 0)
+            peer.received_s = seconds + nanoseconds / 1e9
+            peer.parser.feed_data(data)
+        except (OSError, httptools.HttpParserError):
+            data = b""
+        if not data:
+            peer.close()
+
+    def step(self, task):
+        try:
+            due_s = next(task)
+        except (StopIteration, OSError):
+            return
+        if due_s is None:
+            self.waiting.append(task)
+        else:
+            heapq.heappush(self.timers, (due_s, next(self.order), task))
+
+    def route(self, peer):
+        config, path = self.config, peer.url.decode().partition("?")[0]
+        if path == "/log":
+            peer.reply(200, {"requests": self.log, "most_running": self.most_running})
+        elif config.api_key and peer.headers.get("authorization") != f"Bearer {config.api_key}":
+            peer.reply(401, {"error": {"message": f"Incorrect key: {peer.headers.get('authorization')}"}})
+        elif path == "/v1/models" and config.list_models:
+            peer.reply(200, {"data": [{"id": config.model, "owned_by": "vllm", "max_model_len": config.context}]})
+        elif path == "/metrics":
+            readings = {
+                "num_requests_running": self.running,
+                "num_requests_waiting": len(self.waiting),
+                "kv_cache_usage_perc": self.running / (config.slots or 100_000),
+                "prefix_cache_queries_total": self.cache_queries,
+                "prefix_cache_hits_total": self.cache_hits,
+            }
+            peer.reply(200, "".join(f'vllm:{name}{{engine="0"}} {value}\n' for name, value in readings.items()))
+        elif path in ("/v1/chat/completions", "/v1/completions"):
+            yield from self.complete(peer, json.loads(peer.body))
+        else:
+            peer.reply(404, {"detail": "Not Found"})
+
+    def complete(self, peer, body):
+        config, chat = self.config, "messages" in body
+        texts = [message["content"] for message in body["messages"]] if chat else [body["prompt"]]
+        words = " ".join(text if isinstance(text, str) else text[0]["text"] for text in texts).split()
+        asked = body.get("max_tokens") or body["max_completion_tokens"]
+        entry = {"received_s": peer.received_s, "max_tokens": asked}
+        if config.keep_bodies:
+            entry |= {"body": body, "headers": peer.headers, "url": peer.url.decode(), "words": words}
+        self.log.append(entry)
+        self.served += asked > 1
+        fault = config.fault if asked > 1 and self.served % config.fault_every == 0 else None
+        input_tokens = len(words) + TEMPLATE_TOKENS * chat + config.extra_input_tokens * (asked > 1)
+        if refused := [field for field in config.refuses if field in body]:
+            advice = "; use max_completion_tokens" * (refused[0] == "max_tokens")
+            return peer.reply(422, {"detail": f"Unexpected fields in the request: {refused[0]}{advice}"})
+        if body["model"] != config.model:
+            return peer.reply(404, {"error": {"message": f"The model `{body['model']}` does not exist."}})
+        if input_tokens + asked > config.context:
+            return peer.reply(400, {"error": {"message": f"Maximum context length is {config.context} tokens."}})
+        if fault == "http_500" or config.fault == "always_500":
+            return peer.reply(500, {"error": {"message": "out of \x1b[31mluck"}})
+
+        begin_s = peer.received_s
+        if self.running >= (config.slots or 1 << 30):
+            yield None
+            begin_s = time.time()
+        else:
+            self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        try:
+            usage = {"prompt_tokens": input_tokens, "completion_tokens": min(asked, config.stops_after or asked)}
+            ttft_s = config.ttft_s + 0.5 * (0 < self.served <= config.cold_requests)
+            if config.prefix_cache:
+                usage["prompt_tokens_details"] = {"cached_tokens": self.cached(words, input_tokens)}
+            yield from self.stream(peer, entry, chat, usage, begin_s + ttft_s, fault)
+        finally:
+            if self.waiting:
+                heapq.heappush(self.timers, (0, next(self.order), self.waiting.popleft()))
+            else:
+                self.running -= 1
+        if config.closes_after_s is not None:
+            peer.deaf = True
+            yield time.time() + config.closes_after_s
+            peer.close()
+        return None
+
+    def cached(self, words, input_tokens):
+        """Like vLLM's cache, it holds whole blocks."""
+        prefixes = [hash(tuple(words[:end])) for end in range(4, len(words) + 1, 4)]
+        hits = 4 * sum(prefix in self.cache for prefix in prefixes)
+        self.cache.update(prefixes)
+        self.cache_queries, self.cache_hits = self.cache_queries + input_tokens, self.cache_hits + hits
+        return hits
+
+    def stream(self, peer, entry, chat, usage, first_s, fault):
+        config, send = self.config, peer.socket.sendall
+        head = {"id": "chatcmpl-89c10d1d0b0035fe", "created": 1798909914, "model": config.model}
+        head["object"] = "chat.completion.chunk" if chat else "text_completion"
+
+        def chunk(text, finish=None, field="content", **more):
+            said = {"delta": {field: text, **more}} if chat else {"text": text}
+            choice = {"index": 0, **said, "logprobs": None, "finish_reason": finish, "token_ids": None}
+            return chunked(event(head | {"choices": [choice]}))
+
+        send(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n")
+        if fault == "empty":
+            return send(chunked(b""))
+        if config.reasoning_tokens or config.keep_bodies:
+            send(chunk("", role="assistant"))
+        count, step, held = usage["completion_tokens"], config.tokens_per_chunk, []
+        whole = chunk(" word" * step)
+        for token in range(0, count, step):
+            yield first_s + token * config.gap_s
+            if fault and token:
+                if fault == "error_event":
+                    return send(chunked(event({"error": {"message": "CUDA out of memory"}})) + chunked(b""))
+                if fault == "cut":
+                    return peer.close()
+                while fault == "trickle":
+                    send(whole)
+                    yield time.time() + 0.05
+                yield time.time() + 3600
+            thinking = token < config.reasoning_tokens
+            held.append(chunk(" hmm", field="reasoning_content") if thinking else whole)
+            if len(held) >= config.chunks_per_write or token + step >= count:
+                entry["last_s"] = time.time()
+                entry.setdefault("first_s", entry["last_s"])
+                send(b"".join(held))
+                held.clear()
+        usage["total_tokens"] = usage["prompt_tokens"] + count
+        counts = chunked(event(head | {"choices": [], "usage": usage})) if config.usage else b""
+        return send(chunk("", "length") + counts + chunked(DONE) + chunked(b"") * config.ends_response)
+
+
+class Running:
+    """The server in a process of its own, on loopback. It ends with the process that started it."""
+
+    def __init__(self, **config):
+        command = [sys.executable, __file__, json.dumps(config)]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self.port = int(self.process.stdout.readline())
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+    def log(self):
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self.url}/log") as page:
+            return json.load(page)
+
+    def requests(self):
+        """All but the one-token trials."""
+        return [entry for entry in self.log()["requests"] if entry["max_tokens"] > 1]
+
+
+def main():
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if hard == resource.RLIM_INFINITY else hard, hard))
+    listener = socket.create_server(("127.0.0.1", 0), backlog=65535)
+    listener.setblocking(False)
+    if sys.platform == "linux":
+        listener.setsockopt(socket.SOL_SOCKET, 35, 1)  # SO_TIMESTAMPNS, which its connections inherit.
+    print(listener.getsockname()[1], flush=True)
+    Server(Config(**json.loads(sys.argv[1]))).serve(listener)
+
+
+if __name__ == "__main__":
+    main()
