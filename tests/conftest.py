@@ -1,0 +1,32 @@
+import contextlib
+
+import pytest
+from hypothesis import settings
+
+from tests.command import Labctl
+from tests.standins.hub import Hub
+from tests.standins.server import Running
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def labctl(tmp_path):
+    with Labctl(tmp_path) as command:
+        yield command
+
+
+@pytest.fixture
+def serve():
+    """Starts servers of known timings, which end with the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda **config: stack.enter_context(Running(**config))
+
+
+@pytest.fixture
+def hub(labctl, tmp_path):
+    """A model hub on loopback, which `labctl` is pointed at."""
+    with Hub() as hub:
+        labctl.environment |= {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "hub"), "HF_HUB_DISABLE_XET": "1"}
+        yield hub

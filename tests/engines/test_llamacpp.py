@@ -1,0 +1,135 @@
+"""The real llama.cpp, serving a real model."""
+
+import contextlib
+import json
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from labctl.adapters import programs
+from labctl.adapters.endpoint import Endpoint
+from labctl.adapters.engines import llamacpp, weights
+from labctl.adapters.tokenizer import Tokenizer
+from tests.command import wait_until
+from tests.models import MODEL
+from tests.standins.hub import COMMIT
+
+FEW = "--gpu local --concurrency 2 --requests 2 --warmup 0 --input-tokens 40 --output-tokens 4"
+
+
+@pytest.fixture(scope="module")
+def gguf():
+    return weights.find(MODEL).gguf("q8_0", print)
+
+
+def is_gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def under_load(labctl, gguf):
+    """labctl in the middle of a long point, and its engine."""
+    process = labctl.start(f"bench --model {gguf} --gpu local --concurrency 1 --duration 5m --warmup 0")
+    wait_until(lambda: any(log.read_text().count("launch_slot") > 3 for log in labctl.folder.rglob("engine.log")))
+    return process, next(child for child in psutil.Process(process.pid).children() if "llama" in child.name())
+
+
+def test_a_hub_model_is_measured_at_exact_lengths(labctl):
+    result = labctl(f"bench --json --model {MODEL} --gpu local --rate 2,4 --requests 4 --warmup 1", status=None)
+    (run,) = json.loads(result.stdout)["runs"]
+    assert (run["status"], run["engine"], run["notes"], len(run["model_revision"])) == ("complete", "llamacpp", [], 40)
+    lengths = (64, 32) if "CPU" in run["hardware"]["device"] else (512, 128)
+    for point in run["points"]:
+        assert (point["ok"], point["input_tokens"]["mean"], point["output_tokens"]["mean"]) == (4, *lengths)
+        assert 0 < point["ttft_ms"]["p50"] < point["e2e_ms"]["p50"]
+        assert "requests_running_max" in point["telemetry"]
+    assert (Path(run["path"]) / "plots" / "summary.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_converted_model_talks_sense_and_tokenises_as_the_original(gguf, tmp_path):
+    options = llamacpp.arguments(llamacpp.Settings().sized(200, 1, on_gpu=False), [])
+    with llamacpp.serving(programs.find("llama-server", print), gguf, "m", options, tmp_path / "log") as (url, _):
+
+        def ask(question):
+            messages = [{"role": "user", "content": question}]
+            request = json.dumps({"messages": messages, "temperature": 0, "max_tokens": 7}).encode()
+            answer = json.loads(Endpoint(url, "m").fetch("/v1/chat/completions", 60, request)[1])
+            assert answer["usage"]["prompt_tokens"] == Tokenizer.named(MODEL).count_prompt(messages, chat=True)
+            return answer["choices"][0]["message"]["content"]
+
+        assert ask("What is the capital of France?") == "The capital of France is Paris."
+        assert ask("Naïve 🦙 don't add 12345 + 6.78!\n\n  def f(x):\n\treturn 東京")
+
+
+def test_one_file_of_a_gguf_repository_is_fetched(labctl, hub, gguf):
+    hub.repositories["org/tiny-GGUF"] = {"tiny-Q8_0.gguf": gguf.read_bytes(), "tiny-Q4_K_M.gguf": b"", "README.md": b""}
+    assert "pass one of org/tiny-GGUF:tiny-Q4_K_M, " in labctl.refusal(f"bench --model org/tiny-GGUF {FEW}")
+    (run,) = json.loads(labctl(f"bench --json --model org/tiny-GGUF:q8_0 {FEW}", status=None).stdout)["runs"]
+    assert (run["points"][0]["ok"], run["model_revision"], hub.fetched) == (2, COMMIT, ["tiny-Q8_0.gguf"])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_the_engine_does_not_outlive_labctl(labctl, gguf, number):
+    process, engine = under_load(labctl, gguf)
+    process.send_signal(number)
+    labctl.finish(process, status=-number if number == signal.SIGKILL else 1)
+    wait_until(lambda: is_gone(engine), timeout_s=10)
+    assert labctl.stored()[0]["status"] == "interrupted"
+
+
+def test_the_engine_is_stopped_after_success_and_after_an_error(labctl, gguf):
+    labctl(f"bench --model {gguf} {FEW} --tag ok", status=None)
+    assert "it must be at least" in labctl.refusal(f"bench --model {gguf} {FEW} --input-tokens 5")
+    engines = [each for each in psutil.process_iter(["name", "cwd"]) if each.info["cwd"] == str(labctl.folder)]
+    assert (engines, [run["status"] for run in labctl.stored()]) == ([], ["complete"])
+
+
+def test_an_engine_that_dies_fails_the_run(labctl, gguf):
+    process, engine = under_load(labctl, gguf)
+    engine.kill()
+    assert "llama-server was killed by signal 9" in labctl.finish(process, status=1).stderr
+    assert labctl.stored()[0]["status"] == "failed"
+
+
+def test_a_model_that_fails_to_load_does_not_stop_the_next(labctl, gguf, tmp_path):
+    (tmp_path / "bad.gguf").write_text("not a model")
+    assert "llama-server exited" in labctl.refusal(f"bench --model bad.gguf --model {gguf} {FEW}", status=1)
+    assert [run["status"] for run in labctl.stored()] == ["failed", "complete"]
+
+
+def test_a_prompt_too_long_for_the_model_starts_no_engine(labctl):
+    message = labctl.refusal(f"bench --model {MODEL} {FEW} --input-tokens 9000")
+    assert "needs 9,004 tokens with its answer, but the context holds 8,192" in message
+    assert labctl.stored() == []
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("org/missing", "the hub has no such model"),
+        ("org/gated", "is gated: accept its terms"),
+        (
+            "org/qwen",
+            "has the architecture qwen3 and not llama, which labctl cannot convert for llama.cpp; pass a GGUF",
+        ),
+        ("./nowhere", "there is no file or folder"),
+        ("'not a name'", "neither a path here nor a hub id"),
+        ("org/qwen --set max_num_seq=2", "did you mean max_num_seqs?"),
+    ],
+)
+def test_a_model_that_cannot_be_served_says_what_to_pass(labctl, hub, model, message):
+    files = {"config.json": b'{"model_type": "qwen3"}', "model.safetensors": b""}
+    hub.repositories |= {"org/gated": files, "org/qwen": files}
+    hub.gated.add("org/gated")
+    assert message in labctl.refusal(f"bench --model {model} {FEW}")
+    assert "model.safetensors" not in hub.fetched
+
+
+def test_slots_and_context_come_from_the_workload():
+    settings = llamacpp.Settings().sized(tokens=640, concurrency=16, on_gpu=True)
+    options = " ".join(llamacpp.arguments(settings, [llamacpp.Device("CUDA0", "a card", 24_000)]))
+    assert "--parallel 16 --ctx-size 12288" in options
+    assert "--device CUDA0 --n-gpu-layers 999" in options

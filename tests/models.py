@@ -1,0 +1,1 @@
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
