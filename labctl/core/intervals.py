@@ -17,16 +17,19 @@ ALPHA = 0.05
 def effective_size(values: Floats | Flags) -> float:
     """How many independent values would pin the mean down as well as these do, in this order.
 
-    This is Geyer's initial positive sequence estimator (Statistical Science 7, 1992).
+    The correlation is summed by Geyer's initial positive sequence (Statistical Science 7, 1992), and
+    then counted twice: a short sample of a queue lacks its longest spells, and so shows too little.
     """
     size = len(values)
     if size < 4 or values.min() == values.max():
         return float(size)
     spectrum = np.fft.rfft(values - values.mean(), 1 << (2 * size).bit_length())
     covariance = np.fft.irfft(np.abs(spectrum) ** 2)[: size - size % 2]
+    if covariance[1] / covariance[0] < 2 / math.sqrt(size):  # No more alike than chance makes them.
+        return float(size)
     pairs = (covariance[0::2] + covariance[1::2]) / covariance[0]
     positive = pairs[np.logical_and.accumulate(pairs > 0)]
-    return size / max(1.0, 2 * float(positive.sum()) - 1)
+    return max(1.0, size / (1 + 4 * (float(positive.sum()) - 1)))
 
 
 def of_mean(values: Floats) -> Interval:
@@ -53,7 +56,7 @@ def of_quantile(values: Floats, level: float) -> Interval:
     An end is None when the true quantile may lie beyond every value seen: with independent
     values, the upper one takes 59 of them for p95 and 299 for p99.
     """
-    size = effective_size(values <= np.quantile(values, level))
+    size = min(effective_size(values), effective_size(values <= np.quantile(values, level)))
     low, high = np.quantile(values, _binomial(level, size))
     return (
         float(low) if (1 - level) ** size <= ALPHA else None,

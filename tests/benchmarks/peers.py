@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pyarrow.parquet as pq
+from huggingface_hub import snapshot_download
 
 from tests.standins.server import Running
 
@@ -173,6 +174,9 @@ def main():
         if not options[peer]:
             print(f"{peer} is not on PATH: left out")
     found = {peer: str(Path(options[peer]).absolute()) for peer in peers if options[peer]}
+    snapshot_download(
+        MODEL, allow_patterns=["tokenizer*.json", "config.json", "vocab.json", "merges.txt"]
+    )  # For the peers.
     compare({"labctl": LABCTL} | found, options["repeats"])
     labctl_alone()
 

@@ -212,6 +212,7 @@ class Server:
             ttft_s = config.ttft_s + 0.5 * (0 < self.served <= config.cold_requests)
             if config.prefix_cache:
                 usage["prompt_tokens_details"] = {"cached_tokens": self.cached(words, input_tokens)}
+            entry["usage"] = config.usage and body.get("stream_options", {}).get("include_usage")
             yield from self.stream(peer, entry, chat, usage, begin_s + ttft_s, fault)
         finally:
             if self.waiting:
@@ -268,7 +269,7 @@ class Server:
                 send(b"".join(held))
                 held.clear()
         usage["total_tokens"] = usage["prompt_tokens"] + count
-        counts = chunked(event(head | {"choices": [], "usage": usage})) if config.usage else b""
+        counts = chunked(event(head | {"choices": [], "usage": usage})) if entry["usage"] else b""
         return send(chunk("", "length") + counts + chunked(DONE) + chunked(b"") * config.ends_response)
 
 
