@@ -25,6 +25,8 @@ _WARMUP = (4, 64)
 # A worker that takes this share of a core, over this many reports, has none to spare for a burst.
 _BUSY_SHARE = 0.85
 _BUSY_REPORTS = 15
+# Fewer requests than this can pile up by chance.
+_FEWEST_IN_A_BACKLOG = 20
 # The share of the prompts that a cache may hold beyond what they were meant to have in common.
 _UNEXPECTED_HITS = 0.1
 
@@ -149,7 +151,8 @@ class Measurer:
         attempt.next_look_s = elapsed_s * 1.2
         point = metrics.summarise(Columns(attempt.records), load)
         # A queue that holds many seconds' arrivals will not settle, and each further one must be drained.
-        backlog_s = sum(attempt.in_flight.values()) / load.rate if load.rate else 0
+        backlog = sum(attempt.in_flight.values())
+        backlog_s = backlog / load.rate if load.rate and backlog >= _FEWEST_IN_A_BACKLOG else 0
         first_s = attempt.records[0].end_s - attempt.records[0].start_s
         overloaded = point.saturated or (point.requests_per_s or 0) < 0.7 * (load.rate or 0)
         return metrics.is_steady(point) or (overloaded and backlog_s > max(5, 3 * first_s)) or not point.ok
