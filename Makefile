@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-cluster lint benchmark
 
 demo: .venv/.runtime
 	$(BIN)/labctl bench --model HuggingFaceTB/SmolLM2-135M-Instruct --gpu local --rate 1,2,4 --requests 24
 
 test: .venv/.development
 	$(BIN)/pytest
+
+test-cluster: .venv/.development
+	$(BIN)/python -m tests.testbed.sandbox $(BIN)/pytest tests/cluster --timeout 600
 
 lint: .venv/.development
 	$(BIN)/ruff check .

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -10,7 +10,12 @@ import platformdirs
 from labctl.core.errors import LabError
 
 # Each program's package and version.
-_PACKAGES = {"llama-server": ("llama.cpp", "9222")}
+_PACKAGES = {
+    "helm": ("kubernetes-helm", "4.2.0"),
+    "kubectl": ("kubernetes-client", "1.34.3"),
+    "llama-server": ("llama.cpp", "9222"),
+    "tofu": ("opentofu", "1.11.5"),
+}
 
 
 def cache_folder() -> Path:
@@ -21,25 +26,36 @@ def find(program: str, say: Callable[[str], None], variant: str = "") -> Path:
     """`variant` keeps apart builds that suit different hardware, should one home serve several machines."""
     if found := shutil.which(program):
         return Path(found)
+    package, version = _PACKAGES[program]
+    name = "-".join(filter(None, (package, version, variant)))
+    return from_conda(name, [f"{package}=={version}"], program, say) / "bin" / program
+
+
+def from_conda(name: str, requirements: Sequence[str], program: str, say: Callable[[str], None]) -> Path:
+    """The folder `name` in the cache, with the packages that `program` needs."""
+    return once(name, lambda prefix: _install(requirements, prefix), program, "from conda-forge", say)
+
+
+def once(name: str, install: Callable[[Path], None], program: str, source: str, say: Callable[[str], None]) -> Path:
+    """The folder `name` in the cache, which `install` fills unless it has done so, to the end, before."""
     import filelock
 
-    package, version = _PACKAGES[program]
-    prefix = cache_folder() / "programs" / "-".join(filter(None, (package, version, variant)))
+    prefix = cache_folder() / "programs" / name
     installed = prefix / ".installed"
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(f"{prefix}.lock"):
         if not installed.exists():
-            say(f"{program} is not on PATH: installing {package} {version} from conda-forge into {prefix}")
+            say(f"{program} is not on PATH: installing {name} {source} into {prefix}")
             shutil.rmtree(prefix, ignore_errors=True)
             try:
-                _install(f"{package}=={version}", prefix)
+                install(prefix)
             except Exception as error:  # rattler's errors share no base class.
-                raise LabError(f"cannot install {package}: {error}; put {program} on PATH instead") from error
+                raise LabError(f"cannot install {name}: {error}; put {program} on PATH instead") from error
             installed.touch()
-    return prefix / "bin" / program
+    return prefix
 
 
-def _install(requirement: str, prefix: Path) -> None:
+def _install(requirements: Sequence[str], prefix: Path) -> None:
     import asyncio
 
     import rattler
@@ -49,8 +65,8 @@ def _install(requirement: str, prefix: Path) -> None:
     async def install() -> None:
         # The virtual packages tell the solver of this machine's CUDA driver, and so pick the build.
         packages = await rattler.solve(
-            ["conda-forge"],
-            [requirement],
+            [os.environ.get("LABCTL_CONDA_CHANNEL") or "conda-forge"],
+            requirements,
             gateway=rattler.Gateway(cache_dir=downloads / "index"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )

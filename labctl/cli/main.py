@@ -7,8 +7,10 @@ from typing import Any
 import click
 
 from labctl import __version__
+from labctl.cli import lab
 from labctl.cli.bench import bench
 from labctl.cli.runs import runs
+from labctl.cli.steps import step
 from labctl.cli.terminal import complain
 from labctl.core.errors import LabError
 
@@ -37,5 +39,5 @@ def main() -> None:
     """
 
 
-main.add_command(bench)
-main.add_command(runs)
+for command in (lab.init, lab.up, lab.status, lab.open_ui, lab.down, bench, runs, step):
+    main.add_command(command)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -67,6 +68,15 @@ SPEC_OPTIONS = {
 }
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
+lab_option = click.option(
+    "--lab",
+    "lab_file",
+    type=Path,
+    default="lab.yaml",
+    envvar="LABCTL_LAB",
+    metavar="FILE",
+    help="The lab's description. [LABCTL_LAB, else ./lab.yaml]",
+)
 
 
 class _SpecOption(click.Option):

@@ -1,14 +1,18 @@
-"""Runs as text, fit for 80 columns and for a pipe. No figure is ever cut to fit."""
+"""Runs and labs as text, fit for 80 columns and for a pipe. No figure is ever cut to fit."""
 
 import shutil
 import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import click
 
 from labctl.cli.terminal import printable
 from labctl.core.results import Point, Run
+
+if TYPE_CHECKING:
+    from labctl.sites.infra.status import Status
 
 _LATENCIES = (("ttft_ms", "TTFT"), ("tpot_ms", "TPOT"), ("e2e_ms", "e2e"))
 
@@ -38,6 +42,22 @@ def print_listing(runs: Sequence[Run]) -> None:
         points = f"{run.points[0].load.kind} {loads}" if run.points else "none"
         rows.append([run.id, run.model.rstrip("/").rpartition("/")[2], run.gpu, status, points])
     _table([["run", "model", "GPU", "status", "points"]], rows, left=range(5))
+
+
+def print_status(status: "Status") -> None:
+    for component in status.components:
+        click.echo(printable(f"{component.name:<14}{component.state}"))
+    click.echo()
+    nodes = [[n.name, n.gpu, str(n.count), _figure(n.cost_per_hour), n.state] for n in status.gpu_nodes]
+    if nodes:
+        _table([["GPU node", "GPU", "count", "cost/h", "state"]], nodes, left=(0, 1, 4))
+    cost = "unknown: lab.yaml lacks a price" if status.cost_per_hour is None else f"{status.cost_per_hour:.2f} an hour"
+    click.echo(f"The GPU nodes now cost {cost}.\n" if nodes else "No GPU node is up.")
+    engines = [[e.name, f"{e.count} × {e.gpu}", f"{e.age_s / 60:.0f} min", e.state] for e in status.engines]
+    if engines:
+        _table([["engine", "GPU", "age", "state"]], engines, left=(0, 1, 3))
+    else:
+        click.echo("No engine is running.")
 
 
 def _conditions(run: Run) -> str:

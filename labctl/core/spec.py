@@ -3,8 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
-from urllib.parse import urlsplit
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -13,7 +12,6 @@ from pydantic import (
     ConfigDict,
     Field,
     JsonValue,
-    StringConstraints,
     ValidationError,
     field_validator,
     model_validator,
@@ -21,6 +19,7 @@ from pydantic import (
 
 from labctl.core import notation
 from labctl.core.errors import InputError, suggestion
+from labctl.core.fields import Choice, Name, Number, Url, Values
 from labctl.core.results import Load
 
 MAX_REQUESTS = 10_000_000
@@ -53,40 +52,12 @@ _OWN_BODY_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens", "max_
 _SECRET_FIELD = re.compile(r"(^|[_-])(api-?key|key|token|secret|password|authorization)$", re.IGNORECASE)
 
 
-def _checked_url(text: str) -> str:
-    url = text if "://" in text else f"http://{text}"
-    parts = urlsplit(url)
-    if parts.username is not None:
-        raise ValueError("must not hold a login; use --api-key-env, or --header 'Authorization: ${NAME}'")
-    if parts.scheme not in ("http", "https") or not parts.hostname or not re.fullmatch(r"[!-~]+", url):
-        raise ValueError("is not an HTTP address such as localhost:8000 or https://example.org/v1")
-    if parts.port == 0:  # Reading the port also checks it.
-        raise ValueError("port 0 is not a port to connect to")
-    return url
-
-
-def _not_a_switch(value: Any) -> Any:
-    if isinstance(value, bool):  # YAML reads `yes` as true, and Python reads true as 1.
-        raise ValueError("must be a number")
-    return value
-
-
 def _latency(name: str) -> str:
     if name not in ("ttft", "tpot", "e2e"):
         raise ValueError(f"{name!r} is not one of ttft, tpot and e2e")
     return name
 
 
-def _folded(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-T = TypeVar("T")
-Number = Annotated[T, BeforeValidator(_not_a_switch)]
-Choice = Annotated[T, BeforeValidator(_folded)]
-Values = Annotated[list[T], BeforeValidator(notation.comma_listed), Field(max_length=1000)]
-Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1000)]
-Url = Annotated[Name, AfterValidator(_checked_url)]
 Tokens = Annotated[Number[int], Field(gt=0, le=MAX_TOKENS)]
 Spread = Annotated[Number[float], Field(ge=0, le=MAX_TOKENS)]
 Pause = Annotated[Number[float], Field(ge=0, le=MAX_SECONDS), BeforeValidator(notation.seconds)]

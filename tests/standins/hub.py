@@ -1,22 +1,26 @@
-"""A model hub on loopback, with the two routes that the real client uses to list and fetch files."""
+"""A model hub, with the two routes that the real client uses to list and fetch files."""
 
 import hashlib
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 COMMIT = "c0ffee" + "0" * 34
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, address="127.0.0.1"):
+        super().__init__((address, 0), _Handler)
+        self.url = f"http://{address}:{self.server_port}"
         # Each repository's files, by name.
         self.repositories = {}
         self.gated = set()
         self.fetched = []
+
+    def add_folder(self, name, folder):
+        self.repositories[name] = {file.name: file.read_bytes() for file in Path(folder).iterdir() if file.is_file()}
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

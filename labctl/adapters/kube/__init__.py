@@ -1,0 +1,1 @@
+"""A Kubernetes cluster: its API, Helm, and the share that its pods mount."""

@@ -1,0 +1,1 @@
+"""Making, inspecting and destroying the lab that lab.yaml describes."""

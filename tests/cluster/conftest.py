@@ -1,0 +1,57 @@
+import contextlib
+
+import pytest
+import yaml
+
+from labctl.adapters.hub import find
+from labctl.adapters.kube.api import Kube
+from tests.command import Labctl
+from tests.models import MODEL
+from tests.standins.hub import Hub
+from tests.testbed import tools
+from tests.testbed.node import ADDRESS, Node, has_real_argo
+
+TOKEN = "hf_a_secret_token"
+
+
+def pytest_report_header():
+    argo = "real" if has_real_argo() else "a stand-in, for LABCTL_TEST_UPSTREAM lacks the real one"
+    stack = "real" if tools.upstream("charts/vllm-stack-0.1.12.tgz") else "a stand-in"
+    return f"Argo is {argo}; the vLLM stack's chart is {stack}"
+
+
+@pytest.fixture(scope="session")
+def node(tmp_path_factory):
+    with Node(tmp_path_factory.mktemp("node")) as node:
+        yield node.boot()
+
+
+@pytest.fixture(scope="session")
+def model_hub(node):
+    with Hub(ADDRESS) as hub:
+        hub.add_folder(MODEL, find(MODEL).fetch(["*.json", "*.safetensors"]))
+        yield hub
+
+
+class Lab(Labctl):
+    """labctl in a folder whose lab.yaml `init` has written for the node."""
+
+    def __init__(self, folder, node, hub, name):
+        super().__init__(folder)
+        self.node, self.hub, self.kube = node, hub, Kube(name, "test", node.kubeconfig)
+        self.share = node.add_share(name) / name
+        self.environment |= {"KUBECONFIG": str(node.kubeconfig), "HF_TOKEN": TOKEN}
+        self("init --context test")
+        self.written = yaml.safe_load((folder / "lab.yaml").read_text())
+        charts = tools.chart_mirror(folder / "charts", real=["vllm", *["argo"] * has_real_argo()])
+        fields = self.written | {"name": name, "mirrors": {"charts": str(charts), "hub": hub.url}}
+        fields["load"] = {"cpu": "100m", "memory": "256Mi"}
+        fields["gpus"] = {"l4": fields["gpus"]["l4"] | {"price": 0.5}}
+        (folder / "lab.yaml").write_text(yaml.safe_dump(fields))
+
+    @contextlib.contextmanager
+    def opened(self, ui):
+        process = self.start(f"open {ui}")
+        yield dict(process.stdout.readline().strip().split(maxsplit=1) for _ in range(2))
+        process.terminate()
+        self.finish(process)

@@ -1,0 +1,34 @@
+import pytest
+
+from labctl.core.lab import parse_lab
+from tests.testbed.controlplane import ControlPlane
+
+EXISTING = {
+    "provider": "existing",
+    "context": "test",
+    "storage": {"nfs": "192.0.2.9:/exports/lab"},
+    "gpus": {"L4": {"node_selector": {"pool": "l4"}, "max_count": 4, "price": 0.5}},
+}
+SELECTEL = {
+    "provider": "selectel",
+    "region": "ru-7",
+    "project": "project",
+    "gpus": {"RTX 4090": {"flavor": 3800, "zone": "ru-7b", "max_count": 3, "per_node": 2, "preemptible": True}},
+}
+GKE = {
+    "provider": "gke",
+    "region": "us-central1",
+    "project": "my-project",
+    "gpus": {"l4": {"flavor": "g2-standard-8", "accelerator": "nvidia-l4", "zone": "us-central1-a"}},
+}
+
+
+def lab_of(fields, **more):
+    return parse_lab(fields | more, "lab.yaml")
+
+
+@pytest.fixture(scope="session")
+def plane(tmp_path_factory):
+    """A real API server, scheduler and controllers, with no node."""
+    with ControlPlane(tmp_path_factory.mktemp("plane")) as plane:
+        yield plane.boot()

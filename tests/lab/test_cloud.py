@@ -1,0 +1,88 @@
+"""`up` and `down` in a cloud: the real tofu and a real API server, with a module that stands in for the cloud's."""
+
+import shutil
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from labctl.adapters import terraform
+from labctl.core.errors import InputError, LabError
+from labctl.sites.infra import cloud, down, up
+from labctl.sites.infra.cluster import Cluster
+from tests.lab.conftest import GKE, SELECTEL, lab_of
+from tests.testbed.tools import STANDINS
+
+LAB = lab_of(SELECTEL, name="cloud")
+
+
+@pytest.fixture
+def lab_file(plane, tmp_path, monkeypatch):
+    shutil.copytree(STANDINS / "cloud", tmp_path / "terraform" / "selectel")
+    monkeypatch.setattr(terraform, "variables_of", lambda module: [])
+    monkeypatch.setattr(terraform, "bundle", SimpleNamespace(ROOT=tmp_path))
+    monkeypatch.setenv("TF_VAR_kubeconfig", str(plane.kubeconfig))
+    monkeypatch.setenv("CHECKPOINT_DISABLE", "1")
+    for name in ("OS_AUTH_URL", "OS_DOMAIN_NAME", "OS_USERNAME", "OS_PASSWORD"):
+        monkeypatch.setenv(name, "a-secret")
+    (tmp_path / "user").mkdir()
+    return tmp_path / "user" / "lab.yaml"
+
+
+def make(lab_file, lab=LAB):
+    plan = []
+    up.up(lab, lab_file, ["terraform"], plan.extend, print)
+    return plan
+
+
+def stands(lab_file):
+    return bool(cloud.providers_in_use(lab_file.parent / ".labctl" / "lab"))
+
+
+def test_up_resumes_is_idempotent_and_keeps_its_files_private(lab_file, monkeypatch):
+    monkeypatch.setenv("TF_VAR_failure", "1")
+    with pytest.raises(LabError, match="Terraform failed"):
+        make(lab_file)
+    monkeypatch.setenv("TF_VAR_failure", "0")
+    assert "  replace terraform_data.cluster" in make(lab_file)
+    assert "Terraform has nothing to change." in make(lab_file)
+
+    assert Cluster.of(LAB, lab_file, print).kube.get("Namespace", "default")
+    private = lab_file.parent / ".labctl"
+    for path in (private, private / "lab" / "kubeconfig", private / "lab" / "selectel" / "terraform.tfstate"):
+        assert path.stat().st_mode & 0o077 == 0
+    assert not any(b"a-secret" in path.read_bytes() for path in private.rglob("*") if path.is_file())
+    subprocess.run(["git", "init", "--quiet"], cwd=lab_file.parent, check=True)
+    assert subprocess.check_output(["git", "status", "--porcelain"], cwd=lab_file.parent) == b""
+
+
+def test_a_change_that_would_lose_the_share_or_the_state_is_refused(lab_file, monkeypatch):
+    make(lab_file)
+    monkeypatch.setattr(cloud, "_SHARES", ("terraform_data",))
+    with pytest.raises(InputError, match="would destroy the share"):
+        make(lab_file, LAB.model_copy(update={"region": "ru-9"}))
+    with pytest.raises(InputError, match="still has resources at selectel"):
+        make(lab_file, lab_of(GKE))
+
+
+def test_down_destroys_nothing_while_the_results_are_out_of_reach(lab_file, plane):
+    make(lab_file)
+    kubeconfig = lab_file.parent / ".labctl" / "lab" / "kubeconfig"
+    kubeconfig.write_text(kubeconfig.read_text().replace(f":{plane.port}", ":1"))
+    with pytest.raises(LabError, match="the lab still stands: cannot reach the cluster"):
+        down.down(LAB, lab_file, lab_file.parent / "results", print, print)
+    assert stands(lab_file)
+    down.down(LAB, lab_file, None, print, print)
+    assert not stands(lab_file)
+    assert not kubeconfig.exists()
+
+
+def test_a_missing_login_is_named_before_anything_runs(lab_file, monkeypatch):
+    monkeypatch.delenv("OS_PASSWORD")
+    with pytest.raises(InputError, match="Selectel needs OS_PASSWORD;"):
+        make(lab_file)
+
+
+def test_only_one_command_works_on_a_lab_at_a_time(lab_file):
+    with up.locked(lab_file), pytest.raises(LabError, match="another `labctl up`"):
+        make(lab_file)
