@@ -10,7 +10,7 @@ Usage: ./infra-install.sh VERB [labctl's options, such as --yes or --lab FILE]
   terraform     the cloud's network, cluster and share
   system        roles, the share's claim, labctl, monitoring and the GPU operator
   jupyterlab    JupyterLab
-  argoworkflow  Argo Workflows
+  argoworkflow  Argo Workflows, its templates and the operator
   vllm          the vLLM stack's chart, the hub token and the weights cache
   clear         copy the results home, then remove the lab
   help          this text
@@ -26,7 +26,7 @@ all) set -- up "$@" ;;
 terraform) set -- up --stage terraform "$@" ;;
 system) set -- up --stage base,storage,labctl,monitoring,gpu-operator "$@" ;;
 jupyterlab) set -- up --stage jupyter "$@" ;;
-argoworkflow) set -- up --stage argo "$@" ;;
+argoworkflow) set -- up --stage argo,operator "$@" ;;
 vllm) set -- up --stage vllm "$@" ;;
 clear) set -- down "$@" ;;
 help | -h | --help) usage && exit ;;

@@ -59,9 +59,16 @@ class Endpoint:
     def tls(self) -> ssl.SSLContext | None:
         return ssl.create_default_context(cafile=self.ca_cert) if self.parts.scheme == "https" else None
 
-    def request(self, messages: Sequence[Message], output_tokens: int) -> bytes:
+    @property
+    def path(self) -> str:
+        return self.api_path("chat/completions" if self.chat else "completions")
+
+    def payload(self, messages: Sequence[Message], output_tokens: int) -> dict[str, Any]:
         prompt = {"messages": messages} if self.chat else {"prompt": plain_text(messages)}
-        body = msgspec.json.encode({**prompt, self.length_field: output_tokens, **self.fields})
+        return {**prompt, self.length_field: output_tokens, **self.fields}
+
+    def request(self, messages: Sequence[Message], output_tokens: int) -> bytes:
+        body = msgspec.json.encode(self.payload(messages, output_tokens))
         return b"%bContent-Length: %d\r\n\r\n%b" % (self._head, len(body), body)
 
     @cached_property
@@ -83,8 +90,7 @@ class Endpoint:
             "Accept-Encoding": "identity",
             "Content-Type": "application/json",
         } | {name.title(): value for name, value in self.headers.items()}
-        path = self.api_path("chat/completions" if self.chat else "completions")
-        return "".join([f"POST {path} HTTP/1.1\r\n", *(f"{k}: {v}\r\n" for k, v in headers.items())]).encode()
+        return "".join([f"POST {self.path} HTTP/1.1\r\n", *(f"{k}: {v}\r\n" for k, v in headers.items())]).encode()
 
     def fetch(self, path: str, timeout_s: float, post: bytes | None = None) -> tuple[int, bytes]:
         """A page's status and body. No redirect is followed: the headers are for this host alone."""

@@ -4,7 +4,7 @@ import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Self
 
@@ -39,7 +39,22 @@ def parse_metrics(page: str) -> dict[str, float]:
     for family in text_string_to_metric_families("\n".join(_WANTED_LINE.findall(page))):
         for sample in family.samples:
             values[_NAMES[sample.name]].append(sample.value)
+    return _together(values)
+
+
+def _together(values: Mapping[str, Sequence[float]]) -> dict[str, float]:
     return {name: fmean(each) if name == "kv_cache_use" else sum(each) for name, each in values.items()}
+
+
+def of_replicas(sources: Sequence[Source]) -> Source:
+    """Their readings as one engine's. A sum that lacks one of them is no reading."""
+
+    def read() -> dict[str, float]:
+        readings = [source() for source in sources]
+        shared = [name for name in readings[0] if all(name in reading for reading in readings)]
+        return _together({name: [reading[name] for reading in readings] for name in shared})
+
+    return read
 
 
 def scraper(endpoint: Endpoint, path: str) -> Source:

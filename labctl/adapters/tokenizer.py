@@ -23,7 +23,7 @@ _FEWEST_WORDS = 16
 
 class Tokenizer:
     def __init__(self, name: str, folder: Path) -> None:
-        self._name, self._folder = name, folder
+        self._name, self.folder = name, folder
         try:
             self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / FILES[0])).compile()
             config = folder / FILES[1]
@@ -60,7 +60,7 @@ class Tokenizer:
         from jinja2 import TemplateError
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-        file = self._folder / FILES[2]
+        file = self.folder / FILES[2]
         source = file.read_text(encoding="utf-8") if file.exists() else self._config.get("chat_template")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get("default")

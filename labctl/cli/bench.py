@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from labctl.cli.options import SpecCommand, json_option, spec_options
+from labctl.cli.jobs import bench_on_cluster, detach_option
+from labctl.cli.options import SpecCommand, json_option, lab_option, spec_options
 from labctl.cli.terminal import complain, print_json, printable
+from labctl.core.errors import InputError
 
 if TYPE_CHECKING:
     from labctl.core.spec import Spec
@@ -16,14 +18,17 @@ if TYPE_CHECKING:
 @click.command(cls=SpecCommand)
 @spec_options
 @click.option("-f", "--file", type=Path, metavar="FILE", help="Read options from YAML; those given here win.")
-@click.option("--dry-run", is_flag=True, help="Check the options and files, and print what would be done.")
+@click.option("--dry-run", is_flag=True, help="Check the options and files, and print the plan or the Workflow.")
+@detach_option
 @json_option
-def bench(file: Path | None, dry_run: bool, as_json: bool, **options: Any) -> None:
+@lab_option
+def bench(file: Path | None, dry_run: bool, detach: bool, as_json: bool, lab_file: Path, **options: Any) -> None:
     """Measure each model at each load, and store the results.
 
     \b
     Examples:
       labctl bench --model HuggingFaceTB/SmolLM2-135M-Instruct --gpu local --rate 1,2,4
+      labctl bench --model Qwen/Qwen3-8B --gpu rtx4090,a100-80 --rate 1,5
       labctl bench --model qwen --url localhost:8000 --concurrency 8,32 --slo ttft=500ms
 
     The exit status is 0 if every point is valid, 2 if the input is wrong, and 1 otherwise.
@@ -36,6 +41,10 @@ def bench(file: Path | None, dry_run: bool, as_json: bool, **options: Any) -> No
 
         fields = read_spec_file(file)
     spec = parse_spec({name: value for name, value in options.items() if value not in (None, ())}, fields)
+    if spec.on_cluster:
+        sys.exit(bench_on_cluster(spec, lab_file, dry_run, detach, as_json))
+    if detach:
+        raise InputError("--detach applies only on the cluster")
     if dry_run:
         _describe(spec, as_json)
     else:
@@ -73,7 +82,7 @@ def _describe(spec: "Spec", as_json: bool) -> None:
     plan = describe(spec)
     if as_json:
         points = [{"load": load} for load in spec.loads]
-        runs = [{"model": model, "gpu": spec.site, "tool": spec.tool, "points": points} for model in spec.model]
+        runs = [{"model": model, "gpu": spec.site, "tool": spec.load_tool, "points": points} for model in spec.model]
         print_json({"plan": plan, "spec": spec.public(), "runs": runs})
         return
     for name, text in plan.items():

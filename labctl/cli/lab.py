@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from labctl.cli.options import json_option, lab_option
+from labctl.cli.options import json_option, lab_option, results_option
 from labctl.cli.terminal import complain, print_json, printable
 from labctl.core.errors import InputError
 
@@ -94,7 +94,7 @@ def up(stage: tuple[str, ...], image: str | None, yes: bool, dry_run: bool, lab_
 
 
 @click.command()
-@click.option("--results", metavar="DIR", help="Where the results go. [LABCTL_RESULTS, else ./results]")
+@results_option
 @click.option("--abandon-results", is_flag=True, help="Go on without copying them.")
 @_yes_option
 @_dry_run_option

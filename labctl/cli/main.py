@@ -9,6 +9,7 @@ import click
 from labctl import __version__
 from labctl.cli import lab
 from labctl.cli.bench import bench
+from labctl.cli.jobs import jobs_group
 from labctl.cli.runs import runs
 from labctl.cli.steps import step
 from labctl.cli.terminal import complain
@@ -39,5 +40,5 @@ def main() -> None:
     """
 
 
-for command in (lab.init, lab.up, lab.status, lab.open_ui, lab.down, bench, runs, step):
+for command in (lab.init, lab.up, lab.status, lab.open_ui, lab.down, bench, jobs_group, runs, step):
     main.add_command(command)

@@ -13,11 +13,20 @@ F = TypeVar("F", bound=Callable[..., Any])
 SPEC_OPTIONS = {
     "What to measure": [
         ("model+", "MODEL", "Hub id, folder or GGUF file; with --url, the served name. Repeatable."),
-        ("gpu+", "local", "Start the model on this machine: on its GPU if it has one."),
+        ("gpu+", "G,G", "The lab's GPUs, such as l4,a100-80; or local: this machine."),
         ("url", "URL", "Measure an OpenAI-compatible endpoint that already runs."),
-        ("engine", "NAME", "llamacpp, which --gpu local runs; with --url, a label: vllm or llamacpp."),
+        ("engine", "NAME", "vllm on the cluster, llamacpp locally; with --url, a label."),
         ("set+", "KEY=VALUE", "An engine setting under vLLM's name, such as max_num_seqs=8."),
-        ("tool", "NAME", "What sends the load: builtin."),
+        ("tool", "NAME", "builtin, genai-perf or aiperf. [genai-perf on the cluster, else builtin]"),
+        ("tool-arg+", "'FLAGS'", "More flags for genai-perf or AIPerf."),
+    ],
+    "On the cluster": [
+        ("in-cluster", "", "Send the load to --url from inside the cluster."),
+        ("replicas", "N", "Engines, measured together through the router. [1]"),
+        ("resources+", "KIND=N", "Each engine's cpu, memory or gpu. [from the model]"),
+        ("prompts-configmap", "NAME[/KEY]", "Your prompts, from a ConfigMap in the lab's namespace."),
+        ("deadline", "TIME", "Stop the benchmark after this long. [from its size]"),
+        ("budget", "AMOUNT", "Stop before its GPU nodes have cost more."),
     ],
     "Load (one kind; each value is a point)": [
         ("rate+", "R,R", "Requests a second."),
@@ -61,13 +70,14 @@ SPEC_OPTIONS = {
     "Verdict and results": [
         ("slo+", "LIMITS", "Such as ttft=500ms,tpot=50ms,e2e=10s."),
         ("percentile", "P", "The share of requests that must meet every limit. [95]"),
-        ("price+", "GPU=AMOUNT", "Price an hour: local=0.40, or url=2.50 for an endpoint."),
+        ("price+", "GPU=AMOUNT", "Of one GPU for an hour, over lab.yaml's; or url=2.50 for an endpoint."),
         ("tag+", "TAG", "A label to find the run by."),
         ("results", "DIR", "The store. [LABCTL_RESULTS, else ./results]"),
     ],
 }
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print only JSON on standard output.")
+results_option = click.option("--results", metavar="DIR", help="The store. [LABCTL_RESULTS, else ./results]")
 lab_option = click.option(
     "--lab",
     "lab_file",
@@ -95,6 +105,8 @@ def spec_options(command: F) -> F:
                 heading=heading,
                 multiple=name.endswith("+"),
                 metavar=metavar,
+                is_flag=not metavar,
+                default=None,
                 help=text,
             )(command)
     return command

@@ -2,7 +2,7 @@
 
 import click
 
-from labctl.cli.options import json_option
+from labctl.cli.options import json_option, results_option
 from labctl.cli.terminal import complain, print_json
 from labctl.core.errors import InputError
 
@@ -10,9 +10,9 @@ from labctl.core.errors import InputError
 @click.command()
 @click.argument("ids", nargs=-1, metavar="[RUN]...")
 @click.option("--model", multiple=True, help="Only runs whose model's name holds this. Repeatable.")
-@click.option("--gpu", multiple=True, metavar="G,G", help="Only runs on these, such as local or url.")
+@click.option("--gpu", multiple=True, metavar="G,G", help="Only runs on these, such as l4, local or url.")
 @click.option("--tag", multiple=True, help="Only runs with this tag. Repeatable.")
-@click.option("--results", metavar="DIR", help="The store. [LABCTL_RESULTS, else ./results]")
+@results_option
 @json_option
 def runs(
     ids: tuple[str, ...],
@@ -31,6 +31,7 @@ def runs(
     """
     from labctl.adapters.store.runs import list_runs, root
     from labctl.cli.tables import print_listing, print_run
+    from labctl.core.gpus import named
     from labctl.core.notation import comma_listed
 
     store = root(results)
@@ -47,7 +48,7 @@ def runs(
         for run in found
         if (not ids or any(id_ in run.id for id_ in ids))
         and (not model or any(name.lower() in run.model.lower() for name in model))
-        and (not gpus or run.gpu in gpus)
+        and (not gpus or named(run.gpu, gpus))
         and all(each in run.spec["tag"] for each in tags)
     ]
     if as_json:

@@ -44,6 +44,10 @@ def print_listing(runs: Sequence[Run]) -> None:
     _table([["run", "model", "GPU", "status", "points"]], rows, left=range(5))
 
 
+def print_jobs(jobs: Sequence[dict[str, str]]) -> None:
+    _table([["benchmark", "phase", "of"]], [list(job.values()) for job in jobs], left=range(3))
+
+
 def print_status(status: "Status") -> None:
     for component in status.components:
         click.echo(printable(f"{component.name:<14}{component.state}"))
@@ -68,6 +72,8 @@ def _conditions(run: Run) -> str:
             f"{measured.input_tokens.mean:.0f} tokens in and {measured.output_tokens.mean:.0f} out "
             f"(from {measured.tokens_from})"
         )
+    if run.tool != "builtin":
+        parts.append(f"sent by {run.tool}")
     if run.spec["rate"]:
         parts.append(f"{run.spec['arrivals']} arrivals")
     if slo := run.spec["slo"]:
@@ -113,6 +119,8 @@ def _print_throughput(run: Run) -> None:
         columns["cost/Mtok"] = [_figure(point.cost_per_mtok) for point in run.points]
     if any(run.spec[name] for name in ("prompts", "prefix_tokens", "trace")) or run.spec["turns"] > 1:
         columns["cached"] = [share(point.cache_hit_rate) for point in run.points]
+    if any("joules_per_token" in point.telemetry for point in run.points):
+        columns["J/tok"] = [_figure(point.telemetry.get("joules_per_token")) for point in run.points]
     columns["verdict"] = [_verdict(point) for point in run.points]
     _table([list(columns)], list(zip(*columns.values(), strict=True)), left=[len(columns) - 1])
 

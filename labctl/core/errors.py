@@ -16,6 +16,12 @@ class InputError(LabError):
     exit_status = 2
 
 
+class PreemptedError(LabError):
+    """The engine's node or pod was taken away. Trying again can help."""
+
+    exit_status = 75  # EX_TEMPFAIL
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The tail of a message about a misspelt `word`: empty when no choice is close."""
     close = difflib.get_close_matches(word, list(choices), n=1)

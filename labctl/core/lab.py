@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -19,18 +20,20 @@ from pydantic import (
 
 from labctl.core import gpus, notation
 from labctl.core.errors import InputError, suggestion
-from labctl.core.fields import Choice, Name, Number, Url
+from labctl.core.fields import Choice, Name, Number, Quantity, Url
 
 # On nodes: the GPU's name, and the pool of a node that has none. On objects: the lab that made them.
 GPU_LABEL = "labctl.dev/gpu"
 POOL_LABEL = "labctl.dev/pool"
 LAB_LABEL = "labctl.dev/lab"
+# On pods: what they are for, and the benchmark that they serve.
+ROLE_LABEL = "labctl.dev/role"
+BENCHMARK_LABEL = "labctl.dev/benchmark"
 GPU_RESOURCE = "nvidia.com/gpu"
 
 _Label = Annotated[str, StringConstraints(pattern=r"^[a-z]([a-z0-9-]{0,22}[a-z0-9])?$")]
 _Count = Annotated[Number[int], Field(gt=0, le=1024)]
 _Image = Annotated[Name, StringConstraints(pattern=r"^\w[\w.:/-]*:\w[\w.-]*(@sha256:\w+)?$")]
-Quantity = Annotated[Name, StringConstraints(pattern=r"^\d+(\.\d+)?(m|[kMGT]|[KMGT]i)?$")]
 
 
 class _Section(BaseModel):
@@ -114,6 +117,8 @@ class Lab(_Section):
     storage: Storage = Storage()
     gpus: dict[str, Gpu] = Field(default={}, max_length=100)
     load: LoadPods = LoadPods()
+    # For how long a node is paid after its last pod has gone.
+    scale_down: Annotated[Number[float], Field(ge=0), BeforeValidator(notation.seconds)] | None = None
     monitoring: bool = True
     prometheus_url: Url | None = None
     gpu_operator: Choice[Literal["full", "metrics", "none"]] | None = None
@@ -167,6 +172,11 @@ class Lab(_Section):
     def operator_mode(self) -> str:
         """Selectel's nodes, and those of most clusters that exist, come with a driver."""
         return self.gpu_operator or ("full" if self.provider == "gke" else "metrics")
+
+    @property
+    def scale_down_s(self) -> float:
+        """Ten minutes is the cluster autoscaler's default."""
+        return 600 * self.in_cloud if self.scale_down is None else self.scale_down
 
     def placement(self, gpu: str) -> Placement:
         given = self.gpus.get(gpu, Gpu())

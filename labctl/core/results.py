@@ -86,6 +86,8 @@ class Point(Struct, kw_only=True):
     cache_hit_rate: float | None = None
     repeated_prompts: int = 0
     client_lag_ms: Summary
+    # What sent the load, if not the run's tool.
+    tool: str | None = None
     workers: int | None = None
     started: str | None = None
     telemetry: dict[str, float] = {}
@@ -112,6 +114,9 @@ class Run(Struct, kw_only=True):
     versions: dict[str, str] = {}
     hardware: dict[str, Any] = {}
     price_per_hour: float | None = None
+    # On the cluster: the workflow, and what the GPUs' time went on.
+    benchmark: str | None = None
+    gpu_seconds: dict[str, float] = {}
     notes: list[str] = []
     points: list[Point] = []
 

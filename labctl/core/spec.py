@@ -17,14 +17,16 @@ from pydantic import (
     model_validator,
 )
 
-from labctl.core import notation
+from labctl.core import gpus, notation
 from labctl.core.errors import InputError, suggestion
-from labctl.core.fields import Choice, Name, Number, Url, Values
+from labctl.core.fields import Choice, Name, Number, Quantity, Url, Values
 from labctl.core.results import Load
 
 MAX_REQUESTS = 10_000_000
 MAX_TOKENS = 4_000_000
 MAX_SECONDS = 7 * 24 * 3600
+# Of one model on one kind of GPU.
+MAX_GPUS = 32
 HIDDEN = "<hidden>"
 
 # A spec has one member of each group; an option that names one replaces the file's choice.
@@ -34,22 +36,31 @@ _SYNTHETIC = ("input_tokens", "input_stddev", "prefix_tokens")
 _CONFLICTS = {
     "trace": (*_SYNTHETIC, "output_tokens", "output_stddev", "prompts", "turns", "arrivals", "max_duration"),
     "prompts": _SYNTHETIC,
+    "prompts_configmap": (*_SYNTHETIC, "prompts", "trace"),
     "concurrency": ("arrivals",),
     "max_duration": ("requests", "duration"),
-    "url": ("set",),
+    "url": ("set", "replicas", "resources", "budget"),
 }
 _NEEDS = {
     "speed": ("trace",),
     "max_output_tokens": ("trace",),
-    "max_input_tokens": ("trace", "prompts"),
+    "max_input_tokens": ("trace", "prompts", "prompts_configmap"),
+    "in_cluster": ("url",),
     "think_time": ("turns",),
     "header": ("url",),
     "api_key_env": ("url",),
     "ca_cert": ("url",),
     "metrics_url": ("url",),
 }
+_OF_THE_CLUSTER = ("replicas", "resources", "deadline", "budget", "prompts_configmap")
 _OWN_BODY_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens", "max_completion_tokens", "n")
 _SECRET_FIELD = re.compile(r"(^|[_-])(api-?key|key|token|secret|password|authorization)$", re.IGNORECASE)
+
+
+def _configmap(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*(/\w[\w.-]*)?", name, re.ASCII):
+        raise ValueError("write a ConfigMap as NAME or NAME/KEY")
+    return name
 
 
 def _latency(name: str) -> str:
@@ -76,7 +87,15 @@ class Spec(BaseModel):
     url: Url | None = None
     engine: Choice[Literal["llamacpp", "vllm"]] | None = None
     set: Fields = {}
-    tool: Choice[Literal["builtin"]] = "builtin"
+    # Unless given: genai-perf on the cluster, and builtin elsewhere.
+    tool: Choice[Literal["builtin", "genai-perf", "aiperf"]] | None = None
+    tool_arg: Annotated[list[str], BeforeValidator(notation.listed)] = []
+
+    in_cluster: bool = False
+    replicas: Annotated[Number[int], Field(gt=0, le=MAX_GPUS)] = 1
+    resources: dict[Choice[Literal["cpu", "memory", "gpu"]], Quantity] = {}
+    deadline: Seconds | None = None
+    budget: Annotated[Number[float], Field(gt=0)] | None = None
 
     rate: Values[Annotated[Number[float], Field(ge=0.001, le=100_000)]] = []
     concurrency: Values[Annotated[Number[int], Field(gt=0, le=100_000)]] = []
@@ -98,6 +117,7 @@ class Spec(BaseModel):
     turns: Annotated[Number[int], Field(gt=0, le=1000)] = 1
     think_time: Pause = 0.0
     prompts: Path | None = None
+    prompts_configmap: Annotated[Name, AfterValidator(_configmap)] | None = None
     max_input_tokens: Tokens | None = None
     max_output_tokens: Tokens | None = None
     seed: Annotated[Number[int], Field(ge=0, lt=2**53)] | None = None
@@ -119,7 +139,7 @@ class Spec(BaseModel):
     tag: Values[Name] = []
     results: Path | None = None
 
-    @field_validator("slo", "price", mode="before")
+    @field_validator("slo", "price", "resources", mode="before")
     @classmethod
     def _comma_pairs(cls, value: Any) -> Any:
         return notation.pairs(notation.comma_listed(value))
@@ -141,17 +161,21 @@ class Spec(BaseModel):
         for name, others in _NEEDS.items():
             if name in given and not given & others:
                 raise ValueError(f"{option(name)} needs {' or '.join(map(option, others))}")
+        if not self.on_cluster and (idle := sorted(given & _OF_THE_CLUSTER)):
+            raise ValueError(f"{option(idle[0])} applies only on the cluster")
+        if self.tool_arg and self.load_tool == "builtin":
+            raise ValueError("--tool-arg needs --tool genai-perf or aiperf")
         if "burstiness" in given and self.arrivals != "bursty":
             raise ValueError("--burstiness needs --arrivals bursty")
         return self
 
     @model_validator(mode="after")
     def _values_fit_together(self) -> Self:
-        if unknown := [gpu for gpu in self.gpu if gpu != "local"]:
-            raise ValueError(f"--gpu {unknown[0]} is not available: use --gpu local, or --url for a server")
-        if self.gpu and self.engine not in (None, "llamacpp"):
-            raise ValueError(f"--gpu local runs llamacpp; start {self.engine} yourself and pass --url")
-        if unpriced := [gpu for gpu in self.price if gpu != self.site]:
+        if "local" in self.gpu and self.on_cluster:
+            raise ValueError("--gpu local does not go with the cluster's GPUs; run the two apart")
+        if self.gpu and self.engine not in (None, engine := "vllm" if self.on_cluster else "llamacpp"):
+            raise ValueError(f"--gpu {self.site} runs {engine}; start {self.engine} yourself and pass --url")
+        if unpriced := [gpu for gpu in self.price if not gpus.named(gpu, self.gpu or ["url"])]:
             raise ValueError(f"--price names {unpriced[0]}, but this run needs --price {self.site}=AMOUNT")
         if not self.speed:
             raise ValueError("--speed needs a value")
@@ -165,8 +189,16 @@ class Spec(BaseModel):
 
     @property
     def site(self) -> str:
-        """What stands for the GPU in results and prices."""
-        return "url" if self.url else "local"
+        """What stands for the GPU in results and prices, in the spec of one run."""
+        return "url" if self.url else self.gpu[0]
+
+    @property
+    def on_cluster(self) -> bool:
+        return self.in_cluster or any(gpu != "local" for gpu in self.gpu)
+
+    @property
+    def load_tool(self) -> str:
+        return self.tool or ("genai-perf" if self.on_cluster else "builtin")
 
     @property
     def loads(self) -> list[Load]:
@@ -182,15 +214,19 @@ class Spec(BaseModel):
     def forces_length(self) -> bool:
         return bool(self.body.get("ignore_eos", True))
 
-    def public(self) -> dict[str, Any]:
-        """The spec as a spec file would hold it, less whatever may be a secret."""
+    def as_file(self) -> dict[str, Any]:
+        """The fields, as a spec file would hold them."""
         fields = self.model_dump(mode="json", exclude={"results"})
-        fields["slo"] = {name: f"{limit_s * 1000:.10g}ms" for name, limit_s in self.slo.items()}
+        return fields | {"slo": {name: f"{limit_s * 1000:.10g}ms" for name, limit_s in self.slo.items()}}
+
+    def public(self) -> dict[str, Any]:
+        """The same, less whatever may be a secret."""
+        fields = self.as_file()
         fields["header"] = {
             name: value if re.fullmatch(r"(Bearer |Basic )?\$\{\w+\}", value) else HIDDEN
             for name, value in self.header.items()
         }
-        fields["body"] = _without_secrets(self.body)
+        fields["body"], fields["set"] = _without_secrets(self.body), _without_secrets(self.set)
         for name in ("url", "metrics_url"):
             fields[name] = fields[name] and re.sub(r"\?.+", f"?{HIDDEN}", fields[name])
         return fields
@@ -200,6 +236,17 @@ def _without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
         return {k: HIDDEN if _SECRET_FIELD.search(k) else _without_secrets(v) for k, v in value.items()}
     return [_without_secrets(item) for item in value] if isinstance(value, list) else value
+
+
+def field_schemas() -> dict[str, dict[str, Any]]:
+    """For a CRD. A field that can be written in several ways has no type there; `parse_spec` checks it."""
+    schemas: dict[str, dict[str, Any]] = {}
+    for name, schema in Spec.model_json_schema()["properties"].items():
+        kind = schema.get("anyOf", [schema])[0].get("type")
+        typed = kind in ("integer", "boolean", "string")
+        schemas[name] = {"description": f"As {option(name)} of labctl bench."}
+        schemas[name] |= {"type": kind} if typed else {"x-kubernetes-preserve-unknown-fields": True}
+    return {name: schema for name, schema in schemas.items() if name != "results"}
 
 
 def option(field: str) -> str:

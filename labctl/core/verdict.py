@@ -44,7 +44,7 @@ def _problems(point: Point, columns: Columns) -> Iterator[str]:
 
 
 def _client_lag(point: Point, columns: Columns) -> Iterator[str]:
-    advice = "give it more --workers, or a machine with idle cores"
+    advice = ("give it more --workers" if point.workers else "use --tool builtin") + ", or a machine with idle cores"
     send_lag_s = columns["send_lag_s"]
     lag_s = columns["read_lag_s"] + (0 if point.load.concurrency else send_lag_s)
     for percentile, (limit_s, share) in _LAG_LIMITS.items():

@@ -26,6 +26,10 @@ class Server:
     notes: list[str] = field(default_factory=list)
     # Raises LabError if the engine has died.
     check: Callable[[], None] = lambda: None
+    # The same, after requests have failed, for a site where the news of a death comes late.
+    confirm: Callable[[], None] = lambda: None
+    # Once the server has stopped: for how long its GPUs were held before it was ready, and after.
+    held_s: tuple[float, float] | None = None
 
 
 class Site(Protocol):

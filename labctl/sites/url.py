@@ -21,6 +21,7 @@ from labctl.sites.server import Server
 
 # Not OPENAI_API_KEY: that one is set on many machines, and must not go to whatever server is measured.
 KEY_VARIABLE = "LABCTL_API_KEY"
+_VARIABLE = r"\$\{(\w+)\}"
 _TIMEOUT_S = 10
 
 
@@ -96,11 +97,23 @@ def _scraper(spec: Spec, endpoint: Endpoint) -> sampling.Source:
     return sampling.scraper(other, (other.parts.path.rstrip("/") or "/metrics") + query)
 
 
+def variables_named(spec: Spec) -> dict[str, str]:
+    """The values of the environment variables that the spec's headers are made of."""
+    names = {name: "--header" for value in spec.header.values() for name in re.findall(_VARIABLE, value)}
+    if spec.url and (key := _key_variable(spec)):
+        names[key] = "--api-key-env"
+    return {name: _secret(name, option) for name, option in names.items()}
+
+
+def _key_variable(spec: Spec) -> str | None:
+    return spec.api_key_env or (KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None)
+
+
 def _headers(spec: Spec) -> dict[str, str]:
-    variable = spec.api_key_env or (KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None)
-    headers = {"Authorization": f"Bearer {_secret(variable, '--api-key-env')}"} if variable else {}
+    values, key = variables_named(spec), _key_variable(spec)
+    headers = {"Authorization": f"Bearer {values[key]}"} if key else {}
     for name, value in spec.header.items():
-        headers[name.title()] = re.sub(r"\$\{(\w+)\}", lambda match: _secret(match[1], "--header"), value)
+        headers[name.title()] = re.sub(_VARIABLE, lambda match: values[match[1]], value)
     if own := headers.keys() & {"Content-Length", "Transfer-Encoding", "Accept-Encoding"}:
         raise InputError(f"--header cannot set {own.pop()}: labctl sets it")
     return headers

@@ -3,8 +3,8 @@
 import contextlib
 import platform
 import secrets
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from labctl import __version__
@@ -16,9 +16,9 @@ from labctl.core.spec import Spec
 from labctl.core.workload import Workload
 from labctl.sites.server import Server, Site
 from labctl.sites.url import UrlSite
-from labctl.studies import inputs, probing
+from labctl.studies import inputs, probing, tooling
 from labctl.studies.driver import Driver
-from labctl.studies.measuring import Measurement, Measurer
+from labctl.studies.measuring import CUT_SHORT, Measurement, Measurer
 from labctl.studies.progress import Progress
 
 
@@ -27,6 +27,8 @@ class Outcome:
     run: Run
     # Why the run is not complete: a LabError, or KeyboardInterrupt.
     error: BaseException | None = None
+    # By the point's number.
+    measurements: dict[int, Measurement] = field(default_factory=dict)
 
     @contextlib.contextmanager
     def noting_errors(self) -> Iterator[None]:
@@ -43,96 +45,127 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Plan:
+    """One run, checked as far as it can be before its server starts."""
+
+    spec: Spec
     site: Site
     workload: Workload
     longest: inputs.Longest
+    tool: tooling.Tool | None
 
 
 def bench(spec: Spec, progress: Progress) -> Iterator[Outcome]:
     """Every model is checked before the first is measured. One that then fails does not stop the rest."""
     seed = secrets.randbits(32) if spec.seed is None else spec.seed
     files = inputs.read_files(spec, seed)
-    plans = [_plan(spec, model, files, seed, progress) for model in spec.model]
-    for plan in plans:
-        yield (outcome := _run(spec, plan, progress))
+    tooling.check(spec, files)
+    plans = [plan(spec, _site(spec, model, progress), files, seed, progress) for model in spec.model]
+    for each in plans:
+        yield (outcome := carry_out(each, new_run(each), progress))
         if outcome.run.status == "interrupted":
             return
 
 
-def _plan(spec: Spec, model: str, files: inputs.Files, seed: int, progress: Progress) -> _Plan:
-    site: Site
+def _site(spec: Spec, model: str, progress: Progress) -> Site:
     if spec.url:
-        site = UrlSite(spec, model)
-    else:
-        from labctl.sites.local import LocalSite
+        return UrlSite(spec, model)
+    from labctl.sites.local import LocalSite
 
-        site = LocalSite(spec, model, progress.say)
+    return LocalSite(spec, model, progress.say)
+
+
+def plan(spec: Spec, site: Site, files: inputs.Files, seed: int, progress: Progress) -> Plan:
     workload = inputs.build_workload(spec, files, seed, site.on_cpu, site.tokenizer)
+    workload = tooling.without_repeats(spec, workload)
     longest = inputs.longest(workload, site.tokenizer, spec.endpoint == "chat")
     longest.check(site.context_tokens)
     if not spec.url:  # A server that already runs may have another template than the tokenizer's.
         inputs.check_room(workload)
-    return _Plan(site, workload, longest)
+    return Plan(spec, site, workload, longest, tooling.installed(spec, progress.say))
 
 
-def _run(spec: Spec, plan: _Plan, progress: Progress) -> Outcome:
-    workload = plan.workload
+def new_run(plan: Plan) -> Run:
+    spec, workload = plan.spec, plan.workload
     # The stored spec is of this run alone, with the lengths that the site's defaults gave it.
-    stored = spec.public() | {"model": [plan.site.model]}
+    stored = spec.public() | {"model": [plan.site.model], "tool": spec.load_tool}
     if not workload.trace:
         stored["output_tokens"] = workload.output_tokens
         stored["input_tokens"] = None if workload.prompts else workload.input_tokens
-    run = Run(
+    return Run(
         model=plan.site.model,
         gpu=spec.site,
         engine=spec.engine,
-        tool=spec.tool,
+        tool=spec.load_tool,
         seed=workload.seed,
         spec=stored,
         model_revision=plan.site.revision,
-        versions={"labctl": __version__, "python": platform.python_version()},
+        versions={"labctl": __version__, "python": platform.python_version()}
+        | ({spec.load_tool: plan.tool.version} if plan.tool else {}),
     )
-    outcome = Outcome(run)
-    measurements: list[Measurement] = []
-    with runs.RunFolder(runs.root(spec.results), run) as folder:
+
+
+def resumed(run: Run) -> Run:
+    """A run that was cut off, ready to go on after its last whole point."""
+    run.points = [point for point in run.points if CUT_SHORT not in point.problems]
+    run.notes.append(f"Resumed after {len(run.points)} point(s): {(run.error or 'its pod was lost').splitlines()[0]}.")
+    run.status, run.error, run.finished = "running", None, None
+    return run
+
+
+def carry_out(plan: Plan, run: Run, progress: Progress, on_begin: Callable[[], None] = lambda: None) -> Outcome:
+    """Measure the points that `run` lacks. `on_begin` is called once it has its folder."""
+    outcome, earlier = Outcome(run), list(run.points)
+    with runs.RunFolder(runs.root(plan.spec.results), run) as folder:
         with outcome.noting_errors():
-            _measure(spec, plan, folder, measurements, progress)
-        if isinstance(outcome.error, InputError) and not measurements:
+            on_begin()
+            _measure(plan, folder, outcome.measurements, progress)
+        if isinstance(outcome.error, InputError) and not (earlier or outcome.measurements or run.benchmark):
             folder.discard()
             return outcome
-        if measurements and run.status != "interrupted":
+        if outcome.measurements and run.status != "interrupted":
             with outcome.noting_errors():  # The engine has stopped: plotting takes no GPU time.
-                _plot(spec, run, folder.path, measurements)
+                _plot(plan.spec, run, folder.path, outcome.measurements)
         with outcome.noting_errors():
             run.status, run.finished = run.status if outcome.error else "complete", runs.now()
             folder.save()
     # A point that the disk had no room for still reaches the caller.
-    run.points = [measurement.point for measurement in measurements]
+    run.points = earlier + [measurement.point for measurement in outcome.measurements.values()]
     return outcome
 
 
-def _measure(
-    spec: Spec, plan: _Plan, folder: runs.RunFolder, measurements: list[Measurement], progress: Progress
-) -> None:
-    run, site = folder.run, plan.site
+def _measure(plan: Plan, folder: runs.RunFolder, measurements: dict[int, Measurement], progress: Progress) -> None:
+    run, spec, site = folder.run, plan.spec, plan.site
+    if not (loads := list(enumerate(spec.loads))[len(run.points) :]):
+        return
     needed_tokens = min(plan.longest.tokens, site.context_tokens or plan.longest.tokens)
     with Pool() as pool, site.serving(needed_tokens, folder.path / "logs") as server:
-        _describe(run, server, spec)
         driver = Driver(spec, server, pool, site.tokenizer)
+        if run.engine_settings or run.points:  # The server may remember what an earlier attempt sent.
+            driver.synthetic_sent = secrets.randbits(24)
+            driver.prompts_sent = sum(point.ok + point.failed for point in run.points)
+        _describe(run, server, spec)
         workload = probing.calibrated(driver, plan.workload, plan.longest)
+        run.notes += [note for note in server.notes if note not in run.notes]
         measurer = Measurer(driver, workload, run.price_per_hour, progress)
-        for load in spec.loads:
-            measurements.append(measurement := measurer.measure(load))
+        for number, load in loads:
+            if plan.tool:
+                measurement = tooling.measure(measurer, plan.tool, load, folder.path / "tool" / f"{number:03}")
+            else:
+                measurement = measurer.measure(load)
+            measurements[number] = measurement
             _store(folder, measurement)
             progress.measured(measurement.point)
             if measurement.error:
                 raise measurement.error
+    if server.held_s:
+        starting_s, ready_s = server.held_s
+        spent = {"starting": starting_s, "under_load": driver.under_load_s, "idle": ready_s - driver.under_load_s}
+        run.gpu_seconds = {name: round(seconds, 1) for name, seconds in spent.items()}
 
 
 def _describe(run: Run, server: Server, spec: Spec) -> None:
-    run.engine, run.engine_settings = server.engine, server.settings
-    run.hardware, run.notes = server.hardware, server.notes
+    run.engine, run.engine_settings, run.hardware = server.engine, server.settings, server.hardware
     run.versions |= server.versions
     if price := spec.price.get(run.gpu):
         run.price_per_hour = price * server.gpu_count
@@ -150,9 +183,9 @@ def _store(folder: runs.RunFolder, measurement: Measurement) -> None:
     folder.save()
 
 
-def _plot(spec: Spec, run: Run, folder: Path, measurements: list[Measurement]) -> None:
+def _plot(spec: Spec, run: Run, folder: Path, measurements: dict[int, Measurement]) -> None:
     from labctl.adapters.store import plots
 
     plots.plot_run(run, spec.slo, folder / "plots" / "summary.png")
-    for number, each in enumerate(measurements):
+    for number, each in measurements.items():
         plots.plot_point(run, each.point, each.columns, each.samples, folder / "plots" / f"{number:03}.png")

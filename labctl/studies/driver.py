@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from labctl.adapters.loadgen.exchange import Finished
 from labctl.adapters.loadgen.pacer import Job
 from labctl.adapters.loadgen.pool import Pool
 from labctl.adapters.loadgen.worker import Report
@@ -26,26 +27,41 @@ class Driver:
     # Synthetic conversations and the user's prompts are counted apart: a warm-up uses up none of the latter.
     synthetic_sent: int = 0
     prompts_sent: int = 0
+    under_load_s: float = 0.0
+
+    def schedule(self, workload: Workload, load: Load, requests: int | None, duration_s: float | None) -> Schedule:
+        """It begins after all that has been sent."""
+        spec = self.spec
+        first = self.prompts_sent if workload.prompts else self.synthetic_sent
+        gap_cv = _GAP_CV.get(spec.arrivals, spec.burstiness)
+        return Schedule(workload, load, first, requests, duration_s, gap_cv, spec.think_time)
+
+    def used(self, schedule: Schedule, conversations: int) -> None:
+        if schedule.workload.prompts:
+            self.prompts_sent = max(self.prompts_sent, schedule.first + conversations)
+        else:
+            self.synthetic_sent = max(self.synthetic_sent, schedule.first + conversations)
+
+    def counted(self, finished: Finished) -> Record:
+        """With the tokenizer's counts, where the server gave none."""
+        record = finished.record
+        if finished.uncounted and self.tokenizer:
+            messages, answer = finished.uncounted
+            record.input_tokens = self.tokenizer.count_prompt(messages, self.server.endpoint.chat)
+            record.output_tokens = max(1, self.tokenizer.count(answer))
+            record.tokens_from = "tokenizer"
+        return record
 
     def send(
         self, workload: Workload, load: Load, requests: int | None, duration_s: float | None, workers: int = 1
     ) -> Iterator[Report]:
-        spec = self.spec
-        first = self.prompts_sent if workload.prompts else self.synthetic_sent
-        gap_cv = _GAP_CV.get(spec.arrivals, spec.burstiness)
-        schedule = Schedule(workload, load, first, requests, duration_s, gap_cv, spec.think_time)
+        spec, schedule = self.spec, self.schedule(workload, load, requests, duration_s)
         job = Job(self.server.endpoint, schedule, spec.timeout, spec.drain, spec.forces_length)
+        before_s = self.under_load_s
         for report in self.pool.run(job, workers):
-            if workload.prompts:
-                self.prompts_sent = max(self.prompts_sent, first + report.conversations)
-            else:
-                self.synthetic_sent = max(self.synthetic_sent, first + report.conversations)
+            self.used(schedule, report.conversations)
             for finished in report.finished:
-                if finished.uncounted and self.tokenizer:
-                    messages, answer = finished.uncounted
-                    finished.record.input_tokens = self.tokenizer.count_prompt(messages, job.endpoint.chat)
-                    finished.record.output_tokens = max(1, self.tokenizer.count(answer))
-                    finished.record.tokens_from = "tokenizer"
+                self.under_load_s = max(self.under_load_s, before_s + self.counted(finished).end_s)
             yield report
 
     def send_one(self, workload: Workload) -> Record:

@@ -20,6 +20,7 @@ from labctl.studies import inputs
 from labctl.studies.driver import Driver
 from labctl.studies.progress import Progress
 
+CUT_SHORT = "cut short: the requests then under way are missing"
 # Unless told otherwise, the warm-up is one request for each stream, within these bounds.
 _WARMUP = (4, 64)
 # A worker that takes this share of a core, over this many reports, has none to spare for a burst.
@@ -41,8 +42,8 @@ class Measurement:
 
 
 @dataclass
-class _Attempt:
-    """One go at a point, with a given number of workers."""
+class Attempt:
+    """One go at a point, with a given number of workers: none, if another tool sends it."""
 
     workers: int
     started: str = field(default_factory=runs.now)
@@ -71,8 +72,8 @@ class _Attempt:
 
 class Measurer:
     def __init__(self, driver: Driver, workload: Workload, price_per_hour: float | None, progress: Progress) -> None:
-        self._driver, self._spec = driver, driver.spec
-        self._workload, self._price_per_hour, self._progress = workload, price_per_hour, progress
+        self.driver, self._spec = driver, driver.spec
+        self.workload, self._price_per_hour, self.progress = workload, price_per_hour, progress
 
     def measure(self, load: Load) -> Measurement:
         """When one process cannot keep up and there are cores to spare, the point starts again with more."""
@@ -80,41 +81,44 @@ class Measurer:
         most = min(self._spec.workers or pool.cores(), streams or math.inf)
         workers = max(1, pool.workers_for(streams), int(most) if self._spec.workers else 1)
         while True:
-            self._warm_up(load, workers)
-            attempt = _Attempt(workers)
+            self.warm_up(load, workers)
+            attempt = Attempt(workers)
             error: BaseException | None = None
-            with Sampler(self._driver.server.telemetry) as sampler:
+            with Sampler(self.driver.server.telemetry) as sampler:
                 try:
                     self._send(load, attempt, may_grow=workers < most)
+                    if attempt.failed:
+                        self.driver.server.confirm()
                 except (KeyboardInterrupt, LabError) as cause:
                     if not attempt.records:
                         raise
-                    self._driver.pool.abort()
-                    attempt.problems.append("cut short: the requests then under way are missing")
+                    self.driver.pool.abort()
+                    attempt.problems.append(CUT_SHORT)
                     error = cause
             if error or not attempt.overworked:
-                return self._judged(load, attempt, sampler.samples(self._driver.pool.origin_s), error)
+                return self.judged(load, attempt, sampler.samples(self.driver.pool.origin_s), error)
             workers = int(min(2 * workers, most))
-            self._progress.say(f"One core is not enough to send {load}: starting it again with {workers} processes")
+            self.progress.say(f"One core is not enough to send {load}: starting it again with {workers} processes")
 
-    def _warm_up(self, load: Load, workers: int) -> None:
+    def warm_up(self, load: Load, workers: int) -> list[Record]:
         streams = min(max(load.concurrency or 0, _WARMUP[0]), _WARMUP[1])
         requests = streams if self._spec.warmup is None else self._spec.warmup
         if not requests:
-            return
-        workload = self._workload
+            return []
+        workload = self.workload
         if workload.prompts or workload.trace:  # Sending those now would leave them in the server's cache.
             workload = inputs.synthetic(workload, workload.template_tokens + inputs.CPU_LENGTHS[0], 16)
         streams = min(load.concurrency or streams, requests)
-        attempt = _Attempt(min(workers, streams))
-        for report in self._driver.send(workload, Load(concurrency=streams), requests, None, attempt.workers):
+        attempt = Attempt(min(workers, streams))
+        for report in self.driver.send(workload, Load(concurrency=streams), requests, None, attempt.workers):
             attempt.take(report)
             self._show(f"{load}: warm-up", len(attempt.records) / requests, attempt)
-            self._driver.server.check()
+            self.driver.server.check()
+        return attempt.records
 
-    def _send(self, load: Load, attempt: _Attempt, may_grow: bool) -> None:
-        spec, driver = self._spec, self._driver
-        for report in driver.send(self._workload, load, spec.requests, spec.duration, attempt.workers):
+    def _send(self, load: Load, attempt: Attempt, may_grow: bool) -> None:
+        spec, driver = self._spec, self.driver
+        for report in driver.send(self.workload, load, spec.requests, spec.duration, attempt.workers):
             attempt.take(report)
             driver.server.check()
             elapsed_s = time.monotonic() - driver.pool.origin_s
@@ -133,7 +137,7 @@ class Measurer:
                 attempt.stopped = True
                 driver.pool.stop()
 
-    def _is_dead(self, attempt: _Attempt) -> bool:
+    def _is_dead(self, attempt: Attempt) -> bool:
         """A server that fails everything for long is not worth the rest of the point's time."""
         patience_s = max(2 * self._spec.timeout, 10)
         if not attempt.records or attempt.records[-1].start_s - attempt.latest_success_s < patience_s:
@@ -143,7 +147,7 @@ class Measurer:
         attempt.problems.append(f"stopped early: every request failed for {patience_s:g} s")
         return True
 
-    def _is_enough(self, load: Load, attempt: _Attempt, elapsed_s: float) -> bool:
+    def _is_enough(self, load: Load, attempt: Attempt, elapsed_s: float) -> bool:
         if elapsed_s >= self._spec.max_duration:
             return True
         if elapsed_s < attempt.next_look_s or not attempt.records:
@@ -157,30 +161,33 @@ class Measurer:
         overloaded = point.saturated or (point.requests_per_s or 0) < 0.7 * (load.rate or 0)
         return metrics.is_steady(point) or (overloaded and backlog_s > max(5, 3 * first_s)) or not point.ok
 
-    def _share(self, attempt: _Attempt, elapsed_s: float) -> float:
-        spec, trace = self._spec, self._workload.trace
+    def _share(self, attempt: Attempt, elapsed_s: float) -> float:
+        spec, trace = self._spec, self.workload.trace
         requests = len(trace.offsets_s) if trace else spec.requests
         seconds = spec.max_duration if spec.runs_until_steady else spec.duration
         return max(len(attempt.records) / (requests or math.inf), elapsed_s / (seconds or math.inf))
 
-    def _show(self, label: str, share: float, attempt: _Attempt) -> None:
+    def _show(self, label: str, share: float, attempt: Attempt) -> None:
         in_flight = sum(attempt.in_flight.values())
-        self._progress.advance(label, min(share, 1), len(attempt.records), attempt.failed, in_flight)
+        self.progress.advance(label, min(share, 1), len(attempt.records), attempt.failed, in_flight)
 
-    def _judged(
-        self, load: Load, attempt: _Attempt, samples: list[telemetry.Sample], error: BaseException | None
+    def judged(
+        self, load: Load, attempt: Attempt, samples: list[telemetry.Sample], error: BaseException | None
     ) -> Measurement:
-        spec, workload = self._spec, self._workload
+        spec, workload = self._spec, self.workload
         columns = Columns(attempt.records)
         point = metrics.summarise(columns, load, spec.slo, spec.percentile, self._price_per_hour)
-        point.workers, point.started = attempt.workers, attempt.started
+        point.workers, point.started = attempt.workers or None, attempt.started
         point.telemetry = telemetry.digest(samples, point.window)
+        if (power_w := point.telemetry.get("gpu_power_w_mean")) and point.output_tokens_per_s:
+            point.telemetry["joules_per_token"] = power_w / point.output_tokens_per_s
         if point.cache_hit_rate is None:
             point.cache_hit_rate = point.telemetry.get("prefix_cache_hit_rate")
 
         warnings = []
         if spec.runs_until_steady and point.ok and not (error or point.saturated or metrics.is_steady(point)):
-            warnings.append("the figures were not yet steady; a longer --max-duration narrows their intervals")
+            longer = "--max-duration" if attempt.workers else "--duration"
+            warnings.append(f"the figures were not yet steady; a longer {longer} narrows their intervals")
         shared = (workload.template_tokens + workload.prefix_tokens) / workload.input_tokens
         unique = not (workload.prompts or workload.trace or workload.turns > 1)
         if unique and (point.cache_hit_rate or 0) > shared + _UNEXPECTED_HITS:

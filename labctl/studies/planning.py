@@ -3,17 +3,19 @@
 from labctl.adapters.engines.llamacpp import Settings
 from labctl.adapters.store import runs
 from labctl.core.spec import Spec
-from labctl.studies import inputs
+from labctl.studies import inputs, tooling
 
 
 def describe(spec: Spec) -> dict[str, str]:
     Settings.parse(spec.set)
     files = inputs.read_files(spec, seed=0)
+    tooling.check(spec, files)
     loads = ", ".join(f"{load.value:g}" for load in spec.loads)
     return {
         "models": ", ".join(spec.model),
         "server": spec.public()["url"] or "llama.cpp on this machine",
         "points": f"{spec.loads[0].kind} {loads}" + (f" ({spec.arrivals} arrivals)" if spec.rate else ""),
+        "tool": spec.load_tool,
         "length": _length(spec),
         "requests": _requests(spec, files) + (f", up to {spec.turns} turns" if spec.turns > 1 else ""),
         "results": str(runs.root(spec.results)),

@@ -30,6 +30,13 @@ def node(tmp_path_factory):
 def model_hub(node):
     with Hub(ADDRESS) as hub:
         hub.add_folder(MODEL, find(MODEL).fetch(["*.json", "*.safetensors"]))
+        # Models of known timings, whose names tell the stand-in for vLLM how to behave.
+        for name in ("fast", "other", "oom", "flaky", "gated"):
+            hub.repositories[f"org/{name}"] = {
+                "config.json": b'{"max_position_embeddings": 4096}',
+                "model.safetensors": b"0",
+            }
+        hub.gated.add("org/gated")
         yield hub
 
 

@@ -31,6 +31,7 @@ class Config:
     gap_s: float = 0.005
     # Further requests queue, first come first served.
     slots: int | None = None
+    address: str = "127.0.0.1"
     model: str = "m"
     context: int = 32768
     list_models: bool = True
@@ -111,8 +112,8 @@ class Server:
         self.cache_queries = self.cache_hits = self.served = 0
 
     def serve(self, listener):
+        listener.setblocking(False)
         self.selector.register(listener, selectors.EVENT_READ)
-        self.selector.register(sys.stdin, selectors.EVENT_READ, "parent")
         while True:
             wait_s = self.timers[0][0] - time.time() if self.timers else 1
             if 0 < wait_s < 0.0015:  # The selector rounds up to a millisecond.
@@ -164,6 +165,8 @@ class Server:
             peer.reply(401, {"error": {"message": f"Incorrect key: {peer.headers.get('authorization')}"}})
         elif path == "/v1/models" and config.list_models:
             peer.reply(200, {"data": [{"id": config.model, "owned_by": "vllm", "max_model_len": config.context}]})
+        elif path in ("/health", "/version"):
+            peer.reply(200, {"version": "stand-in"})
         elif path == "/metrics":
             readings = {
                 "num_requests_running": self.running,
@@ -280,7 +283,7 @@ class Running:
         command = [sys.executable, __file__, json.dumps(config)]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.port = int(self.process.stdout.readline())
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{Config(**config).address}:{self.port}"
 
     def __enter__(self):
         return self
@@ -303,12 +306,14 @@ class Running:
 def main():
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (10_240 if hard == resource.RLIM_INFINITY else hard, hard))
-    listener = socket.create_server(("127.0.0.1", 0), backlog=65535)
-    listener.setblocking(False)
+    config = Config(**json.loads(sys.argv[1]))
+    listener = socket.create_server((config.address, 0), backlog=65535)
     if sys.platform == "linux":
         listener.setsockopt(socket.SOL_SOCKET, 35, 1)  # SO_TIMESTAMPNS, which its connections inherit.
     print(listener.getsockname()[1], flush=True)
-    Server(Config(**json.loads(sys.argv[1]))).serve(listener)
+    server = Server(config)
+    server.selector.register(sys.stdin, selectors.EVENT_READ, "parent")
+    server.serve(listener)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import yaml
 
 from labctl.adapters import programs
@@ -19,7 +20,7 @@ from tests.testbed.tools import STANDINS, tool, upstream
 
 ADDRESS = "10.244.0.1"
 GPUS = 2
-_IN_PODS = ("helm", "argo", "prometheus", "llama-server")
+_IN_PODS = ("helm", "argo", "prometheus", "llama-server", "genai-perf")
 _DAEMONS = ("etcd", "kube-apiserver", "kubelet", "coredns", "kubectl")
 
 _CONTAINERD = """
@@ -125,6 +126,12 @@ class Node(ControlPlane):
         ):
             command = ["ctr", "--namespace=k8s.io", "images", "import", "-"]
             subprocess.run(command, input=archive, check=True, stdout=subprocess.DEVNULL)
+
+    def signal_step(self, number):
+        """To the process of the step that is measuring. The sandbox holds no process but the tests' own."""
+        for process in psutil.process_iter(["cmdline", "name"]):
+            if process.info["name"].startswith("python") and "measure" in (process.info["cmdline"] or []):
+                process.send_signal(number)
 
     def add_share(self, name):
         """A volume of the class `shared`. Like a new NFS share it belongs to root."""

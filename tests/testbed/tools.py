@@ -10,6 +10,7 @@ import pytest
 
 from labctl.adapters import programs
 from labctl.adapters.kube.helm import archive_name, pinned
+from labctl.adapters.tools.genaiperf import GenAiPerf
 
 STANDINS = Path(__file__).parents[1] / "standins"
 COMPONENTS = ("monitoring", "gpu-operator", "argo", "vllm")
@@ -31,6 +32,8 @@ _PACKAGES = {
 
 @functools.cache
 def tool(name):
+    if name == "genai-perf":
+        return GenAiPerf(print).program
     if name not in _PACKAGES:
         return programs.find(name, print)
     return programs.from_conda(_PACKAGES[name].replace("==", "-"), [_PACKAGES[name]], name, print) / "bin" / name

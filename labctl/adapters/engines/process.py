@@ -50,9 +50,13 @@ class Process:
             os.killpg(self._popen.pid, signal.SIGKILL)
         self._popen.communicate()
 
+    @property
+    def status(self) -> int | None:
+        return self._popen.poll()
+
     def death(self) -> str | None:
         """How the server ended, with its last lines; None while it runs."""
-        if (status := self._popen.poll()) is None:
+        if (status := self.status) is None:
             return None
         with self._log.open("rb") as log:
             log.seek(max(0, self._log.stat().st_size - _TAIL_BYTES))

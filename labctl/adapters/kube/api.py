@@ -113,8 +113,9 @@ class Kube:
         """An object that is gone needs no change."""
         self._call("PATCH", self._path(kind, name, part), {}, change, "application/merge-patch+json", absent=404)
 
-    def delete(self, kind: str, name: str) -> None:
-        self._call("DELETE", self._path(kind, name), {"propagationPolicy": "Background"}, absent=404)
+    def delete(self, kind: str, name: str, grace_s: int | None = None) -> None:
+        query = {"propagationPolicy": "Background", "gracePeriodSeconds": grace_s}
+        self._call("DELETE", self._path(kind, name), query, absent=404)
 
     def log(self, pod: str, container: str, lines: int | None = None, previous: bool = False) -> str:
         """Empty if there is none to be had: a log explains a failure, and must not cause another."""
@@ -175,6 +176,14 @@ def name_of(found: Object) -> str:
 
 def labels_of(found: Object) -> dict[str, str]:
     return dict(found["metadata"].get("labels") or {})
+
+
+def annotations_of(found: Object) -> dict[str, str]:
+    return dict(found["metadata"].get("annotations") or {})
+
+
+def is_leaving(found: Object) -> bool:
+    return "deletionTimestamp" in found["metadata"]
 
 
 def owned_by(owner: Object) -> list[Object]:

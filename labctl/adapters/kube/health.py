@@ -1,17 +1,21 @@
 """Why a pod or a workload is not ready, and whether waiting can still help."""
 
+import re
 import time
 from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
 
 from labctl.adapters import commands
-from labctl.adapters.kube.api import ApiError, Kube, Object, labels_of, name_of
+from labctl.adapters.kube.api import ApiError, Kube, Object, is_leaving, labels_of, name_of
 from labctl.core.errors import LabError
 from labctl.core.lab import GPU_LABEL, GPU_RESOURCE
 
 WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet")
 _HOPELESS = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CrashLoopBackOff")
+_OUT_OF_GPU_MEMORY = re.compile(
+    r"(CUDA out of memory|No available memory for the cache|Free memory on device|To serve at least one request).*"
+)
 # An autoscaler looks every 10 s, and a pod that is being deleted keeps its place for up to 30.
 _SCHEDULING_S = 45
 _SETTING_UP_S = 120
@@ -76,8 +80,11 @@ def of_pod(kube: Kube, pod: Object) -> Trouble | None:
 
 
 def death(kube: Kube, pod: Object, container: Object, ended: Object) -> str:
-    log = kube.log(name_of(pod), container["name"], 40, previous="running" in container["state"])
+    log = kube.log(name_of(pod), container["name"], 1000, previous="running" in container["state"])
     how = "ran out of memory" if ended.get("reason") == "OOMKilled" else f"exited with status {ended['exitCode']}"
+    # A traceback can push the cause far from the end.
+    if found := _OUT_OF_GPU_MEMORY.search(log):
+        how += f", out of GPU memory ({found[0][:400]})"
     return f"{container['name']} {how}:\n  {commands.last_lines(log or ended.get('message', ''))}".strip(":\n ")
 
 
@@ -105,7 +112,7 @@ def _is_coming_up(node: Object) -> bool:
 
 def pods_of(kube: Kube, workload: Object) -> list[Object]:
     selector = ",".join(map("=".join, workload["spec"]["selector"].get("matchLabels", {}).items()))
-    return [pod for pod in kube.find("Pod", selector) if "deletionTimestamp" not in pod["metadata"]]
+    return [pod for pod in kube.find("Pod", selector) if not is_leaving(pod)]
 
 
 def of_workload(kube: Kube, workload: Object) -> Trouble | None:

@@ -42,19 +42,22 @@ def _slug(text: str) -> str:
 
 
 class RunFolder:
-    """A new folder that this process alone writes. Entering creates it; `save` stores the run's state."""
+    """A folder that this process alone writes: a new one, unless the run has begun before.
+
+    Entering creates it; `save` stores the run's state.
+    """
 
     def __init__(self, store: Path, run: Run) -> None:
-        self.run = run
-        run.started = now()
-        run.id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+        self.run, self._is_new = run, not run.id
+        run.started = run.started or now()
+        run.id = run.id or f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
         group = "-".join((run.tool.replace("-", ""), _slug(Path(run.model).name) or "model", _slug(run.gpu)))
         self.path = store / group / run.id
         run.path = str(self.path)
 
     def __enter__(self) -> Self:
         try:
-            self.path.mkdir(parents=True)
+            self.path.mkdir(parents=True, exist_ok=not self._is_new)
             self._lock = (self.path / _LOCK).open("w")
             fcntl.flock(self._lock, fcntl.LOCK_EX)
             self.save()

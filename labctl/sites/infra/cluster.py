@@ -108,6 +108,11 @@ class Cluster:
         data = {key: base64.b64encode(value.encode()).decode() for key, value in values.items()}
         self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "data": data}, kube=kube)
 
+    def secret(self, name: str, kube: Kube | None = None) -> dict[str, str]:
+        """Empty if there is none."""
+        data = ((kube or self.kube).get("Secret", name) or {}).get("data", {})
+        return {key: base64.b64decode(value).decode() for key, value in data.items()}
+
     def make_login(self, name: str, key: str, kube: Kube | None = None, more: dict[str, str] | None = None) -> None:
         """A random password under `key`, made once."""
         if not (kube or self.kube).get("Secret", name):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from labctl.adapters import commands
 from labctl.adapters.kube import health, helm
-from labctl.adapters.kube.api import Kube, Object, name_of
+from labctl.adapters.kube.api import Kube, Object, is_leaving, name_of
 from labctl.adapters.kube.share import OWN
 from labctl.core.errors import LabError
-from labctl.core.lab import Lab
+from labctl.core.lab import ROLE_LABEL, Lab
 from labctl.sites.infra import cloud, up
 from labctl.sites.infra.cluster import RESULTS_ARE_HOME, Cluster, Say
 from labctl.sites.infra.home import copy_home
@@ -82,7 +82,7 @@ def _save(cluster: Cluster, store: Path | None) -> None:
     with _stopping_short():
         _stop_writers(cluster)
         claim = cluster.kube.get("PersistentVolumeClaim", "labctl-work")
-        usable = claim and claim["status"]["phase"] != "Pending" and "deletionTimestamp" not in claim["metadata"]
+        usable = claim and claim["status"]["phase"] != "Pending" and not is_leaving(claim)
         if store and usable:
             with cluster.as_installed().share() as share:
                 cluster.say(f"Copied {copy_home(share, store)} files to {store}")
@@ -99,7 +99,7 @@ def _stop_writers(cluster: Cluster) -> None:
         kube.delete("Deployment", name_of(found))
 
     def look() -> health.Trouble | None:
-        pods = kube.find("Pod", "labctl.dev/role")
+        pods = kube.find("Pod", ROLE_LABEL)
         for pod in pods:
             kube.delete("Pod", name_of(pod))
         return health.Trouble("waiting for pods to end") if pods else None
@@ -144,8 +144,7 @@ def _clear(cluster: Cluster, kube: Kube) -> None:
 
 
 def _is_the_users(found: Object) -> bool:
-    metadata = found["metadata"]
-    passing = metadata.get("ownerReferences") or "deletionTimestamp" in metadata
+    passing = found["metadata"].get("ownerReferences") or is_leaving(found)
     # Kubernetes and service meshes put their certificates in every namespace.
     return not passing and not name_of(found).endswith(("root-ca.crt", "ca-root-cert", "service-ca.crt"))
 

@@ -1,12 +1,10 @@
 """`labctl open`: one of the lab's UIs, on this machine's loopback only."""
 
-import base64
 import re
 import subprocess
 from collections.abc import Iterator
 
 from labctl.adapters import commands, programs
-from labctl.adapters.kube.api import Kube
 from labctl.core.errors import LabError
 from labctl.sites.infra.cluster import Cluster
 
@@ -31,23 +29,15 @@ def forward(cluster: Cluster, ui: str, port: int | None) -> Iterator[dict[str, s
         line = b""
         for line in child.stdout:
             if listening := re.match(rb"Forwarding from (\S+)", line):
-                yield _login(kube, ui, f"http://{listening[1].decode()}")
+                yield _login(cluster, ui, f"http://{listening[1].decode()}")
     raise LabError(f"the forward to {ui} ended: {line.decode(errors='replace').strip()}")
 
 
-def _login(kube: Kube, ui: str, address: str) -> dict[str, str]:
+def _login(cluster: Cluster, ui: str, address: str) -> dict[str, str]:
     if ui == "argo":
-        return {
-            "address": f"{address}/workflows/{kube.namespace}",
-            "token": f"Bearer {kube.token('labctl-ui', _TOKEN_S)}",
-        }
+        token = cluster.kube.token("labctl-ui", _TOKEN_S)
+        return {"address": f"{address}/workflows/{cluster.lab.name}", "token": f"Bearer {token}"}
     if ui == "jupyter":
-        return {"address": f"{address}/lab", "token": _secret(kube, "labctl-jupyter", "token")}
-    password = _secret(kube, "labctl-grafana-login", "admin-password")
-    return {"address": f"{address}/d/labctl", "user": "admin", "password": password}
-
-
-def _secret(kube: Kube, name: str, key: str) -> str:
-    if not (secret := kube.get("Secret", name)):
-        raise LabError(f"the Secret {name} is gone; run `labctl up`")
-    return base64.b64decode(secret["data"][key]).decode()
+        return {"address": f"{address}/lab", **cluster.secret("labctl-jupyter")}
+    login = cluster.secret("labctl-grafana-login", cluster.monitoring)
+    return {"address": f"{address}/d/labctl", **{key.removeprefix("admin-"): value for key, value in login.items()}}

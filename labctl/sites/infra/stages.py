@@ -6,10 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from labctl.adapters.kube import health, helm
-from labctl.adapters.kube.api import Kube, Object, name_of
+from labctl.adapters.kube.api import Kube, Object, is_leaving, name_of
 from labctl.adapters.kube.share import OWN, checksum
 from labctl.core.errors import LabError
-from labctl.core.lab import GPU_RESOURCE
+from labctl.core.lab import GPU_RESOURCE, ROLE_LABEL
+from labctl.core.spec import field_schemas
 from labctl.sites.infra import charts, runtime
 from labctl.sites.infra.cluster import Cluster, code_folder, environment_folder, render
 
@@ -19,7 +20,12 @@ VLLM_CHART = OWN / "charts"
 def base(cluster: Cluster) -> None:
     _namespace(cluster, cluster.kube, "baseline")
     cluster.apply_template("kubernetes/1-base/rbac")
-    cluster.apply_template("kubernetes/1-base/lab")
+    lab = cluster.lab
+    # Pods may not look beyond their namespace, so they are told where Prometheus is.
+    if lab.monitoring and not lab.prometheus_url:
+        url = f"http://prometheus-operated.{other_prometheus(cluster) or cluster.monitoring.namespace}.svc:9090"
+        lab = lab.model_copy(update={"prometheus_url": url})
+    cluster.apply(*render(lab, "kubernetes/1-base/lab"))
 
 
 def storage(cluster: Cluster) -> None:
@@ -132,7 +138,15 @@ def vllm(cluster: Cluster) -> None:
 def jupyter(cluster: Cluster) -> None:
     cluster.make_login("labctl-jupyter", "token")
     cluster.apply_template("kubernetes/7-jupyter/jupyter")
-    health.wait_for_workloads(cluster.kube, f"{cluster.ours},labctl.dev/role=jupyter", cluster.say)
+    health.wait_for_workloads(cluster.kube, f"{cluster.ours},{ROLE_LABEL}=jupyter", cluster.say)
+
+
+def operator(cluster: Cluster) -> None:
+    crd = render(cluster.lab, "kubernetes/8-operator/crd", fields=field_schemas())
+    charts.install_crds(cluster, crd)
+    cluster.apply_template("kubernetes/8-operator/operator")
+    cluster.apply_template("workflows/templates")
+    health.wait_for_workloads(cluster.kube, f"{cluster.ours},{ROLE_LABEL}=operator", cluster.say)
 
 
 def check(cluster: Cluster) -> None:
@@ -145,7 +159,7 @@ def check(cluster: Cluster) -> None:
 
 def _namespace(cluster: Cluster, kube: Kube, security: str) -> None:
     found = kube.get("Namespace", kube.namespace)
-    if found and "deletionTimestamp" in found["metadata"]:
+    if found and is_leaving(found):
         health.remove(kube, "Namespace", kube.namespace)
     elif found and not cluster.made(found):
         return
@@ -177,5 +191,6 @@ STAGES = {
     "argo": Stage(argo, ("base",), "Argo Workflows"),
     "vllm": Stage(vllm, ("storage",), "the vLLM stack's chart, the hub token and the weights cache"),
     "jupyter": Stage(jupyter, ("labctl",), "JupyterLab"),
-    "check": Stage(check, ("gpu-operator", "argo", "vllm", "jupyter"), "a pod writes to the share"),
+    "operator": Stage(operator, ("labctl", "argo"), "the operator, the Benchmark CRD and the UI's templates"),
+    "check": Stage(check, ("gpu-operator", "operator", "vllm", "jupyter"), "a pod writes to the share"),
 }

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from labctl.adapters.kube import health, helm
 from labctl.adapters.kube.api import Kube, Object, labels_of, name_of
-from labctl.core.lab import GPU_RESOURCE, Lab
+from labctl.core.lab import BENCHMARK_LABEL, GPU_LABEL, GPU_RESOURCE, ROLE_LABEL, Lab
 from labctl.sites.infra.cluster import Cluster
 from labctl.sites.infra.stages import STAGES
 
@@ -47,7 +47,7 @@ class Status(Struct):
 def status(cluster: Cluster) -> Status:
     components = list(_components(cluster))
     nodes = [node for found in cluster.kube.find("Node") if (node := _node(cluster.lab, found))]
-    engines = [_engine(cluster.kube, pod) for pod in cluster.kube.find("Pod", "labctl.dev/role=engine")]
+    engines = [_engine(cluster.kube, pod) for pod in cluster.kube.find("Pod", f"{ROLE_LABEL}=engine")]
     costs = [node.cost_per_hour for node in nodes]
     healthy = all(each.healthy for each in components) and all(node.healthy for node in nodes)
     return Status(components, nodes, engines, None if None in costs else sum(filter(None, costs)), healthy)
@@ -64,7 +64,8 @@ def _components(cluster: Cluster) -> Iterator[Component]:
         ("monitoring", cluster.monitoring, ""),
         ("gpu-operator", cluster.gpu_operator, ""),
         ("argo", kube, f"app.kubernetes.io/instance={cluster.lab.name}-argo"),
-        ("jupyter", kube, f"{cluster.ours},labctl.dev/role=jupyter"),
+        ("jupyter", kube, f"{cluster.ours},{ROLE_LABEL}=jupyter"),
+        ("operator", kube, f"{cluster.ours},{ROLE_LABEL}=operator"),
     ):
         workloads = [each for kind in health.WORKLOADS for each in place.find(kind, labels)]
         if not workloads:
@@ -98,9 +99,9 @@ def _engine(kube: Kube, pod: Object) -> Engine:
     limits = pod["spec"]["containers"][0]["resources"].get("limits", {})
     return Engine(
         name=labels.get("helm-release-name", name_of(pod)),
-        gpu=labels.get("labctl.dev/gpu"),
+        gpu=labels.get(GPU_LABEL),
         count=int(limits.get(GPU_RESOURCE, 0)),
-        benchmark=labels.get("labctl.dev/benchmark"),
+        benchmark=labels.get(BENCHMARK_LABEL),
         age_s=round(health.age_s(pod["metadata"]["creationTimestamp"])),
         state=trouble.cause if trouble else "ready",
     )

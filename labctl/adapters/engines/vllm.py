@@ -1,0 +1,73 @@
+"""vLLM's settings, as the arguments of `vllm serve`."""
+
+import difflib
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from labctl.core import notation
+from labctl.core.errors import InputError
+
+# vLLM would choose the first two by the GPU's memory, and GPUs would then be compared under different settings.
+_DEFAULTS = {
+    "max_num_seqs": 256,
+    "max_num_batched_tokens": 2048,
+    "gpu_memory_utilization": 0.9,
+    "enable_prefix_caching": True,
+    "tensor_parallel_size": 1,
+    "enable_prompt_tokens_details": True,
+}
+_PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+_COUNTS = (*_PARALLEL, "max_num_seqs", "max_num_batched_tokens", "max_model_len")
+_OWN = ("model", "served_model_name", "host", "port", "api_key", "hf_token", "revision", "config")
+# A near miss of one of these is taken for a typo, which would otherwise show only on a paid node.
+_COMMON = (*_DEFAULTS, *_COUNTS, "quantization", "kv_cache_dtype", "enforce_eager", "enable_chunked_prefill")
+_CONTEXT_STEP = 256
+
+
+def parse(given: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {notation.key(name): value for name, value in given.items()}
+    for name, value in settings.items():
+        if name in _OWN or not re.fullmatch(r"[a-z][\w.]*", name, re.ASCII):
+            raise InputError(f"--set cannot set {name}")
+        if name not in _COMMON and (close := difflib.get_close_matches(name, _COMMON, 1, cutoff=0.9)):
+            raise InputError(f"--set: vLLM has no setting {name}; did you mean {close[0]}?")
+        if name in _COUNTS and (type(value) is not int or value < 1):
+            raise InputError(f"--set {name}: should be a whole number above 0")
+    if not isinstance(settings.get("enable_prefix_caching", True), bool):
+        raise InputError("--set enable_prefix_caching: should be true or false")
+    if type(share := settings.get("gpu_memory_utilization", 1)) not in (int, float) or not 0 < share <= 1:
+        raise InputError("--set gpu_memory_utilization: should be above 0 and at most 1")
+    return settings
+
+
+def gpus_needed(settings: Mapping[str, Any]) -> int:
+    return int(math.prod(settings.get(name, 1) for name in _PARALLEL))
+
+
+def sized(settings: Mapping[str, Any], tokens: int, context: int | None, streams: int) -> dict[str, Any]:
+    """For `streams` requests of up to `tokens`. The model's whole `context` may not fit a small GPU."""
+    length = min(math.ceil((tokens + 1) / _CONTEXT_STEP) * _CONTEXT_STEP, context or 2**31)
+    whole = _DEFAULTS | {"max_model_len": length, "max_num_seqs": max(streams, 256)} | dict(settings)
+    # vLLM refuses a batch of fewer tokens than sequences or, unchunked, than its longest prompt.
+    least = max(whole["max_num_seqs"], whole["max_model_len"] * (whole.get("enable_chunked_prefill") is False))
+    return whole | {"max_num_batched_tokens": settings.get("max_num_batched_tokens", max(2048, least))}
+
+
+def arguments(settings: Mapping[str, Any]) -> list[str]:
+    words = []
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif isinstance(value, list):
+            words += [f"--{flag}", *map(_text, value)]
+        elif value is not None:
+            words.append(f"--{flag}={_text(value)}")
+    return words
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,1 @@
+"""genai-perf and AIPerf, as senders of labctl's own requests."""

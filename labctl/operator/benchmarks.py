@@ -1,0 +1,69 @@
+"""Gives each Benchmark its Workflow, and shows the Workflow's state in it."""
+
+from labctl.adapters import bundle
+from labctl.adapters.kube.api import ApiError, Object, annotations_of, is_leaving, name_of, owned_by
+from labctl.adapters.kube.share import MOUNT
+from labctl.core import gpus
+from labctl.core.errors import InputError
+from labctl.core.spec import option, parse_spec
+from labctl.sites.cluster import jobs, workflow
+from labctl.sites.infra.cluster import Cluster, installed_lab
+from labctl.studies import inputs, tooling
+
+
+def reconcile(cluster: Cluster, benchmark: Object) -> None:
+    """Safe to repeat. A changed spec is a new benchmark, and ends the old one."""
+    if is_leaving(benchmark):
+        return
+    kube, old = cluster.kube, benchmark.get("status", {})
+    generation = benchmark["metadata"]["generation"]
+    status: Object = {"observedGeneration": generation}
+    if old.get("observedGeneration") != generation:
+        if old.get("workflow"):
+            jobs.stop(kube, old["workflow"], "its Benchmark was changed")
+        status |= dict.fromkeys(("workflow", "message", "headline", "figures")) | _begun(cluster, benchmark)
+    elif old["phase"] in ("Pending", "Running"):
+        status |= _state(kube.get("Workflow", old["workflow"]))
+    if any(old.get(key) != value for key, value in status.items()):
+        kube.patch("Benchmark", name_of(benchmark), {"status": status}, "status")
+
+
+def _begun(cluster: Cluster, benchmark: Object) -> Object:
+    metadata = benchmark["metadata"]
+    suffix = bundle.digest(metadata["uid"], str(metadata["generation"]))[:6]
+    name = f"{gpus.slug(name_of(benchmark))[:30].strip('-')}-{suffix}"
+    try:
+        submit(cluster, benchmark["spec"], name, benchmark)
+    except InputError as error:
+        return {"phase": "Invalid", "message": str(error), "headline": str(error)[:100]}
+    except ApiError as error:
+        if error.status != 409:  # It was made, and the operator died before it could say so.
+            raise
+    return {"phase": "Pending", "workflow": name}
+
+
+def submit(cluster: Cluster, fields: Object, name: str, owner: Object) -> None:
+    """For a spec that was written inside the cluster, whose files must be on the share already."""
+    lab = installed_lab(cluster.kube)
+    spec = parse_spec({}, fields)
+    for field in workflow.FILE_FIELDS:
+        if (path := getattr(spec, field)) and not path.resolve().is_relative_to(MOUNT):
+            raise InputError(f"{option(field)} must be a file on the share, under {MOUNT}")
+    tooling.check(spec, inputs.Files())
+    rendered = workflow.workflow(workflow.resolved(spec, lab), lab, name)
+    rendered["metadata"]["ownerReferences"] = owned_by(owner)
+    cluster.kube.create(rendered)
+
+
+def _state(found: Object | None) -> Object:
+    if not found:
+        return {"phase": "Failed", "message": "its Workflow was deleted"}
+    figures = annotations_of(found).get(jobs.FIGURES, "")
+    message, lines = "\n".join(jobs.reasons(found))[:4000], figures.splitlines()
+    headline = lines[0] + f" (+{len(lines) - 1} more)" * (len(lines) > 1) if lines else message.partition("\n")[0][:100]
+    return {
+        "phase": jobs.phase(found),
+        "message": message or None,
+        "headline": headline or None,
+        "figures": figures or None,
+    }

@@ -1,0 +1,56 @@
+"""What a benchmark's steps tell each other: small files on the share, each with one writer."""
+
+import math
+from collections import defaultdict
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from labctl.adapters.files import replacing
+from labctl.adapters.kube.share import OWN
+
+T = TypeVar("T")
+
+
+class Fetched(msgspec.Struct):
+    """A model's files on the share."""
+
+    folder: str
+    revision: str | None
+
+
+class Hold(msgspec.Struct):
+    """GPU nodes that one attempt has held, from when it asked for them. Times are Unix seconds."""
+
+    gpu: str
+    price_per_hour: float
+    # How many such holds the lab's GPUs of this kind allow at once.
+    side_by_side: int
+    since_s: float
+    until_s: float
+
+
+def folder_of(benchmark: str) -> Path:
+    return Path(OWN / "benchmarks" / benchmark)
+
+
+def write(path: Path, value: object) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(msgspec.json.encode(value) + b"\n")
+
+
+def read(path: Path, kind: type[T]) -> T:
+    return msgspec.json.decode(path.read_bytes(), type=kind)
+
+
+def cost(holds: list[Hold], scale_down_s: float) -> float:
+    """What the nodes will have cost if all are let go now: each stays until the autoscaler removes it."""
+    by_gpu = defaultdict(list)
+    for hold in holds:
+        by_gpu[hold.gpu].append(hold)
+    total = 0.0
+    for kind in by_gpu.values():
+        seconds = math.fsum(hold.until_s - hold.since_s for hold in kind)
+        total += (seconds + min(len(kind), kind[0].side_by_side) * scale_down_s) * kind[0].price_per_hour / 3600
+    return total

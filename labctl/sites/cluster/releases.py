@@ -1,0 +1,35 @@
+"""Engines, as releases of the vLLM stack: what marks their owner, and their removal."""
+
+from labctl.adapters.kube import helm
+from labctl.adapters.kube.api import Kube, Object, labels_of, name_of
+from labctl.sites.infra.cluster import Cluster
+
+# The uid of the pod that measures the engine, and the second of Unix time by which it must be gone.
+OWNER_LABEL = "labctl.dev/owner"
+DEADLINE_LABEL = "labctl.dev/deadline"
+BRANCH_LABEL = "labctl.dev/branch"
+_INSTANCE = "app.kubernetes.io/instance"
+
+
+def find(kube: Kube, labels: str = "") -> dict[str, dict[str, str]]:
+    """Each engine's labels, by its release. Helm's record comes before the Deployment and may be lost before it."""
+    selector = ",".join(filter(None, (OWNER_LABEL, labels)))
+    deployed = {labels_of(each)[_INSTANCE]: labels_of(each) for each in kube.find("Deployment", selector)}
+    return deployed | helm.releases(kube, selector)
+
+
+def parts(kube: Kube, kind: str, release: str) -> list[Object]:
+    return kube.find(kind, f"{_INSTANCE}={release}")
+
+
+def free_gpus(kube: Kube, release: str) -> None:
+    """It needs only the API, and leaves an engine no time to drain: nobody waits for its answers."""
+    for deployment in parts(kube, "Deployment", release):
+        kube.delete("Deployment", name_of(deployment))
+    for pod in parts(kube, "Pod", release):
+        kube.delete("Pod", name_of(pod), grace_s=1)
+
+
+def remove(cluster: Cluster, release: str) -> None:
+    free_gpus(cluster.kube, release)
+    cluster.helm.uninstall(cluster.kube, release)

@@ -1,0 +1,237 @@
+"""vLLM on one of the lab's GPUs, seen from the pod that measures it."""
+
+import contextlib
+import json
+import math
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from labctl.adapters import bundle, dcgm, sampling
+from labctl.adapters.engines import vllm, weights
+from labctl.adapters.kube import health, helm
+from labctl.adapters.kube.api import ApiError, Object, labels_of, name_of, owned_by
+from labctl.adapters.tokenizer import FILES, Tokenizer
+from labctl.core import gpus
+from labctl.core.errors import LabError
+from labctl.core.lab import BENCHMARK_LABEL, GPU_LABEL, GPU_RESOURCE, LAB_LABEL
+from labctl.core.spec import Spec
+from labctl.sites.cluster import ledger, releases, watching, workflow
+from labctl.sites.infra import charts
+from labctl.sites.infra.cluster import Cluster
+from labctl.sites.infra.stages import VLLM_CHART
+from labctl.sites.server import Server
+from labctl.sites.url import endpoint_of, look_up
+
+_START_TIMEOUT_S = 3600
+_LOOK_EVERY_S = 1.0
+_PRODUCT_LABELS = ("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator", "k8s.amazonaws.com/accelerator")
+
+
+@dataclass(frozen=True)
+class Step:
+    """The pod that this process runs in, and its workflow."""
+
+    cluster: Cluster
+    pod: Object
+    workflow: Object
+
+    @property
+    def benchmark(self) -> str:
+        return name_of(self.workflow)
+
+    @property
+    def folder(self) -> Path:
+        return ledger.folder_of(self.benchmark)
+
+
+class ClusterSite:
+    on_cpu = False
+
+    def __init__(self, step: Step, spec: Spec, branch: workflow.Branch, fetched: ledger.Fetched) -> None:
+        """`spec` is of this branch alone."""
+        self.model, self.revision = spec.model[0], fetched.revision
+        self._step, self._spec, self._branch, self._folder = step, spec, branch, Path(fetched.folder)
+        self._settings = vllm.parse(spec.set)
+        config = weights.read_config(self._folder)
+        own_context = (config.get("text_config") or config).get("max_position_embeddings")
+        self.context_tokens: int | None = self._settings.get("max_model_len") or own_context
+        self.tokenizer = Tokenizer(self.model, self._folder) if (self._folder / FILES[0]).exists() else None
+        if spec.tokenizer:
+            self.tokenizer = Tokenizer.named(spec.tokenizer)
+        self._gpus_each = workflow.gpus_of_an_engine(spec)
+        # New for each attempt, so that removing what one has left cannot hit the next.
+        self._release = f"e-{workflow.model_slug(self.model)}-{bundle.digest(step.pod['metadata']['uid'])[:8]}"
+        self._failure: LabError | None = None
+
+    @contextlib.contextmanager
+    def serving(self, request_tokens: int, logs: Path) -> Iterator[Server]:
+        cluster, spec = self._step.cluster, self._spec
+        streams = math.ceil(max(spec.concurrency, default=0) / spec.replicas)
+        settings = vllm.sized(self._settings, request_tokens, self.context_tokens, streams)
+        watch = watching.Watch(cluster.kube, self._release, spec.replicas)
+        for left in releases.find(
+            cluster.kube, f"{BENCHMARK_LABEL}={self._step.benchmark},{releases.BRANCH_LABEL}={self._branch.key}"
+        ):
+            releases.remove(cluster, left)
+        asked_s = time.time()
+        self._account(asked_s, running=False)
+        try:
+            self._install(settings)
+
+            def look() -> health.Trouble | None:
+                self._account(asked_s)
+                return watch.starting()
+
+            health.wait(f"the engine on {spec.site}", look, cluster.say, _START_TIMEOUT_S)
+            ready_s = time.time()
+            server = self._server(watch, settings)
+            with self._watching(watch, asked_s):
+                yield server
+        finally:
+            self._release_gpus(watch, logs)
+            with contextlib.suppress(LabError):
+                self._account(asked_s)
+        server.held_s = ready_s - asked_s, time.time() - ready_s
+
+    def _install(self, settings: dict[str, Any]) -> None:
+        step, cluster, lab = self._step, self._step.cluster, self._step.cluster.lab
+        if not (chart := Path(VLLM_CHART) / helm.archive_name("vllm")).exists():
+            raise LabError("the vLLM stack's chart is not on the share; run `labctl up --stage vllm`")
+        left_s = step.workflow["spec"]["activeDeadlineSeconds"] - health.age_s(step.workflow["status"]["startedAt"])
+        labels = {
+            LAB_LABEL: lab.name,
+            BENCHMARK_LABEL: step.benchmark,
+            GPU_LABEL: self._spec.site,
+            releases.BRANCH_LABEL: self._branch.key,
+            releases.OWNER_LABEL: step.pod["metadata"]["uid"],
+            releases.DEADLINE_LABEL: str(math.ceil(time.time() + left_s)),
+        }
+        size = sum(file.stat().st_size for file in self._folder.iterdir() if file.is_file())
+        engine = engine_values(self._spec, settings, self._gpus_each, size)
+        engine |= {"release": self._release, "weights": str(self._folder).replace("$", "$$"), "labels": labels}
+        values = charts.values(lab, "vllm", engine=engine, placement=lab.placement(self._spec.site))
+        cluster.say(f"Starting vLLM on {self._gpus_each * self._spec.replicas} × {self._spec.site}")
+        cluster.helm.install(cluster.kube, self._release, chart, values, labels)
+        # With this, Kubernetes itself frees the GPU when the workflow is deleted, though nothing of ours runs.
+        for deployment in releases.parts(cluster.kube, "Deployment", self._release):
+            cluster.kube.patch("Deployment", name_of(deployment), {"metadata": {"ownerReferences": owned_by(step.pod)}})
+
+    def _server(self, watch: watching.Watch, settings: dict[str, Any]) -> Server:
+        lab, spec = self._step.cluster.lab, self._spec
+        # By the pod's own address: a Service lags behind its pods, and would add a hop to the figures.
+        server = look_up(endpoint_of(spec, watching.url_of(watch.front), self.model))
+        server.engine, server.context_tokens = "vllm", settings["max_model_len"]
+        server.settings = settings | {"replicas": spec.replicas}
+        server.gpu_count = self._gpus_each * spec.replicas
+        server.check, server.confirm = self._check, lambda: watch.confirm(self._check)
+        scrapers = [sampling.scraper(endpoint_of(spec, watching.url_of(pod), ""), "/metrics") for pod in watch.engines]
+        server.telemetry = [sampling.of_replicas(scrapers), lambda: {"pod_restarts": watch.restarts}]
+        if lab.prometheus_url:
+            server.telemetry = [*server.telemetry, dcgm.source(lab.prometheus_url, self._release, server.gpu_count)]
+        server.versions["vllm"] = json.loads(watching.page(watch.engines[0], "/version") or "{}").get(
+            "version", "unknown"
+        )
+        server.versions["image"] = watch.engines[0]["spec"]["containers"][0]["image"]
+        self._describe_hardware(server, watch.engines)
+        return server
+
+    def _describe_hardware(self, server: Server, engines: list[Object]) -> None:
+        """From the nodes that the pods really landed on."""
+        cards = []
+        for pod in engines:
+            labels = labels_of(self._step.cluster.kube.get("Node", pod["spec"]["nodeName"]) or {"metadata": {}})
+            memory = labels.get("nvidia.com/gpu.memory", "")
+            card = {"name": next((labels[key] for key in _PRODUCT_LABELS if key in labels), None)}
+            card |= {"node": pod["spec"]["nodeName"], "driver": labels.get("nvidia.com/cuda.driver-version.full")}
+            cards += [card | {"memory_mib": int(memory) if memory.isdecimal() else None}] * self._gpus_each
+        asked, products = self._spec.site, sorted({str(card["name"]) for card in cards if card["name"]})
+        server.hardware = {"device": f"{len(cards)} × {' and '.join(products) or asked}", "gpus": cards}
+        if not products:
+            server.notes.append(f"No label of its node confirms that the GPU is a {asked}.")
+        elif asked in gpus.CATALOG and {gpus.of_product(product) for product in products} != {asked}:
+            server.notes.append(f"This ran on {' and '.join(products)}, though the lab calls that GPU {asked}.")
+
+    def _check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    @contextlib.contextmanager
+    def _watching(self, watch: watching.Watch, asked_s: float) -> Iterator[None]:
+        """In a thread, so that a slow API server or share never holds up the measurement."""
+        stopping = threading.Event()
+
+        def keep_watch() -> None:
+            while not (self._failure or stopping.wait(_LOOK_EVERY_S)):
+                try:
+                    self._account(asked_s)
+                    watch.look()
+                except (ApiError, OSError):
+                    continue
+                except LabError as failure:
+                    self._failure = failure
+
+        threading.Thread(target=keep_watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            stopping.set()
+
+    def _account(self, asked_s: float, running: bool = True) -> None:
+        """Raises once the benchmark's nodes, with their scale-down still to come, have used up the budget."""
+        spec, lab, folder = self._spec, self._step.cluster.lab, self._step.folder
+        if not spec.budget:
+            return
+        gpu, count = lab.gpus[spec.site], self._gpus_each * spec.replicas
+        # A node that is there for the lab alone is paid whole.
+        paid = math.ceil(count / gpu.per_node) * gpu.per_node if lab.scale_down_s else count
+        own = ledger.Hold(spec.site, spec.price[spec.site] * paid, gpu.max_count // count, asked_s, time.time())
+        others = [ledger.read(path, ledger.Hold) for path in folder.glob("[!.]*.hold") if path.stem != self._release]
+        if running:
+            ledger.write(folder / f"{self._release}.hold", own)
+        if (cost := ledger.cost([*others, own], lab.scale_down_s)) >= spec.budget:
+            raise LabError(
+                f"the budget of {spec.budget:g} is used up: the nodes come to {cost:.2f} with their scale-down"
+            )
+
+    def _release_gpus(self, watch: watching.Watch, logs: Path) -> None:
+        cluster = self._step.cluster
+        texts = {
+            name_of(pod): cluster.kube.log(name_of(pod), pod["spec"]["containers"][0]["name"], 5000)
+            for pod in watch.pods
+        }
+
+        def look() -> health.Trouble | None:
+            releases.free_gpus(cluster.kube, self._release)
+            return health.Trouble("stopping") if releases.parts(cluster.kube, "Pod", self._release) else None
+
+        try:
+            health.wait("releasing the GPU", look, lambda _: None, timeout_s=20)
+            cluster.helm.uninstall(cluster.kube, self._release)
+        except LabError as error:
+            cluster.say(f"{error}; the operator will finish that")
+        logs.mkdir(exist_ok=True)
+        for name, text in texts.items():
+            (logs / f"{name}.log").write_text(text, encoding="utf-8")
+
+
+def engine_values(spec: Spec, settings: dict[str, Any], gpus_each: int, weights_bytes: int) -> dict[str, Any]:
+    """Requests only, with no limit: they must fit the smallest node of each GPU, and never throttle."""
+    # Weights pass through memory a shard at a time.
+    memory_gib = math.ceil(min(4 + weights_bytes / 2**31, 10 * gpus_each))
+    resources = {"cpu": str(1 + gpus_each), "memory": f"{memory_gib}Gi"} | spec.resources
+    rest = {
+        name: value for name, value in settings.items() if name not in ("tensor_parallel_size", "enable_prefix_caching")
+    }
+    arguments = vllm.arguments(rest | {"served_model_name": spec.model[0]})
+    return {
+        "replicas": spec.replicas,
+        "resources": {"cpu": resources["cpu"], "memory": resources["memory"], GPU_RESOURCE: gpus_each},
+        "tensor_parallel_size": settings["tensor_parallel_size"],
+        "prefix_caching": settings["enable_prefix_caching"],
+        # Kubernetes would expand $(NAME), and reads $$ as $.
+        "arguments": [argument.replace("$", "$$") for argument in arguments],
+    }

@@ -1,0 +1,176 @@
+"""From a spec to its Workflow. The command, the operator and the UI's templates all come through here."""
+
+import json
+import math
+import re
+import secrets
+from collections.abc import Collection
+from datetime import UTC, datetime
+from typing import NamedTuple
+
+from labctl.adapters.engines import vllm
+from labctl.adapters.kube.api import Object, annotations_of
+from labctl.adapters.kube.share import MOUNT
+from labctl.core import gpus
+from labctl.core.errors import InputError, suggestion
+from labctl.core.lab import Lab
+from labctl.core.spec import MAX_GPUS, MAX_SECONDS, Spec, option, parse_spec
+from labctl.sites.infra.cluster import render
+
+SPEC = "labctl.dev/spec"
+# Over this, a workflow's status would outgrow what the API server stores.
+MAX_BRANCHES = 500
+FILE_FIELDS = ("prompts", "trace", "ca_cert")
+_SHOWN = (
+    "model",
+    "gpu",
+    "tool",
+    "rate",
+    "concurrency",
+    "speed",
+    "requests",
+    "duration",
+    "input_tokens",
+    "output_tokens",
+    "replicas",
+)
+# The default deadline allows this for queueing and downloads, for each engine's start, and for a point's drain.
+_QUEUE_S, _START_S, _POINT_S = 3600, 1800, 300
+# For a point whose length cannot be told beforehand.
+_UNKNOWN_POINT_S = 1800
+
+
+class Branch(NamedTuple):
+    """One model, by its place in the spec, on one GPU."""
+
+    model: int
+    gpu: str
+
+    @property
+    def key(self) -> str:
+        return f"{self.model}.{self.gpu}"
+
+    def task(self, spec: Spec) -> str:
+        """A task's name may not begin with a digit."""
+        return "-".join(filter(None, (f"m{self.model}", model_slug(spec.model[self.model]), self.gpu)))
+
+
+def model_slug(model: str) -> str:
+    return gpus.slug(model.rstrip("/").rpartition("/")[2])[:20].strip("-")
+
+
+def new_name() -> str:
+    return f"bench-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+
+
+def branches(spec: Spec) -> list[Branch]:
+    return [Branch(model, gpu) for model in range(len(spec.model)) for gpu in spec.gpu or ["url"]]
+
+
+def gpus_of_an_engine(spec: Spec) -> int:
+    needed, given = vllm.gpus_needed(vllm.parse(spec.set)), spec.resources.get("gpu")
+    if given and not (given.isdecimal() and int(given) >= needed):
+        raise InputError(f"--resources gpu must be a whole number, and at least the {needed} that the settings need")
+    return int(given or needed)
+
+
+def resolved(spec: Spec, lab: Lab) -> Spec:
+    """The spec with the lab's own names and prices, a seed and a deadline; or why the lab cannot run it."""
+    if not spec.on_cluster:
+        raise InputError("a benchmark on the cluster needs one of the lab's GPUs, or a url with in_cluster")
+    if hidden := [name for name, value in spec.public().items() if value != spec.as_file()[name]]:
+        raise InputError(
+            f"{option(hidden[0])} may hold a secret, and a workflow is there for all to read; "
+            "pass secrets as --api-key-env NAME or --header 'Name: ${NAME}'"
+        )
+    names = list(dict.fromkeys(_gpu_name(gpu, lab) for gpu in spec.gpu))
+    prices = {name: lab.gpus[name].price for name in names if name in lab.gpus and lab.gpus[name].price}
+    prices |= {gpus.named(name, names) or name: price for name, price in spec.price.items()}
+    seed = secrets.randbits(32) if spec.seed is None else spec.seed
+    update = {
+        "gpu": names,
+        "price": prices,
+        "seed": seed,
+        "tool": spec.load_tool,
+        "model": list(dict.fromkeys(spec.model)),
+    }
+    spec = spec.model_copy(update=update)
+    if len(branches(spec)) > MAX_BRANCHES:
+        raise InputError(f"models × GPUs is over the limit of {MAX_BRANCHES}")
+    if spec.gpu:
+        _check_engines(spec, lab)
+    return spec.model_copy(update={"deadline": spec.deadline or default_deadline_s(spec)})
+
+
+def _gpu_name(typed: str, lab: Lab) -> str:
+    known = list(lab.gpus or gpus.CATALOG)
+    if name := gpus.named(typed, known):
+        return name
+    begun = [name for name in known if name.startswith(gpus.slug(typed))]
+    hint = f"; did you mean {' or '.join(begun)}?" if begun else "" if gpus.named(typed) else suggestion(typed, known)
+    raise InputError(
+        f"--gpu {typed} is not {'in this lab' if lab.gpus else 'known'}{hint or '; there are ' + ', '.join(known)}"
+    )
+
+
+def _check_engines(spec: Spec, lab: Lab) -> None:
+    for model in spec.model:
+        if not (model.startswith(f"{MOUNT}/") or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII)):
+            raise InputError(f"{model!r} is neither a folder nor a hub id such as Qwen/Qwen3-8B")
+    each = gpus_of_an_engine(spec)
+    for name in spec.gpu:
+        gpu = lab.gpus.get(name)
+        if gpu and each > gpu.per_node:
+            raise InputError(f"each engine needs {each} GPUs on one node, and gpus.{name}.per_node is {gpu.per_node}")
+        if each * spec.replicas > (most := min(gpu.max_count if gpu else MAX_GPUS, MAX_GPUS)):
+            raise InputError(f"this needs {each * spec.replicas} × {name}, and the lab allows {most} (max_count)")
+        if spec.budget and name not in spec.price:
+            raise InputError(f"--budget needs the price of {name}: put it in lab.yaml, or pass --price {name}=AMOUNT")
+
+
+def default_deadline_s(spec: Spec, trace_s: float = _UNKNOWN_POINT_S) -> int:
+    """Enough for one GPU of each kind to take the models in turn."""
+
+    def point_s(rate: float | None, speed: float | None) -> float:
+        if spec.runs_until_steady:
+            return spec.max_duration
+        return spec.duration or (
+            trace_s / speed if speed else (spec.requests or 0) / rate if rate else _UNKNOWN_POINT_S
+        )
+
+    branch_s = _START_S + sum(point_s(load.rate, load.speed) + _POINT_S for load in spec.loads)
+    return min(math.ceil(_QUEUE_S + len(spec.model) * branch_s), MAX_SECONDS)
+
+
+def workflow(spec: Spec, lab: Lab, name: str, only: Collection[Branch] | None = None) -> Object:
+    """`spec` must be resolved."""
+    given = spec.model_dump(exclude_defaults=True).keys()
+    fields = {field: value for field, value in spec.as_file().items() if field in given}
+    chosen = [branch for branch in branches(spec) if only is None or branch in only]
+    shown = {field: _plain(fields[field]) for field in _SHOWN if field in fields}
+    models = _plain([model.rpartition("/")[2] for model in spec.model])
+    (rendered,) = render(
+        lab,
+        "workflows/bench",
+        name=name,
+        spec=spec,
+        spec_json=json.dumps(fields),
+        title=f"{models[:80]} on {shown.get('gpu', 'a service')[:60]}",
+        description=f"{spec.loads[0].kind} {_plain([load.value for load in spec.loads])[:100]}, by {spec.tool}",
+        parameters=shown,
+        models=sorted({branch.model for branch in chosen}),
+        branches=chosen,
+        width=gpus_of_an_engine(spec) * spec.replicas if spec.gpu else 0,
+    )
+    return rendered
+
+
+def spec_of(workflow: Object) -> Spec:
+    return parse_spec({}, json.loads(annotations_of(workflow)[SPEC]))
+
+
+def _plain(value: object) -> str:
+    """For display: with nothing that Argo would substitute or render."""
+    items = value if isinstance(value, list) else [value]
+    text = ", ".join(f"{item:g}" if isinstance(item, float) else str(item) for item in items)
+    return re.sub(r"[^\w ,./-]", "?", text)[:1000]

@@ -1,0 +1,128 @@
+"""`labctl bench` on the cluster, from the user's side: submit, follow, and bring the results home."""
+
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from labctl.adapters import bundle, commands
+from labctl.adapters.kube.api import ApiError, Object, annotations_of, name_of, owned_by
+from labctl.adapters.kube.share import OWN, checksum
+from labctl.adapters.store import runs
+from labctl.core.errors import InputError, LabError
+from labctl.core.lab import BENCHMARK_LABEL, Lab
+from labctl.core.results import Run
+from labctl.core.spec import Spec
+from labctl.sites.cluster import jobs, ledger, workflow
+from labctl.sites.infra import runtime
+from labctl.sites.infra.cluster import Cluster
+from labctl.sites.infra.home import copy_home
+from labctl.sites.url import variables_named
+from labctl.studies import inputs, tooling
+
+# How many looks in a row may fail before the command gives up following.
+_PATIENCE = 300
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A resolved spec whose paths are those on the share, and the files that must be put there."""
+
+    spec: Spec
+    uploads: dict[PurePosixPath, dict[str, Path]]
+
+
+def prepare(spec: Spec, lab: Lab) -> Prepared:
+    """Checks all that can be checked here. It needs no cluster and no network."""
+    files = inputs.read_files(spec, seed=0)
+    tooling.check(spec, files)
+    variables_named(spec)
+    uploads: dict[PurePosixPath, dict[str, Path]] = {}
+
+    def shared(path: Path) -> PurePosixPath:
+        if not path.exists():
+            raise InputError(f"there is no {path}")
+        if path.is_file():
+            folder = OWN / "inputs" / bundle.digest(path.name, str(checksum(path)))
+            uploads[folder] = {path.name: path}
+            return folder / path.name
+        held = {f"{path.name}/{file.name}": file for file in sorted(path.glob("[!.]*")) if file.is_file()}
+        stamps = (f"{name} {file.stat().st_size} {file.stat().st_mtime_ns}" for name, file in held.items())
+        uploads[folder := OWN / "inputs" / bundle.digest(*stamps)] = held
+        return folder / path.name
+
+    def named(name: str) -> str:
+        return str(shared(path.resolve())) if (path := Path(name).expanduser()).is_dir() else name
+
+    update: dict[str, object] = {f: Path(shared(path)) for f in workflow.FILE_FIELDS if (path := getattr(spec, f))}
+    update |= {"model": list(map(named, spec.model)) if spec.gpu else spec.model}
+    update |= {"tokenizer": spec.tokenizer and named(spec.tokenizer)}
+    if files.trace and not spec.deadline:
+        update["deadline"] = workflow.default_deadline_s(spec, files.trace.offsets_s[-1])
+    return Prepared(workflow.resolved(spec.model_copy(update=update), lab), uploads)
+
+
+def submit(cluster: Cluster, prepared: Prepared, only: Collection[workflow.Branch] | None = None) -> str:
+    """Returns the benchmark's name."""
+    kube, name = cluster.kube, workflow.new_name()
+    if not kube.get("Deployment", "labctl-operator"):
+        raise LabError("the lab is not whole; run `labctl up`")
+    if missing := [gpu for gpu in prepared.spec.gpu if gpu not in cluster.lab.gpus]:
+        raise InputError(f"the cluster does not know {missing[0]} yet; run `labctl up`")
+    spec = workflow.resolved(prepared.spec, cluster.lab)
+    with cluster.share() as share:
+        runtime.install(cluster, share)
+        for folder, files in prepared.uploads.items():
+            share.put(folder, files)
+    if variables := variables_named(spec):
+        cluster.store_secret(name, variables)
+    created = kube.create(workflow.workflow(spec, cluster.lab, name, only))
+    if variables:
+        kube.patch("Secret", name, {"metadata": {"ownerReferences": owned_by(created)}})
+    return name
+
+
+def follow(cluster: Cluster, name: str, show: Callable[[dict[str, str]], None]) -> Object | None:
+    """The workflow once it is over; None if it was deleted. `show` gets what each task is doing."""
+    kube, failures = cluster.kube, 0
+    while True:
+        try:
+            if not (found := kube.get("Workflow", name)) or jobs.is_over(found):
+                return found
+            show(_states(found, kube.find("Pod", f"{BENCHMARK_LABEL}={name},workflows.argoproj.io/completed!=true")))
+            failures = 0
+        except ApiError as error:
+            if not error.passing or (failures := failures + 1) > _PATIENCE:
+                raise LabError(f"{error}. The benchmark goes on: `labctl jobs attach {name}`") from error
+            show({"cluster": "out of reach; trying again"})
+        commands.pause(1)
+
+
+def _states(found: Object, pods: list[Object]) -> dict[str, str]:
+    if not (tasks := jobs.tasks(found)):
+        return {name_of(found): found.get("status", {}).get("message") or "waiting for Argo"}
+    states = {
+        name: "waiting for a GPU" if " lock" in task.message else task.phase.lower() for name, task in tasks.items()
+    }
+    for pod in pods:
+        said = annotations_of(pod)
+        task = jobs.task_of(said.get("workflows.argoproj.io/node-name", ""))
+        if task in tasks and tasks[task].phase in ("Pending", "Running"):
+            states[task] = said.get(jobs.PROGRESS) or (
+                "starting" if pod["spec"].get("nodeName") else "waiting for a node"
+            )
+    return states
+
+
+def bring_home(cluster: Cluster, name: str, store: Path) -> list[Run]:
+    with cluster.share() as share:
+        script = 'for f in "$1"/*.run; do [ ! -e "$f" ] || cat "$f"; done'
+        paths = [json.loads(line) for line in share.shell("list the runs", script, ledger.folder_of(name)).splitlines()]
+        try:
+            if paths:
+                copy_home(share, store, paths)
+        except OSError as error:
+            raise LabError(
+                f"cannot write {store}: {error.strerror}; `labctl jobs attach {name}` tries again"
+            ) from error
+    return [runs.read_run(store / path) for path in paths if (store / path / runs.MANIFEST).exists()]

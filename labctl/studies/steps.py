@@ -1,0 +1,157 @@
+"""The steps of a benchmark's workflow. They run `studies.bench`, one branch at a time."""
+
+import contextlib
+import os
+import queue
+import threading
+import time
+from pathlib import Path
+
+from labctl.adapters import hub
+from labctl.adapters.files import replacing
+from labctl.adapters.kube.api import ApiError, labels_of, name_of
+from labctl.adapters.kube.share import MOUNT
+from labctl.adapters.store import runs
+from labctl.core.errors import InputError, LabError
+from labctl.core.lab import BENCHMARK_LABEL
+from labctl.core.results import Point, Run
+from labctl.core.spec import Spec
+from labctl.sites.cluster import jobs, ledger, releases, workflow
+from labctl.sites.cluster.site import ClusterSite, Step
+from labctl.sites.infra.cluster import Cluster, Say
+from labctl.sites.server import Site
+from labctl.sites.url import UrlSite
+from labctl.studies import bench, inputs, tooling
+from labctl.studies.progress import Progress
+
+_MODEL_FILES = ("*.json", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
+_PROGRESS_EVERY_S = 2
+
+
+def this_step(say: Say) -> Step:
+    cluster = Cluster.around_this_pod(say)
+    pod = cluster.kube.get("Pod", os.environ["POD_NAME"])
+    if not pod or not (found := cluster.kube.get("Workflow", labels_of(pod)[BENCHMARK_LABEL])):
+        raise LabError("the workflow has been deleted")
+    return Step(cluster, pod, found)
+
+
+class PodProgress(Progress):
+    """Into the pod's log, and onto the pod for the command that follows the workflow."""
+
+    def __init__(self, step: Step) -> None:
+        self._step, self._log, self._shown_s = step, step.cluster.say, 0.0
+        self._news: queue.SimpleQueue[str] = queue.SimpleQueue()
+        step.cluster.say = self.say
+        threading.Thread(target=self._publish, daemon=True).start()
+
+    def say(self, message: str) -> None:
+        self._log(message)
+        self._news.put(message)
+
+    def advance(self, label: str, share: float, finished: int, failed: int, in_flight: int) -> None:
+        if time.monotonic() - self._shown_s > _PROGRESS_EVERY_S:
+            self._shown_s = time.monotonic()
+            self._news.put(f"{label}, {share:.0%}" + (f", {failed} failed" if failed else ""))
+
+    def measured(self, point: Point) -> None:
+        self.say(f"{point.load}: {point.ok} requests succeeded, {point.failed} failed")
+
+    def _publish(self) -> None:
+        while True:
+            change = {"metadata": {"annotations": {jobs.PROGRESS: self._news.get()[:300]}}}
+            with contextlib.suppress(ApiError):
+                self._step.cluster.kube.patch("Pod", name_of(self._step.pod), change)
+
+
+def fetch(step: Step, model: int) -> None:
+    """All that can fail or take long without a GPU."""
+    progress, spec = PodProgress(step), workflow.spec_of(step.workflow)
+    if spec.prompts_configmap:
+        _copy_prompts(step, spec.prompts_configmap)
+    if spec.gpu:
+        progress.say(f"Fetching {spec.model[model]}")
+        source = hub.find(spec.model[model])
+        if "config.json" not in source.files:
+            raise InputError(f"{source.name} has no config.json, so vLLM cannot serve it")
+        ledger.write(step.folder / f"m{model}.json", ledger.Fetched(str(source.fetch(_MODEL_FILES)), source.revision))
+    _plan(step, workflow.Branch(model, spec.site), progress)
+    if spec.gpu:
+        # Repositories often hold the same weights twice.
+        kinds = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin")
+        source.fetch([next((kind for kind in kinds if any(Path(f).match(kind) for f in source.files)), kinds[1])])
+
+
+def _copy_prompts(step: Step, configmap: str) -> None:
+    name, _, key = configmap.partition("/")
+    if not (found := step.cluster.kube.get("ConfigMap", name)):
+        raise InputError(f"namespace {step.cluster.kube.namespace} has no ConfigMap {name}")
+    data = found.get("data", {})
+    if (key := key or (next(iter(data)) if len(data) == 1 else "")) not in data:
+        raise InputError(f"name one of the ConfigMap's keys, as {name}/KEY; it has {', '.join(data) or 'none'}")
+    with replacing(step.folder / "prompts" / key) as temporary:
+        temporary.write_text(data[key], encoding="utf-8")
+
+
+def _plan(step: Step, branch: workflow.Branch, progress: Progress) -> bench.Plan:
+    whole = workflow.spec_of(step.workflow)
+    own: dict[str, object] = {"model": [whole.model[branch.model]], "gpu": [branch.gpu] if whole.gpu else []}
+    own["price"] = {name: price for name, price in whole.price.items() if name == branch.gpu}
+    if whole.prompts_configmap:
+        own |= {"prompts": next((step.folder / "prompts").glob("[!.]*")), "prompts_configmap": None}
+    spec: Spec = whole.model_copy(update=own)
+    site: Site
+    if spec.url:
+        os.environ.update(step.cluster.secret(step.benchmark))  # The variables that the user's headers name.
+        site = UrlSite(spec, spec.model[0])
+    else:
+        site = ClusterSite(step, spec, branch, ledger.read(step.folder / f"m{branch.model}.json", ledger.Fetched))
+    files = inputs.read_files(spec, spec.seed or 0)
+    tooling.check(spec, files)
+    return bench.plan(spec, site, files, spec.seed or 0, progress)
+
+
+def measure(step: Step, branch: workflow.Branch) -> bench.Outcome:
+    # Loading these from the share takes seconds, which must not fall while the GPU is held.
+    import scipy.special  # noqa: F401
+
+    import labctl.adapters.store.tables  # noqa: F401
+
+    plan = _plan(step, branch, progress := PodProgress(step))
+    pointer = step.folder / f"{branch.key}.run"
+    run = (
+        bench.resumed(runs.read_run(Path(MOUNT) / ledger.read(pointer, str)))
+        if pointer.exists()
+        else bench.new_run(plan)
+    )
+    run.benchmark = step.benchmark
+    return bench.carry_out(plan, run, progress, lambda: ledger.write(pointer, str(Path(run.path).relative_to(MOUNT))))
+
+
+def report(step: Step) -> str:
+    for release in releases.find(step.cluster.kube, f"{BENCHMARK_LABEL}={step.benchmark}"):
+        with contextlib.suppress(LabError):  # The operator may be at it too.
+            releases.remove(step.cluster, release)
+    found = [runs.read_run(Path(MOUNT) / ledger.read(path, str)) for path in sorted(step.folder.glob("[!.]*.run"))]
+    text = "\n".join(filter(None, map(figures, found)))[:20_000]
+    step.cluster.kube.patch("Workflow", step.benchmark, {"metadata": {"annotations": {jobs.FIGURES: text}}})
+    return text
+
+
+def figures(run: Run) -> str:
+    """A line for each point, the busiest valid one first."""
+
+    def line(point: Point) -> str:
+        parts = [
+            point.output_tokens_per_s and f"{point.output_tokens_per_s:.0f} tok/s",
+            point.ttft_ms.p50 and f"TTFT p50 {point.ttft_ms.p50:.0f} ms",
+            point.tpot_ms.p50 and f"TPOT p50 {point.tpot_ms.p50:.1f} ms",
+            point.cost_per_mtok and f"{point.cost_per_mtok:.3g} a Mtok",
+            point.failed and f"{point.failed} failed",
+            point.saturated and "saturated",
+            point.slo_met is False and "misses SLO",
+        ]
+        said = ", ".join(part for part in parts if isinstance(part, str)) if point.valid else "not valid"
+        return f"{run.model.rpartition('/')[2]} on {run.gpu}, {point.load}: {said}"
+
+    return "\n".join(map(line, sorted(run.points, key=lambda p: (not p.valid, -(p.output_tokens_per_s or 0)))))

@@ -1,0 +1,228 @@
+"""Benchmarks in one lab on a real node, which has two GPUs in name."""
+
+import json
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+from pytest import approx
+
+from labctl.adapters.kube.api import labels_of, name_of
+from labctl.sites.cluster import jobs, releases
+from tests.cluster.conftest import TOKEN, Lab
+from tests.command import records, wait_until
+from tests.models import MODEL
+from tests.testbed.node import ADDRESS, GPUS
+
+SMALL = "--input-tokens 48 --output-tokens 8 --resources cpu=10m,memory=64Mi"
+QUICK = f"--tool builtin --concurrency 2 --requests 8 {SMALL}"
+ENDLESS = f"--model org/fast --gpu l4 --tool builtin --concurrency 1 --duration 10m {SMALL}"
+
+
+@pytest.fixture(scope="module")
+def installed(node, model_hub, tmp_path_factory):
+    with Lab(tmp_path_factory.mktemp("user"), node, model_hub, "bench") as lab:
+        fields = yaml.safe_load((lab.folder / "lab.yaml").read_text())
+        fields["gpus"]["h100-sxm"] = {"node_selector": {"there": "is-none"}}
+        (lab.folder / "lab.yaml").write_text(yaml.safe_dump(fields))
+        lab("up --yes")
+        yield lab
+        lab("down --yes")
+
+
+@pytest.fixture
+def lab(installed):
+    """Whatever the test did, no engine may be left."""
+    yield installed
+    wait_until(lambda: not engines(installed) and not releases.find(installed.kube), timeout_s=45)
+
+
+def engines(lab):
+    return lab.kube.find("Pod", "labctl.dev/role=engine")
+
+
+def bench(lab, options, *more, status=None):
+    result = lab(f"bench --json {options}", *more, status=status)
+    return json.loads(result.stdout)["runs"], result.stderr
+
+
+def under_load(lab, options=ENDLESS):
+    """A detached benchmark whose load has begun: its name, and the pod that sends it."""
+    name = lab(f"bench --detach {options}").stdout.strip()
+    return name, sending(lab, name, ", ")
+
+
+def sending(lab, name, words):
+    def found():
+        pods = lab.kube.find("Pod", f"labctl.dev/benchmark={name},labctl.dev/role=step")
+        said = ((pod, pod["metadata"].get("annotations", {}).get(jobs.PROGRESS, "")) for pod in pods)
+        return next((pod for pod, text in said if words in text and "%" in text and "warm" not in text), None)
+
+    return wait_until(found, 120)
+
+
+def scale_operator(lab, replicas):
+    lab.kube.patch("Deployment", "labctl-operator", {"spec": {"replicas": replicas}})
+    wait_until(lambda: len(lab.kube.find("Pod", "labctl.dev/role=operator")) == replicas)
+
+
+def test_a_real_model_is_measured_by_the_real_genai_perf(lab):
+    (run,), _ = bench(lab, f"--model {MODEL} --gpu L4 --rate 0.5,1 --requests 4 --warmup 1 {SMALL}")
+    assert (run["status"], run["tool"], run["gpu"], run["hardware"]["device"]) == (
+        "complete",
+        "genai-perf",
+        "l4",
+        "1 × NVIDIA-L4",
+    )
+    for point in run["points"]:
+        assert (point["ok"], point["tool"], point["input_tokens"]["mean"], point["output_tokens"]["mean"]) == (
+            4,
+            None,
+            48,
+            8,
+        )
+        assert point["cost_per_mtok"] == approx(0.5 / 3600 / point["output_tokens_per_s"] * 1e6)
+    assert point["telemetry"]["pod_restarts_max"] == 0
+    assert point["telemetry"]["joules_per_token"] == approx(100 / point["output_tokens_per_s"])
+    folder = Path("genaiperf-smollm2-135m-instruct-l4", run["id"])
+    for store in (lab.share, lab.folder / "results"):
+        assert list((store / folder).glob("tool/001/*/profile_export.json"))
+    assert not any(TOKEN.encode() in file.read_bytes() for file in (lab.share / folder).rglob("*") if file.is_file())
+    assert "tok/s" in jobs.named(lab.kube, None)["metadata"]["annotations"][jobs.FIGURES]
+    assert "Starting vLLM" in lab("jobs logs").stdout
+
+
+def test_branches_fail_alone_with_their_cause_and_only_those_are_rerun(lab):
+    models = " ".join(f"--model org/{name}" for name in ("fast", "oom", "gated"))
+    runs, said = bench(
+        lab, f"{models} --gpu l4,h100-sxm {QUICK} --set", 'chat_template={{a}} $(HOME) "q"\n$$', status=1
+    )
+    assert {(run["model"], run["gpu"]): run["status"] for run in runs if run["points"]} == {
+        ("org/fast", "l4"): "complete"
+    }
+    assert "m1-oom-l4: the engine vllm exited with status 1, out of GPU memory (CUDA out of memory" in said
+    assert "fetch-m2: org/gated is gated" in said
+    assert "m0-fast-h100-sxm: the engine on h100-sxm: no node can take it" in said
+    log = next(Path(next(run for run in runs if run["points"])["path"]).glob("logs/*")).read_text()
+    assert '--chat-template={{a}} $(HOME) "q"\n$$' in json.loads(log.splitlines()[0].removeprefix("arguments:"))
+
+    name = lab("jobs rerun --detach").stdout.strip()
+    tasks = [task["name"] for task in jobs.named(lab.kube, name)["spec"]["templates"][0]["dag"]["tasks"]]
+    assert ("m0-fast-l4" in tasks, "m0-fast-h100-sxm" in tasks, "m2-gated-l4" in tasks) == (False, True, True)
+    lab(f"jobs cancel {name}")
+    assert "Error: cancelled" in lab(f"jobs attach {name}", status=1).stderr
+
+
+def test_replicas_are_measured_through_the_router_within_the_count_of_gpus(lab):
+    single = lab(f"bench --detach --model org/fast --model org/other --gpu l4 {QUICK}").stdout.strip()
+    process = lab.start(
+        f"bench --json --model org/fast --gpu l4 --replicas 2 --tool builtin --concurrency 4 --duration 3s {SMALL}"
+    )
+    counts = set()
+    while process.poll() is None or not jobs.is_over(lab.kube.get("Workflow", single)):
+        counts.add(len(engines(lab)))
+        time.sleep(0.1)
+    assert max(counts) == GPUS
+    (run,) = json.loads(lab.finish(process, status=None).stdout)["runs"]
+    assert (run["status"], run["price_per_hour"], run["points"][0]["failed"]) == ("complete", 1, 0)
+    assert run["points"][0]["telemetry"]["requests_running_max"] == 4
+    assert [run["status"] for run in json.loads(lab(f"jobs attach {single} --json", status=None).stdout)["runs"]] == [
+        "complete"
+    ] * 2
+
+
+def test_a_preempted_engine_is_retried_and_finished_points_are_kept(lab):
+    name = lab(
+        f"bench --detach --model org/fast --gpu l4 --tool builtin --rate 20,4 --requests 32 {SMALL}"
+    ).stdout.strip()
+    sending(lab, name, "rate 4")
+    (first,) = (
+        run for run in json.loads(lab(f"runs --json --results {lab.share}").stdout)["runs"] if run["benchmark"] == name
+    )
+    lab.kube.delete("Pod", name_of(engines(lab)[0]), grace_s=1)
+    (run,) = json.loads(lab(f"jobs attach {name} --json", status=None).stdout)["runs"]
+    assert (run["status"], run["points"][0], len(records(run, 1))) == ("complete", first["points"][0], 32)
+    assert (run["points"][1]["failed"], run["notes"][0].startswith("Resumed after 1 point")) == (0, True)
+
+
+def test_ctrl_c_cancels_and_brings_home_what_was_measured(lab):
+    process = lab.start(f"bench --json {ENDLESS}")
+    sending(lab, process.stderr.readline().split()[1].rstrip(";"), ", ")
+    assert "1 × l4" in lab("status", status=None).stdout
+    process.send_signal(signal.SIGINT)
+    (run,) = json.loads(lab.finish(process, status=1).stdout)["runs"]
+    assert (run["status"], run["points"][0]["valid"], engines(lab)) == ("interrupted", False, [])
+
+
+@pytest.mark.parametrize("ending", ["terminated", "deleted"])
+def test_the_gpu_is_freed_though_the_step_is_frozen_and_the_operator_was_down(lab, ending):
+    name, _ = under_load(lab)
+    scale_operator(lab, 0)
+    lab.node.signal_step(signal.SIGSTOP)
+    if ending == "deleted":
+        lab.kube.delete("Workflow", name)
+    else:
+        jobs.stop(lab.kube, name, "by hand", how="Terminate")
+    lab.node.signal_step(signal.SIGKILL)
+    if ending == "deleted":  # Kubernetes itself sees to this one.
+        wait_until(lambda: not engines(lab))
+    scale_operator(lab, 1)
+
+
+def test_a_budget_ends_the_benchmark(lab):
+    (run,), said = bench(lab, f"{ENDLESS} --price l4=3600 --budget 10", status=1)
+    assert "the budget of 10 is used up" in said
+    assert run["status"] == "failed"
+
+
+def test_a_benchmark_resource_does_what_the_command_does(lab):
+    prompts = "\n".join(json.dumps({"text": f"{n} $(id) {{{{x}}}}"}) for n in range(12))
+    lab.kube.apply(
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "mine"}, "data": {"p.jsonl": prompts}}
+    )
+    spec = {"model": "org/flaky", "gpu": "l4", "concurrency": [2], "requests": 12, "warmup": 0, "output_tokens": 4}
+    spec |= {"prompts_configmap": "mine", "resources": {"cpu": "10m", "memory": "64Mi"}}
+    lab.kube.create({"apiVersion": "labctl.dev/v1alpha1", "kind": "Benchmark", "metadata": {"name": "b"}, "spec": spec})
+    status = wait_until(
+        lambda: (
+            (s := lab.kube.get("Benchmark", "b").get("status", {})).get("headline") and s["phase"] != "Running" and s
+        ),
+        180,
+    )
+    assert status["headline"].startswith("flaky on l4, concurrency 2: ")
+    (run,) = json.loads(lab(f"jobs attach {status['workflow']} --json", status=None).stdout)["runs"]
+    assert run["points"][0]["tool"] == "builtin"
+    assert any(
+        "genai-perf gave up: OpenAI response returns HTTP code 500" in each for each in run["points"][0]["warnings"]
+    )
+    lab.kube.delete("Benchmark", "b")
+    lab.kube.delete("ConfigMap", "mine")
+    wait_until(lambda: not lab.kube.get("Workflow", status["workflow"]))
+
+
+def test_a_service_that_stands_is_measured_with_a_key_that_no_workflow_holds(lab, serve, tmp_path):
+    server = serve(api_key="sk-a-secret-key", address=ADDRESS)
+    (tmp_path / "my prompts.txt").write_text("".join(f"prompt {n}\n" for n in range(4)))
+    lab.environment["MY_KEY"] = "sk-a-secret-key"
+    options = (
+        f"--model m --url {server.url} --in-cluster --api-key-env MY_KEY --tool builtin --concurrency 1 --requests 4"
+    )
+    (run,), _ = bench(lab, f"{options} --output-tokens 2 --prompts", tmp_path / "my prompts.txt")
+    assert (run["gpu"], run["points"][0]["ok"]) == ("url", 4)
+    assert "sk-a-secret-key" not in json.dumps([lab.kube.find(kind) for kind in ("Workflow", "Pod")])
+
+
+def test_a_template_can_be_submitted_as_from_the_ui(lab):
+    template = lab.kube.get("WorkflowTemplate", "labctl-concurrency")
+    values = {"model": "org/gated", "concurrency": "2", "requests": "4"}
+    for parameter in template["spec"]["arguments"]["parameters"]:
+        parameter["value"] = values.get(parameter["name"], parameter["value"])
+    metadata = {"name": "from-ui", "labels": labels_of(template)}
+    lab.kube.create(
+        {"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow", "metadata": metadata, "spec": template["spec"]}
+    )
+    wait_until(lambda: jobs.is_over(lab.kube.get("Workflow", "from-ui")), 120)
+    assert "org/gated is gated" in json.dumps(lab.kube.get("Workflow", "from-ui")["status"])
+    assert "from-ui-bench" in lab("jobs list").stdout
