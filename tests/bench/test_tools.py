@@ -25,7 +25,7 @@ def test_a_tool_agrees_with_the_builtin_one(labctl, serve, tool, load):
     for metric in ("ttft_ms", "tpot_ms"):
         assert point[metric]["p50"] == approx(builtin[metric]["p50"], rel=0.03)
     assert point["output_tokens_per_s"] == approx(builtin["output_tokens_per_s"], rel=0.03)
-    assert len({tuple(entry["words"]) for entry in server.requests()}) == 61
+    assert len({tuple(entry["words"]) for entry in server.requests()}) == len(server.requests()) >= 61
     assert list((Path(run["path"]) / "tool" / "000").rglob("profile_export*"))
     if "rate" in load:
         gaps_s = np.diff([entry["received_s"] for entry in server.requests()])

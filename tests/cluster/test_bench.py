@@ -97,7 +97,7 @@ def test_a_real_model_is_measured_by_the_real_genai_perf(lab):
 def test_branches_fail_alone_with_their_cause_and_only_those_are_rerun(lab):
     models = " ".join(f"--model org/{name}" for name in ("fast", "oom", "gated"))
     runs, said = bench(
-        lab, f"{models} --gpu l4,h100-sxm {QUICK} --set", 'chat_template={{a}} $(HOME) "q"\n$$', status=1
+        lab, f"{models} --gpu l4,h100-sxm {QUICK} --set", 'chat_template=a {{a}} $(HOME) "q"\n$$', status=1
     )
     assert {(run["model"], run["gpu"]): run["status"] for run in runs if run["points"]} == {
         ("org/fast", "l4"): "complete"
@@ -106,7 +106,7 @@ def test_branches_fail_alone_with_their_cause_and_only_those_are_rerun(lab):
     assert "fetch-m2: org/gated is gated" in said
     assert "m0-fast-h100-sxm: the engine on h100-sxm: no node can take it" in said
     log = next(Path(next(run for run in runs if run["points"])["path"]).glob("logs/*")).read_text()
-    assert '--chat-template={{a}} $(HOME) "q"\n$$' in json.loads(log.splitlines()[0].removeprefix("arguments:"))
+    assert '--chat-template=a {{a}} $(HOME) "q"\n$$' in json.loads(log.splitlines()[0].removeprefix("arguments:"))
 
     name = lab("jobs rerun --detach").stdout.strip()
     tasks = [task["name"] for task in jobs.named(lab.kube, name)["spec"]["templates"][0]["dag"]["tasks"]]

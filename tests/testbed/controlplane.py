@@ -87,6 +87,7 @@ class ControlPlane(contextlib.ExitStack):
             "--service-account-issuer=https://kubernetes.default.svc",
             f"--service-account-key-file={folder}/accounts.key",
             f"--service-account-signing-key-file={folder}/accounts.key",
+            "--feature-gates=WatchList=false",  # This etcd is too old for it, and Argo's watches would stall.
             "--kubelet-preferred-address-types=InternalIP",
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             *(["--endpoint-reconciler-type=none"] if self.address == "127.0.0.1" else []),

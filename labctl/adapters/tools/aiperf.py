@@ -1,10 +1,10 @@
 """AIPerf. Its raw export holds each event of each request."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from labctl.adapters import commands
 from labctl.adapters.tools.tool import AbortedError, Order, Sent, Tool, answer_of, write_lines
 
 
@@ -26,7 +26,9 @@ class AiPerf(Tool):
 
     def read(self, order: Order) -> Iterator[Sent]:
         if not (export := order.folder / "profile_export_raw.jsonl").exists():
-            raise AbortedError(commands.last_lines((order.folder / "output.log").read_text(errors="replace"), 6))
+            log = (order.folder / "output.log").read_text(errors="replace")
+            words = " ".join(re.sub(r"[\u2500-\u257f]", " ", log).split())  # It draws boxes around its errors.
+            raise AbortedError(words.partition("Reason: ")[2].partition(" •")[0][:300] or words[-300:])
         return read_export(export)
 
 

@@ -68,9 +68,11 @@ class Tool:
         raise NotImplementedError
 
     def environment(self) -> dict[str, str]:
-        inherited = {name: value for name, value in os.environ.items() if name not in ("HF_TOKEN", "PYTHONPATH")}
+        # Offline, AIPerf takes a tokenizer's folder for a hub id. Neither tool has anything to fetch.
+        unwanted = ("HF_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "PYTHONPATH")
+        inherited = {name: value for name, value in os.environ.items() if name not in unwanted}
         path = f"{self.program.parent}{os.pathsep}{os.environ.get('PATH', '')}"
-        return inherited | {"PATH": path, "HF_HUB_OFFLINE": "1", "no_proxy": "*", "NO_PROXY": "*", "COLUMNS": "200"}
+        return inherited | {"PATH": path, "no_proxy": "*", "NO_PROXY": "*", "COLUMNS": "200"}
 
     def _install(self, prefix: Path) -> None:
         commands.run([sys.executable, "-m", "venv", prefix], "make an environment")

@@ -1,0 +1,121 @@
+"""The operator's own process, on a real API server and with only its own role. No Argo and no node run here."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+import yaml
+
+from labctl.adapters import templates
+from labctl.adapters.kube.api import ApiError, Kube, name_of
+from labctl.core.spec import field_schemas, parse_spec
+from labctl.sites.cluster import jobs, releases, site, workflow
+from labctl.adapters.engines import vllm
+from labctl.sites.infra import charts, stages
+from labctl.sites.infra.cluster import Cluster, render
+from tests.command import wait_until
+from tests.lab.conftest import EXISTING, lab_of
+from tests.testbed.tools import STANDINS, chart_mirror
+
+SPEC = {"model": "org/m", "gpu": "L4", "rate": "1,2", "slo": {"ttft": "500ms"}, "duration": "1m"}
+OPERATOR = """
+from labctl.adapters.kube.api import Kube
+from labctl.operator.main import run
+from labctl.sites.infra.cluster import Cluster, installed_lab
+kube = Kube("operated", "test")
+run(Cluster(installed_lab(kube), kube, print))
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster(plane):
+    cluster = Cluster(lab_of(EXISTING, name="operated"), Kube("operated", "test", plane.kubeconfig), print)
+    stages.base(cluster)
+    argo = (STANDINS / "charts/argo/templates/crds.yaml").read_text().splitlines()[1:-1]
+    ours = render(cluster.lab, "kubernetes/8-operator/crd", fields=field_schemas())
+    charts.install_crds(cluster, ours + templates.documents("\n".join(argo)))
+    *access, _ = render(cluster.lab, "kubernetes/8-operator/operator")
+    cluster.apply(*access)
+    return cluster
+
+
+@pytest.fixture
+def start_operator(cluster, plane, labctl, tmp_path):
+    config = plane.write_kubeconfig(tmp_path / "config", cluster.kube.token("labctl-operator", 600))
+    environment = labctl.environment | {"KUBECONFIG": f"{config}.daemons"}
+    processes = []
+    with (tmp_path / "log").open("w") as log:
+        command = [sys.executable, "-u", "-c", OPERATOR]
+        yield lambda: processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+    for process in processes:
+        assert process.poll() is None
+        process.kill()
+        process.wait()
+    assert not any(word in (tmp_path / "log").read_text() for word in ("forbidden", "Traceback")), (tmp_path / "log").read_text()
+
+
+def apply(kube, name, spec):
+    kube.apply({"apiVersion": "labctl.dev/v1alpha1", "kind": "Benchmark", "metadata": {"name": name}, "spec": spec})
+
+
+def status(kube, name, phase, generation=1):
+    def reached():
+        found = kube.get("Benchmark", name).get("status", {})
+        return (found.get("phase"), found.get("observedGeneration")) == (phase, generation) and found
+
+    return wait_until(reached)
+
+
+def test_a_benchmark_gets_the_commands_workflow_and_shows_its_figures(cluster, start_operator):
+    kube = cluster.kube
+    apply(kube, "a.b", SPEC | {"seed": 1})
+    start_operator()
+    name = status(kube, "a.b", "Pending")["workflow"]
+    expected = workflow.workflow(workflow.resolved(parse_spec(SPEC | {"seed": 1}), cluster.lab), cluster.lab, name)
+    assert kube.get("Workflow", name)["spec"] == expected["spec"]
+
+    done = {"metadata": {"annotations": {jobs.FIGURES: "m on l4: 9 tok/s\nmore"}}, "status": {"phase": "Succeeded"}}
+    kube.patch("Workflow", name, done)
+    assert status(kube, "a.b", "Succeeded")["headline"] == "m on l4: 9 tok/s (+1 more)"
+
+    apply(kube, "a.b", SPEC)
+    assert (again := status(kube, "a.b", "Pending", generation=2)["workflow"]) != name
+    kube.delete("Workflow", again)
+    assert status(kube, "a.b", "Failed", generation=2)["message"] == "its Workflow was deleted"
+
+
+def test_a_wrong_benchmark_says_why_and_starts_nothing(cluster, start_operator):
+    start_operator()
+    for name, change, message in (
+        ("gpu", {"gpu": "l40"}, "did you mean l4?"),
+        ("rate", {"rate": -1}, "should be greater"),
+        ("path", {"prompts": "/work/../etc/passwd"}, "must be a file on the share"),
+    ):
+        apply(cluster.kube, name, SPEC | change)
+        assert message in status(cluster.kube, name, "Invalid")["message"]
+    with pytest.raises(ApiError, match="concurency"):
+        apply(cluster.kube, "typo", SPEC | {"concurency": 1})
+
+
+def test_an_operator_that_was_down_removes_every_engine_that_nobody_measures(cluster, start_operator, tmp_path):
+    kube, lab = cluster.kube, cluster.lab
+    chart = cluster.helm.fetch("vllm", str(chart_mirror(tmp_path / "charts", real=["vllm"])))
+    spec = workflow.resolved(parse_spec(SPEC | {"replicas": 2}), lab)
+    for name in ("alive", "finished", "deleted", "orphaned", "late"):
+        kube.create(workflow.workflow(spec, lab, name))
+        metadata = {"name": name, "labels": {"labctl.dev/role": "step", "labctl.dev/benchmark": name}}
+        pod = kube.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [{"name": "a", "image": "a"}]}})
+        deadline = str(int(time.time()) + (-1 if name == "late" else 600))
+        labels = {"labctl.dev/benchmark": name, releases.OWNER_LABEL: pod["metadata"]["uid"], releases.DEADLINE_LABEL: deadline}
+        engine = site.engine_values(spec, vllm.sized({}, 640, None, 1), 1, 0) | {"release": name, "weights": "/w", "labels": labels}
+        cluster.helm.install(kube, name, chart, charts.values(lab, "vllm", engine=engine, placement=lab.placement("l4")), labels)
+    theirs = kube.get("Deployment", "alive-m-deployment-vllm")
+    kube.create({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "theirs"}, "spec": theirs["spec"]})
+    kube.patch("Workflow", "finished", {"status": {"phase": "Failed"}})
+    kube.delete("Workflow", "deleted")
+    kube.delete("Pod", "orphaned")
+
+    start_operator()
+    wait_until(lambda: list(releases.find(kube)) == ["alive"])
+    assert sorted(map(name_of, kube.find("Deployment"))) == ["alive-deployment-router", "alive-m-deployment-vllm", "theirs"]
