@@ -7,7 +7,7 @@ demo: .venv/.runtime
 	$(BIN)/labctl bench --model HuggingFaceTB/SmolLM2-135M-Instruct --gpu local --rate 1,2,4 --requests 24
 
 test: .venv/.development
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-cluster: .venv/.development
 	$(BIN)/python -m tests.testbed.sandbox $(BIN)/pytest tests/cluster --timeout 600
@@ -20,6 +20,7 @@ lint: .venv/.development
 
 benchmark: .venv/.development
 	$(BIN)/python -m tests.benchmarks.peers
+	$(BIN)/python -m tests.benchmarks.analysis
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "labctl needs Python 3.11: pass PYTHON=python3.11")'

@@ -9,13 +9,13 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the folders inside the package; a checkout, beside it.
 ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 # What pods read. Terraform's folder is left out: in a checkout it may hold a state.
-_FOR_PODS = ("kubernetes/**/*.*", "workflows/*.*", "pyproject.toml", "constraints.txt")
+_FOR_PODS = ("kubernetes/**/*.*", "workflows/*.*", "notebooks/*.ipynb", "pyproject.toml", "constraints.txt")
 
 
 @functools.cache
 def files() -> dict[str, Path]:
     """By their names in a wheel."""
-    found = {f"labctl/{path.relative_to(_PACKAGE)}": path for path in _PACKAGE.rglob("*.py")}
+    found = {f"labctl/{path.relative_to(_PACKAGE)}": path for kind in ("*.py", "*.j2") for path in _PACKAGE.rglob(kind)}
     for pattern in _FOR_PODS:
         found |= {f"labctl/bundled/{path.relative_to(ROOT)}": path for path in ROOT.glob(pattern)}
     return dict(sorted(found.items()))
@@ -27,9 +27,8 @@ def code_digest() -> str:
 
 
 def requirements() -> list[str]:
-    """What pods need installed, JupyterLab's among them."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    return [*project["dependencies"], *project["optional-dependencies"]["jupyter"]]
+    return list(project["dependencies"])
 
 
 def requirements_digest(image: str) -> str:

@@ -109,6 +109,12 @@ class Endpoint:
         finally:
             connection.close()
 
+    def answers(self, path: str) -> bool:
+        try:
+            return self.fetch(path, timeout_s=1)[0] == 200
+        except OSError:
+            return False
+
     def scrubbed(self, message: str) -> str:
         """A server's message without the credentials that it may have echoed."""
         values = [*self.headers.values(), *re.findall(r"=([^&]+)", self.parts.query)]

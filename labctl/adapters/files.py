@@ -1,6 +1,7 @@
-"""Writing a file so that a reader, or a crash, finds it whole or not at all."""
+"""Whole files: written so that a reader or a crash finds all or nothing, and told apart by their content."""
 
 import contextlib
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -19,3 +20,10 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def checksum(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -21,7 +21,8 @@ class _Literal(yaml.CSafeDumper):
 _Literal.add_representer(str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"'))
 
 
-def _literal(value: Any) -> str:
+def literal(value: Any) -> str:
+    """On one line. JSON would not do: YAML reads its surrogate pairs and its U+2028 otherwise."""
     if isinstance(value, jinja2.Undefined):
         return str(value)  # It raises.
     return yaml.dump([value], Dumper=_Literal, default_flow_style=True, width=2**30, sort_keys=False)[1:-2]
@@ -38,7 +39,7 @@ def _environment() -> jinja2.Environment:
         "#>",
         loader=jinja2.FileSystemLoader(bundle.ROOT),
         undefined=jinja2.StrictUndefined,
-        finalize=_literal,
+        finalize=literal,
         trim_blocks=True,
         lstrip_blocks=True,
     )

@@ -141,18 +141,29 @@ def status(as_json: bool, lab_file: Path) -> None:
 @click.command("open")
 @click.argument("ui", type=click.Choice(["argo", "jupyter", "grafana"], case_sensitive=False))
 @click.option("--port", type=click.IntRange(1, 65535), help="The port on this machine. [a free one]")
+@click.option("--local", is_flag=True, help="JupyterLab on this machine's store, as when there is no lab.yaml.")
+@results_option
 @lab_option
-def open_ui(ui: str, port: int | None, lab_file: Path) -> None:
+def open_ui(ui: str, port: int | None, local: bool, results: str | None, lab_file: Path) -> None:
     """Forward a UI to this machine, and print its address and login.
 
     \b
     Example:
       labctl open argo
     """
-    from labctl.sites.infra.opening import forward
+    if ui == "jupyter" and (local or results or not lab_file.exists()):
+        from labctl.adapters import jupyter
+        from labctl.adapters.store.runs import root
 
+        logins = jupyter.serve(root(results), port)
+    elif local or results:
+        raise InputError("--local and --results apply only to jupyter")
+    else:
+        from labctl.sites.infra.opening import forward
+
+        logins = forward(connect(lab_file), ui, port)
     try:
-        for login in forward(connect(lab_file), ui, port):
+        for login in logins:
             _show([f"{name.capitalize():<9}{value}" for name, value in login.items()])
             complain("Ctrl-C closes it.")
     except KeyboardInterrupt:

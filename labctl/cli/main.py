@@ -10,6 +10,7 @@ from labctl import __version__
 from labctl.cli import lab
 from labctl.cli.bench import bench
 from labctl.cli.jobs import jobs_group
+from labctl.cli.report import import_results, report
 from labctl.cli.runs import runs
 from labctl.cli.steps import step
 from labctl.cli.terminal import complain
@@ -40,5 +41,17 @@ def main() -> None:
     """
 
 
-for command in (lab.init, lab.up, lab.status, lab.open_ui, lab.down, bench, jobs_group, runs, step):
+for command in (
+    lab.init,
+    lab.up,
+    lab.status,
+    lab.open_ui,
+    lab.down,
+    bench,
+    jobs_group,
+    runs,
+    report,
+    import_results,
+    step,
+):
     main.add_command(command)

@@ -89,6 +89,21 @@ lab_option = click.option(
 )
 
 
+def selection_options(command: F) -> F:
+    """Which stored runs are meant."""
+    for add in (
+        results_option,
+        click.option("--until", metavar="DATE", help="Only runs begun up to this day or time, in UTC."),
+        click.option("--since", metavar="DATE", help="Only runs begun from this day or time, such as 2027-01-31."),
+        click.option("--tag", multiple=True, help="Only runs with this tag. Repeatable."),
+        click.option("--gpu", multiple=True, metavar="G,G", help="Only runs on these, such as l4, local or url."),
+        click.option("--model", multiple=True, help="Only runs whose model's name holds this. Repeatable."),
+        click.argument("ids", nargs=-1, metavar="[RUN]..."),
+    ):
+        command = add(command)
+    return command
+
+
 class _SpecOption(click.Option):
     def __init__(self, *names: Any, heading: str, **settings: Any) -> None:
         super().__init__(*names, **settings)

@@ -124,3 +124,13 @@ def operator() -> None:
     from labctl.sites.infra.cluster import Cluster
 
     run(Cluster.around_this_pod(complain), health_url="http://0.0.0.0:8080/")
+
+
+@step.command()
+def jupyter() -> None:
+    """Become JupyterLab."""
+    from labctl.adapters.jupyter import prepared
+    from labctl.adapters.store.runs import root
+
+    command, environment = prepared(root(), "0.0.0.0", 8888)
+    os.execve(command[0], command, environment)

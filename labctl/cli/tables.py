@@ -10,8 +10,12 @@ import click
 
 from labctl.cli.terminal import printable
 from labctl.core.results import Point, Run
+from labctl.core.wording import figure, share, verdict
 
 if TYPE_CHECKING:
+    from labctl.analysis.answers import Table
+    from labctl.analysis.baseline import Verdict
+    from labctl.analysis.comparisons import Comparison
     from labctl.sites.infra.status import Status
 
 _LATENCIES = (("ttft_ms", "TTFT"), ("tpot_ms", "TPOT"), ("e2e_ms", "e2e"))
@@ -44,6 +48,33 @@ def print_listing(runs: Sequence[Run]) -> None:
     _table([["run", "model", "GPU", "status", "points"]], rows, left=range(5))
 
 
+def print_comparisons(comparisons: Sequence["Comparison"]) -> None:
+    from labctl.analysis import answers
+
+    for comparison in comparisons:
+        _paragraph(comparison.title, bold=True)
+        for line in answers.answer(comparison):
+            _paragraph(line)
+        click.echo()
+        ranking = answers.ranking(comparison)
+        _table([ranking.header], ranking.rows, ranking.words)
+        if invalid := sum(not entry.point.valid for series in comparison.series for entry in series.entries):
+            _paragraph(f"{invalid} point(s) were NOT VALID, and were left out.")
+        click.echo()
+    _paragraph("Latencies are in ms; * marks too few requests. --output report.html shows every point, with plots.")
+
+
+def print_verdict(found: "Verdict", table: "Table") -> None:
+    _paragraph(f"Run {found.run} against baseline {found.baseline}", bold=True)
+    if found.changed:
+        _paragraph(f"They differ in: {', '.join(found.changed)}.")
+    _table([table.header], table.rows, table.words)
+    for problem in found.problems:
+        _paragraph(f"It cannot pass: {problem}.")
+    if found.regression or not found.problems:
+        _paragraph("Regression." if found.regression else "No regression was found.", bold=True)
+
+
 def print_jobs(jobs: Sequence[dict[str, str]]) -> None:
     _table([["benchmark", "phase", "of"]], [list(job.values()) for job in jobs], left=range(3))
 
@@ -52,7 +83,7 @@ def print_status(status: "Status") -> None:
     for component in status.components:
         click.echo(printable(f"{component.name:<14}{component.state}"))
     click.echo()
-    nodes = [[n.name, n.gpu, str(n.count), _figure(n.cost_per_hour), n.state] for n in status.gpu_nodes]
+    nodes = [[n.name, n.gpu, str(n.count), figure(n.cost_per_hour), n.state] for n in status.gpu_nodes]
     if nodes:
         _table([["GPU node", "GPU", "count", "cost/h", "state"]], nodes, left=(0, 1, 4))
     cost = "unknown: lab.yaml lacks a price" if status.cost_per_hour is None else f"{status.cost_per_hour:.2f} an hour"
@@ -91,7 +122,7 @@ def _print_latencies(points: Sequence[Point]) -> None:
     rows = [
         [f"{point.load.value:g}"]
         + [
-            _figure(getattr(getattr(point, metric), level)) + ("*" if f"{metric}.{level}" in point.unsupported else " ")
+            figure(getattr(getattr(point, metric), level)) + ("*" if f"{metric}.{level}" in point.unsupported else " ")
             for metric, _ in _LATENCIES
             for level in levels
         ]
@@ -101,36 +132,24 @@ def _print_latencies(points: Sequence[Point]) -> None:
 
 
 def _print_throughput(run: Run) -> None:
-    def share(value: float | None) -> str:
-        # Rounded down: 99.96% must not read as all.
-        return "-" if value is None else f"{int(value * 1000 + 1e-9) / 10:g}%"
-
     columns = {
         run.points[0].load.kind: [f"{point.load.value:g}" for point in run.points],
         "ok": [str(point.ok) for point in run.points],
         "failed": [str(point.failed) for point in run.points],
-        "req/s": [_figure(point.requests_per_s) for point in run.points],
-        "tok/s": [_figure(point.output_tokens_per_s) for point in run.points],
+        "req/s": [figure(point.requests_per_s) for point in run.points],
+        "tok/s": [figure(point.output_tokens_per_s) for point in run.points],
     }
     if run.spec["slo"]:
         columns["in SLO"] = [share(point.slo_attainment) for point in run.points]
-        columns["good/s"] = [_figure(point.goodput_per_s) for point in run.points]
+        columns["good/s"] = [figure(point.goodput_per_s) for point in run.points]
     if run.price_per_hour:
-        columns["cost/Mtok"] = [_figure(point.cost_per_mtok) for point in run.points]
+        columns["cost/Mtok"] = [figure(point.cost_per_mtok) for point in run.points]
     if any(run.spec[name] for name in ("prompts", "prefix_tokens", "trace")) or run.spec["turns"] > 1:
         columns["cached"] = [share(point.cache_hit_rate) for point in run.points]
     if any("joules_per_token" in point.telemetry for point in run.points):
-        columns["J/tok"] = [_figure(point.telemetry.get("joules_per_token")) for point in run.points]
-    columns["verdict"] = [_verdict(point) for point in run.points]
+        columns["J/tok"] = [figure(point.telemetry.get("joules_per_token")) for point in run.points]
+    columns["verdict"] = [verdict(point) for point in run.points]
     _table([list(columns)], list(zip(*columns.values(), strict=True)), left=[len(columns) - 1])
-
-
-def _verdict(point: Point) -> str:
-    if not point.valid:
-        return "NOT VALID"
-    if point.saturated:
-        return "saturated"
-    return {None: "valid", True: "meets SLO", False: "misses SLO"}[point.slo_met]
 
 
 def _print_remarks(points: Sequence[Point]) -> None:
@@ -145,13 +164,6 @@ def _print_remarks(points: Sequence[Point]) -> None:
             remarks[remark].append(f"{point.load.value:g}")
     for remark, loads in remarks.items():
         _paragraph(f"At {points[0].load.kind} {', '.join(loads)}: {remark}")
-
-
-def _figure(value: float | None) -> str:
-    """At least three significant digits."""
-    if value is None:
-        return "-"
-    return f"{value:.0f}" if value >= 99.95 or not value else f"{value:#.3g}"
 
 
 def _paragraph(text: str, bold: bool = False) -> None:

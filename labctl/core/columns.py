@@ -1,6 +1,6 @@
 """A point's records as arrays in order of start, and the definitions of TTFT, TPOT and e2e."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from operator import attrgetter
 
@@ -13,12 +13,14 @@ Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 
 
-class Columns:
-    """A missing value is NaN, and so is every latency of a request that failed."""
+class Timings:
+    """A missing value is NaN, and so is every latency of a request that failed. `column` gives a record's field."""
 
-    def __init__(self, records: Iterable[Record]) -> None:
-        self.records = sorted(records, key=attrgetter("start_s"))
-        self.ok: Flags = np.array([record.cause is None for record in self.records], dtype=bool)
+    # All that it reads of a record.
+    FIELDS = ("cause", "turn", "start_s", "first_s", "last_s", "end_s", "output_tokens")
+
+    def __init__(self, ok: Flags, column: Callable[[str], Floats]) -> None:
+        self.ok, self._column = ok, column
         self.start_s = self["start_s"]
         self.end_s = self["end_s"]
         self.ttft_s = self.of_ok("first_s") - self.start_s
@@ -28,13 +30,26 @@ class Columns:
         self.tpot_s: Floats = (self.e2e_s - self.ttft_s) / later_tokens
 
     def __len__(self) -> int:
-        return len(self.records)
+        return len(self.ok)
 
     def __getitem__(self, field: str) -> Floats:
-        return np.array(list(map(attrgetter(field), self.records)), dtype=np.float64)
+        return self._column(field)
 
     def of_ok(self, field: str) -> Floats:
         return np.where(self.ok, self[field], np.nan)
+
+    @property
+    def latencies_s(self) -> dict[str, Floats]:
+        return {"ttft": self.ttft_s, "tpot": self.tpot_s, "e2e": self.e2e_s}
+
+
+class Columns(Timings):
+    """With the records themselves."""
+
+    def __init__(self, records: Iterable[Record]) -> None:
+        self.records = ordered = sorted(records, key=attrgetter("start_s"))
+        ok = np.array([record.cause is None for record in ordered], dtype=bool)
+        super().__init__(ok, lambda field: np.array(list(map(attrgetter(field), ordered)), dtype=np.float64))
 
     @cached_property
     def itl_s(self) -> NDArray[np.float32]:

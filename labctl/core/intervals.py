@@ -47,7 +47,7 @@ def of_mean(values: Floats) -> Interval:
 
 def of_share(hits: Flags) -> tuple[float, float]:
     """Clopper and Pearson's exact interval."""
-    return _binomial(float(hits.mean()), effective_size(hits))
+    return binomial(float(hits.mean()), effective_size(hits))
 
 
 def of_quantile(values: Floats, level: float) -> Interval:
@@ -57,14 +57,14 @@ def of_quantile(values: Floats, level: float) -> Interval:
     values, the upper one takes 59 of them for p95 and 299 for p99.
     """
     size = min(effective_size(values), effective_size(values <= np.quantile(values, level)))
-    low, high = np.quantile(values, _binomial(level, size))
+    low, high = np.quantile(values, binomial(level, size))
     return (
         float(low) if (1 - level) ** size <= ALPHA else None,
         float(high) if level**size <= ALPHA else None,
     )
 
 
-def _binomial(share: float, size: float) -> tuple[float, float]:
+def binomial(share: float, size: float) -> tuple[float, float]:
     from scipy.special import betaincinv
 
     hits, misses = share * size, (1 - share) * size

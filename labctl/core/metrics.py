@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from labctl.core import intervals
-from labctl.core.columns import Columns, Flags, Floats, known
+from labctl.core.columns import Columns, Floats, Timings, known
 from labctl.core.results import Failures, Interval, Load, Point, Summary
 from labctl.core.throughput import Throughput, queue_grew
 
@@ -21,7 +21,6 @@ def summarise(
     price_per_hour: float | None = None,
 ) -> Point:
     """The point's figures. Whether they can be trusted is for `verdict.judge` to say."""
-    latencies_s = {"ttft": columns.ttft_s, "tpot": columns.tpot_s, "e2e": columns.e2e_s}
     sources = {record.tokens_from for record in columns.records if record.cause is None and record.tokens_from}
     point = Point(
         load=load,
@@ -42,24 +41,33 @@ def summarise(
     )
     if len(columns) > 1 and (span_s := columns.start_s[-1] - columns.start_s[0]) and not load.concurrency:
         point.offered_per_s = (len(columns) - 1) / float(span_s)
-    for name, values_s in latencies_s.items():
+    for name, values_s in columns.latencies_s.items():
         _add_intervals(point, f"{name}_ms", known(values_s) * 1000)
     point.unsupported += [
         f"itl_ms.{name}" for name, level in _LEVELS.items() if intervals.ALPHA < level ** len(columns.itl_s) < 1
     ]
 
-    good = None
-    if slo_s and len(columns):
-        # An answer of one token has no TPOT (NaN), and so cannot miss that limit.
-        good = columns.ok & ~np.any([latencies_s[name] > limit for name, limit in slo_s.items()], axis=0)
-        point.slo_attainment = float(good.mean())
-        point.slo_met = bool(100 * good.sum() >= percentile * len(good) - 1e-9)
-        point.intervals["slo_attainment"] = intervals.of_share(good)
     if point.ok:
-        _add_rates(point, columns, good)
+        _add_rates(point, columns)
+    if slo_s and len(columns):
+        apply_slo(point, columns, slo_s, percentile)
+    apply_price(point, price_per_hour)
+    return point
+
+
+def apply_slo(point: Point, timings: Timings, slo_s: Mapping[str, float], percentile: float) -> None:
+    # An answer of one token has no TPOT (NaN), and so cannot miss that limit.
+    good = timings.ok & ~np.any([timings.latencies_s[name] > limit for name, limit in slo_s.items()], axis=0)
+    point.slo_attainment = float(good.mean())
+    point.slo_met = bool(100 * good.sum() >= percentile * len(good) - 1e-9)
+    point.intervals["slo_attainment"] = intervals.of_share(good)
+    if point.ok:
+        point.goodput_per_s, point.intervals["goodput_per_s"] = Throughput(timings).per_s(good.astype(np.float64))
+
+
+def apply_price(point: Point, price_per_hour: float | None) -> None:
     if price_per_hour and point.output_tokens_per_s:
         point.cost_per_mtok = price_per_hour / 3600 / point.output_tokens_per_s * 1e6
-    return point
 
 
 def _summary(values: NDArray[np.floating], scale: float = 1) -> Summary:
@@ -79,15 +87,13 @@ def _add_intervals(point: Point, metric: str, values: Floats) -> None:
             point.unsupported.append(f"{metric}.{name}")
 
 
-def _add_rates(point: Point, columns: Columns, good: Flags | None) -> None:
+def _add_rates(point: Point, columns: Columns) -> None:
     throughput = Throughput(columns)
     point.window = throughput.window
     point.requests_per_s, point.intervals["requests_per_s"] = throughput.per_s(np.ones(len(columns)))
     if len(known(columns.output_tokens)) == point.ok:
         rate = throughput.per_s(columns.output_tokens)
         point.output_tokens_per_s, point.intervals["output_tokens_per_s"] = rate
-    if good is not None:
-        point.goodput_per_s, point.intervals["goodput_per_s"] = throughput.per_s(good.astype(np.float64))
 
 
 def _failures(columns: Columns) -> dict[str, Failures]:

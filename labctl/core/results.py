@@ -91,6 +91,8 @@ class Point(Struct, kw_only=True):
     workers: int | None = None
     started: str | None = None
     telemetry: dict[str, float] = {}
+    # Of an imported point: a digest of its file.
+    source: str | None = None
 
 
 class Run(Struct, kw_only=True):
@@ -117,8 +119,15 @@ class Run(Struct, kw_only=True):
     # On the cluster: the workflow, and what the GPUs' time went on.
     benchmark: str | None = None
     gpu_seconds: dict[str, float] = {}
+    # Digests of the files of prompts or of the trace, by which two runs are known to have had the same.
+    inputs: dict[str, str] = {}
+    imported_from: str | None = None
     notes: list[str] = []
     points: list[Point] = []
+
+    @property
+    def gpu_count(self) -> int:
+        return len(self.hardware.get("gpus", ())) or 1
 
     @property
     def succeeded(self) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -77,10 +77,28 @@ Limit = Annotated[float, Field(gt=0), BeforeValidator(notation.limit_seconds)]
 Fields = Annotated[dict[str, JsonValue], BeforeValidator(notation.json_pairs)]
 
 
-class Spec(BaseModel):
-    """A matrix of models and loads. A field is named as its option is; times are in seconds."""
+class Targets(BaseModel):
+    """What figures are judged by. A report can apply other ones than a run was measured with."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    slo: dict[Annotated[Choice[str], AfterValidator(_latency)], Limit] = {}
+    percentile: Annotated[Number[float], Field(gt=1, le=100)] = 95.0
+    price: dict[Choice[str], Annotated[Number[float], Field(gt=0)]] = {}
+
+    @field_validator("slo", "price", "resources", mode="before", check_fields=False)
+    @classmethod
+    def _comma_pairs(cls, value: Any) -> Any:
+        return notation.pairs(notation.comma_listed(value))
+
+    def as_file(self) -> dict[str, Any]:
+        """The fields, as a spec file would hold them."""
+        fields = self.model_dump(mode="json", exclude={"results"})
+        return fields | {"slo": {name: f"{limit_s * 1000:.10g}ms" for name, limit_s in self.slo.items()}}
+
+
+class Spec(Targets):
+    """A matrix of models and loads. A field is named as its option is; times are in seconds."""
 
     model: Annotated[list[Name], BeforeValidator(notation.listed), Field(min_length=1, max_length=1000)]
     gpu: Values[Choice[Name]] = []
@@ -133,16 +151,8 @@ class Spec(BaseModel):
     drain: Seconds = 600.0
     workers: Annotated[Number[int], Field(gt=0, le=256)] | None = None
 
-    slo: dict[Annotated[Choice[str], AfterValidator(_latency)], Limit] = {}
-    percentile: Annotated[Number[float], Field(gt=1, le=100)] = 95.0
-    price: dict[Choice[str], Annotated[Number[float], Field(gt=0)]] = {}
     tag: Values[Name] = []
     results: Path | None = None
-
-    @field_validator("slo", "price", "resources", mode="before")
-    @classmethod
-    def _comma_pairs(cls, value: Any) -> Any:
-        return notation.pairs(notation.comma_listed(value))
 
     @field_validator("engine", mode="before")
     @classmethod
@@ -214,13 +224,8 @@ class Spec(BaseModel):
     def forces_length(self) -> bool:
         return bool(self.body.get("ignore_eos", True))
 
-    def as_file(self) -> dict[str, Any]:
-        """The fields, as a spec file would hold them."""
-        fields = self.model_dump(mode="json", exclude={"results"})
-        return fields | {"slo": {name: f"{limit_s * 1000:.10g}ms" for name, limit_s in self.slo.items()}}
-
     def public(self) -> dict[str, Any]:
-        """The same, less whatever may be a secret."""
+        """As a spec file would hold it, less whatever may be a secret."""
         fields = self.as_file()
         fields["header"] = {
             name: value if re.fullmatch(r"(Bearer |Basic )?\$\{\w+\}", value) else HIDDEN
@@ -230,6 +235,9 @@ class Spec(BaseModel):
         for name in ("url", "metrics_url"):
             fields[name] = fields[name] and re.sub(r"\?.+", f"?{HIDDEN}", fields[name])
         return fields
+
+
+T = TypeVar("T", bound=Targets)
 
 
 def _without_secrets(value: Any) -> Any:
@@ -257,8 +265,17 @@ def parse_spec(options: Mapping[str, Any], file: Mapping[str, Any] | None = None
     """The spec that a file's fields make with the options laid over them."""
     replaced = {name for group in ALTERNATIVES if options.keys() & group for name in group}
     fields = {name: value for name, value in (file or {}).items() if name not in replaced} | dict(options)
+    return _validated(Spec, fields, options)
+
+
+def parse_targets(options: Mapping[str, Any]) -> Targets:
+    given = {name: value for name, value in options.items() if value}
+    return _validated(Targets, given, given)
+
+
+def _validated(kind: type[T], fields: Mapping[str, Any], options: Mapping[str, Any]) -> T:
     try:
-        return Spec.model_validate(fields)
+        return kind.model_validate(fields)
     except ValidationError as invalid:
         error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")

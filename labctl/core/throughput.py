@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from labctl.core import intervals
-from labctl.core.columns import Columns, Floats, known
+from labctl.core.columns import Floats, Timings, known
 from labctl.core.results import Interval, Window
 
 _SLICES = 10
@@ -19,7 +19,7 @@ class Throughput:
     would hold three waves' completions in two waves' time.
     """
 
-    def __init__(self, columns: Columns) -> None:
+    def __init__(self, columns: Timings) -> None:
         self._ok = columns.ok
         self._end_s = columns.end_s[columns.ok]
         # Waiting in the queue is not service. The quickest TTFT shows what the prompt alone takes.
@@ -43,7 +43,7 @@ class Throughput:
         return float(rates.mean()), intervals.of_mean(rates) if self.window.steady else (None, None)
 
 
-def queue_grew(columns: Columns) -> bool:
+def queue_grew(columns: Timings) -> bool:
     """Whether, under a rate or a trace, requests kept arriving faster than the server finished them.
 
     Two signs must agree. The requests in flight rise through the point, by more than chance; and

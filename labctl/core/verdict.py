@@ -76,6 +76,8 @@ def _buffering(columns: Columns) -> Iterator[str]:
     # A few hundred requests tell as much as all of them.
     ok = [record for record in columns.records if record.cause is None]
     sample = ok[:: max(1, len(ok) // 200)]
+    if any(record.last_s != record.first_s and not record.gaps_s for record in sample):  # Its tool kept no gaps.
+        return
     gaps_s = [np.frombuffer(record.gaps_s, dtype=np.float32) for record in sample]
     reads = np.median([1 + np.count_nonzero(gaps > _TOGETHER_S) for gaps in gaps_s])
     chunks = np.median([1 + len(gaps) for gaps in gaps_s])

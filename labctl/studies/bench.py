@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from labctl import __version__
+from labctl.adapters.files import checksum
 from labctl.adapters.loadgen.pool import Pool
 from labctl.adapters.store import runs
 from labctl.core.errors import InputError, LabError
@@ -99,6 +100,7 @@ def new_run(plan: Plan) -> Run:
         tool=spec.load_tool,
         seed=workload.seed,
         spec=stored,
+        inputs={name: str(checksum(path))[:8] for name in ("prompts", "trace") if (path := getattr(spec, name))},
         model_revision=plan.site.revision,
         versions={"labctl": __version__, "python": platform.python_version()}
         | ({spec.load_tool: plan.tool.version} if plan.tool else {}),
@@ -188,4 +190,4 @@ def _plot(spec: Spec, run: Run, folder: Path, measurements: dict[int, Measuremen
 
     plots.plot_run(run, spec.slo, folder / "plots" / "summary.png")
     for number, each in measurements.items():
-        plots.plot_point(run, each.point, each.columns, each.samples, folder / "plots" / f"{number:03}.png")
+        plots.save(plots.timeline(run, each.point, each.columns, each.samples), folder / "plots" / f"{number:03}.png")

@@ -44,13 +44,9 @@ class Driver:
 
     def counted(self, finished: Finished) -> Record:
         """With the tokenizer's counts, where the server gave none."""
-        record = finished.record
-        if finished.uncounted and self.tokenizer:
-            messages, answer = finished.uncounted
-            record.input_tokens = self.tokenizer.count_prompt(messages, self.server.endpoint.chat)
-            record.output_tokens = max(1, self.tokenizer.count(answer))
-            record.tokens_from = "tokenizer"
-        return record
+        if self.tokenizer:
+            finished.count(self.tokenizer, self.server.endpoint.chat)
+        return finished.record
 
     def send(
         self, workload: Workload, load: Load, requests: int | None, duration_s: float | None, workers: int = 1

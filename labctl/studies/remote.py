@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from labctl.adapters import bundle, commands
+from labctl.adapters.files import checksum
 from labctl.adapters.kube.api import ApiError, Object, annotations_of, name_of, owned_by
-from labctl.adapters.kube.share import OWN, checksum
+from labctl.adapters.kube.share import OWN
 from labctl.adapters.store import runs
 from labctl.core.errors import InputError, LabError
 from labctl.core.lab import BENCHMARK_LABEL, Lab

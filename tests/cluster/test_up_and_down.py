@@ -70,6 +70,7 @@ def test_up_goes_on_after_ctrl_c(lab):
 
 
 def test_a_second_up_restarts_nothing(lab):
+    (lab.share / "notebooks" / "2-one-run.ipynb").write_text("{}")
     before, login = pods(lab), lab.kube.get("Secret", "labctl-jupyter")["data"]
     lab("up --yes")
     assert (pods(lab), lab.kube.get("Secret", "labctl-jupyter")["data"]) == (before, login)
@@ -85,7 +86,7 @@ def test_status(lab):
 def test_jupyter_needs_its_token_and_shows_the_share(lab):
     with lab.opened("jupyter") as login:
         (lab.share / "mine.txt").write_text("from the lab")
-        url = login["Address"].removesuffix("lab") + "api/contents/mine.txt"
+        url = login["Address"].removesuffix("lab/tree/notebooks") + "api/contents/mine.txt"
         assert (status_code(url), status_code(url, f"token {login['Token']}")) == (403, 200)
         assert status_code(login["Address"], f"token {login['Token']}") == 200
     (pod,) = lab.kube.find("Pod", "labctl.dev/role=jupyter")
@@ -106,6 +107,7 @@ def test_status_gives_the_cause_and_up_mends_it(lab):
     lab.kube.patch("Deployment", "labctl-jupyter", {"spec": spec})
     wait_until(lambda: "exited with status 3:\n  no room" in lab("status", status=1).stdout)
     lab("up --yes --stage jupyter")
+    assert (lab.share / "notebooks" / "2-one-run.ipynb").read_text() == "{}", "an edited notebook is kept"
     lab("status")
 
 

@@ -36,10 +36,15 @@ def test_an_unscheduled_pod_waits_only_for_a_node_that_is_coming(plane, pending,
 def test_a_quota_of_the_namespace_is_named(plane, monkeypatch):
     kube = plane.kube.within("limited")
     kube.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "limited"}})
-    kube.create({"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": {"pods": "0"}}})
+    kube.create(
+        {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "q"}, "spec": {"hard": {"pods": "0"}}}
+    )
     plane.wait(lambda: kube.get("ResourceQuota", "q")["status"] and kube.get("ServiceAccount", "default"))
     pod = {"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{"name": "a", "image": "a"}]}}
     spec = {"selector": {"matchLabels": {"a": "b"}}, "template": pod}
     kube.create({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "d"}, "spec": spec})
     monkeypatch.setattr(health, "age_s", lambda timestamp: 20)
-    assert "exceeded quota" in plane.wait(lambda: (t := health.of_workload(kube, kube.get("Deployment", "d"))).final and t).cause
+    assert (
+        "exceeded quota"
+        in plane.wait(lambda: (t := health.of_workload(kube, kube.get("Deployment", "d"))).final and t).cause
+    )

@@ -5,13 +5,12 @@ import sys
 import time
 
 import pytest
-import yaml
 
 from labctl.adapters import templates
+from labctl.adapters.engines import vllm
 from labctl.adapters.kube.api import ApiError, Kube, name_of
 from labctl.core.spec import field_schemas, parse_spec
 from labctl.sites.cluster import jobs, releases, site, workflow
-from labctl.adapters.engines import vllm
 from labctl.sites.infra import charts, stages
 from labctl.sites.infra.cluster import Cluster, render
 from tests.command import wait_until
@@ -52,7 +51,9 @@ def start_operator(cluster, plane, labctl, tmp_path):
         assert process.poll() is None
         process.kill()
         process.wait()
-    assert not any(word in (tmp_path / "log").read_text() for word in ("forbidden", "Traceback")), (tmp_path / "log").read_text()
+    assert not any(word in (tmp_path / "log").read_text() for word in ("forbidden", "Traceback")), (
+        tmp_path / "log"
+    ).read_text()
 
 
 def apply(kube, name, spec):
@@ -80,7 +81,8 @@ def test_a_benchmark_gets_the_commands_workflow_and_shows_its_figures(cluster, s
     assert status(kube, "a.b", "Succeeded")["headline"] == "m on l4: 9 tok/s (+1 more)"
 
     apply(kube, "a.b", SPEC)
-    assert (again := status(kube, "a.b", "Pending", generation=2)["workflow"]) != name
+    again = status(kube, "a.b", "Pending", generation=2)["workflow"]
+    assert again != name
     kube.delete("Workflow", again)
     assert status(kube, "a.b", "Failed", generation=2)["message"] == "its Workflow was deleted"
 
@@ -105,11 +107,28 @@ def test_an_operator_that_was_down_removes_every_engine_that_nobody_measures(clu
     for name in ("alive", "finished", "deleted", "orphaned", "late"):
         kube.create(workflow.workflow(spec, lab, name))
         metadata = {"name": name, "labels": {"labctl.dev/role": "step", "labctl.dev/benchmark": name}}
-        pod = kube.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [{"name": "a", "image": "a"}]}})
+        pod = kube.create(
+            {
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "metadata": metadata,
+                "spec": {"containers": [{"name": "a", "image": "a"}]},
+            }
+        )
         deadline = str(int(time.time()) + (-1 if name == "late" else 600))
-        labels = {"labctl.dev/benchmark": name, releases.OWNER_LABEL: pod["metadata"]["uid"], releases.DEADLINE_LABEL: deadline}
-        engine = site.engine_values(spec, vllm.sized({}, 640, None, 1), 1, 0) | {"release": name, "weights": "/w", "labels": labels}
-        cluster.helm.install(kube, name, chart, charts.values(lab, "vllm", engine=engine, placement=lab.placement("l4")), labels)
+        labels = {
+            "labctl.dev/benchmark": name,
+            releases.OWNER_LABEL: pod["metadata"]["uid"],
+            releases.DEADLINE_LABEL: deadline,
+        }
+        engine = site.engine_values(spec, vllm.sized({}, 640, None, 1), 1, 0) | {
+            "release": name,
+            "weights": "/w",
+            "labels": labels,
+        }
+        cluster.helm.install(
+            kube, name, chart, charts.values(lab, "vllm", engine=engine, placement=lab.placement("l4")), labels
+        )
     theirs = kube.get("Deployment", "alive-m-deployment-vllm")
     kube.create({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "theirs"}, "spec": theirs["spec"]})
     kube.patch("Workflow", "finished", {"status": {"phase": "Failed"}})
@@ -118,4 +137,8 @@ def test_an_operator_that_was_down_removes_every_engine_that_nobody_measures(clu
 
     start_operator()
     wait_until(lambda: list(releases.find(kube)) == ["alive"])
-    assert sorted(map(name_of, kube.find("Deployment"))) == ["alive-deployment-router", "alive-m-deployment-vllm", "theirs"]
+    assert sorted(map(name_of, kube.find("Deployment"))) == [
+        "alive-deployment-router",
+        "alive-m-deployment-vllm",
+        "theirs",
+    ]

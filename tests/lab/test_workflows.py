@@ -23,7 +23,9 @@ BASE = "bench --dry-run --model Qwen/Qwen3-8B --rate 1,5"
 
 def lint(tmp_path, text):
     (tmp_path / "linted.yaml").write_text(text)
-    result = subprocess.run([tool("argo"), "lint", "--offline", tmp_path / "linted.yaml"], capture_output=True, text=True)
+    result = subprocess.run(
+        [tool("argo"), "lint", "--offline", tmp_path / "linted.yaml"], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -61,7 +63,9 @@ def test_the_load_comes_from_the_cpu_pool_with_cpu_reserved():
 
 
 def test_the_users_text_reaches_the_steps_whole_and_nothing_that_is_substituted(tmp_path):
-    spec = workflow.resolved(parse_spec({"model": ODD, "url": "a", "in_cluster": True, "rate": 1, "body": {"stop": ODD}}), LAB)
+    spec = workflow.resolved(
+        parse_spec({"model": ODD, "url": "a", "in_cluster": True, "rate": 1, "body": {"stop": ODD}}), LAB
+    )
     rendered = workflow.workflow(spec, LAB, "w")
     assert workflow.spec_of(rendered) == spec
     assert "$(" not in json.dumps(rendered["spec"])
@@ -130,9 +134,15 @@ def test_the_real_stack_gets_every_setting():
     lab = LAB.model_copy(update={"mirrors": LAB.mirrors.model_copy(update={"images": "mirror.example.org"})})
     values = charts.values(lab, "vllm", engine=engine, placement=lab.placement("l4"))
     found = Helm(print).render(real_chart("vllm"), "e-m", "labctl", values, "1.34.3")
-    router, deployment = sorted((each for each in found if each["kind"] == "Deployment"), key=lambda d: d["metadata"]["name"])
+    router, deployment = sorted(
+        (each for each in found if each["kind"] == "Deployment"), key=lambda d: d["metadata"]["name"]
+    )
 
-    assert router["metadata"]["labels"]["labctl.dev/owner"] == deployment["metadata"]["labels"]["labctl.dev/owner"] == "123"
+    assert (
+        router["metadata"]["labels"]["labctl.dev/owner"]
+        == deployment["metadata"]["labels"]["labctl.dev/owner"]
+        == "123"
+    )
     assert "release=e-m" in router["spec"]["template"]["spec"]["containers"][0]["args"]
     pod = deployment["spec"]["template"]["spec"]
     (container,) = pod["containers"]
@@ -144,6 +154,10 @@ def test_the_real_stack_gets_every_setting():
     assert container["resources"]["requests"] == {"cpu": "7", "memory": "12Gi", "nvidia.com/gpu": 2}
     assert [mount["mountPath"] for mount in container["volumeMounts"]] == ["/dev/shm", "/work"]
     assert (container["startupProbe"]["periodSeconds"], container["startupProbe"]["initialDelaySeconds"]) == (1, 1)
-    assert ("livenessProbe" in container, "runtimeClassName" in pod, pod["securityContext"]["runAsUser"]) == (False, False, 1000)
+    assert ("livenessProbe" in container, "runtimeClassName" in pod, pod["securityContext"]["runAsUser"]) == (
+        False,
+        False,
+        1000,
+    )
     assert '"key": "pool"' in json.dumps(pod["affinity"])
     assert (deployment["spec"]["replicas"], pod["tolerations"][0]["key"]) == (2, "nvidia.com/gpu")

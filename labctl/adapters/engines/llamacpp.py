@@ -145,20 +145,13 @@ def serving(
     endpoint = Endpoint(f"http://127.0.0.1:{port}", name)
     with Process([*command, *options], _environment(), log) as process:
         deadline_s = time.monotonic() + _START_TIMEOUT_S
-        while not _is_healthy(endpoint):
+        while not endpoint.answers("/health"):
             if death := process.death():
                 raise LabError(f"llama-server {death}")
             if time.monotonic() > deadline_s:
                 raise LabError(f"llama-server was not ready after {_START_TIMEOUT_S} s; see {log}")
             time.sleep(0.02)
         yield endpoint.url, process
-
-
-def _is_healthy(endpoint: Endpoint) -> bool:
-    try:
-        return endpoint.fetch("/health", timeout_s=1)[0] == 200
-    except OSError:
-        return False
 
 
 def doubts_about_output(endpoint: Endpoint) -> list[str]:

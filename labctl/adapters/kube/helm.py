@@ -1,6 +1,5 @@
 """Helm, and the charts that kubernetes/charts.yaml pins."""
 
-import json
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -76,7 +75,7 @@ class Helm:
     def _run(self, what: str, *arguments: str | Path, values: Mapping[str, Any] | None = None) -> str:
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_OVERRIDES)}
         command = [self._program, *arguments, *([] if values is None else ["--values=-"])]
-        return commands.run(command, what, json.dumps(values, ensure_ascii=False).encode(), env=environment)
+        return commands.run(command, what, templates.literal(values).encode(), env=environment)
 
 
 def releases(kube: Kube, labels: str) -> dict[str, dict[str, str]]:

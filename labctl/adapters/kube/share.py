@@ -1,7 +1,6 @@
 """Files to and from the lab's share, through a pod that mounts it and needs nothing but a shell and tar."""
 
 import contextlib
-import hashlib
 import shutil
 import subprocess
 import tarfile
@@ -86,13 +85,6 @@ class Share:
 
     def _command(self, script: str, *arguments: object) -> list[str | Path]:
         return [*self._exec, "sh", "-c", script, "sh", *map(str, arguments)]
-
-
-def checksum(path: Path) -> str | None:
-    if not path.is_file():
-        return None
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextlib.contextmanager

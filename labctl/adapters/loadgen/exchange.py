@@ -3,6 +3,7 @@
 import operator
 from array import array
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -11,11 +12,20 @@ from labctl.core.records import Record
 from labctl.core.schedule import Arrival
 from labctl.core.workload import Conversation, Message, user
 
+if TYPE_CHECKING:
+    from labctl.adapters.tokenizer import Tokenizer
+
 
 class Finished(Struct, array_like=True):
     record: Record
     # What was asked and answered, for a tokenizer to count when the server has not.
     uncounted: tuple[list[Message], str] | None = None
+
+    def count(self, tokenizer: "Tokenizer", chat: bool) -> None:
+        if self.uncounted:
+            self.record.input_tokens = tokenizer.count_prompt(self.uncounted[0], chat)
+            self.record.output_tokens = max(1, tokenizer.count(self.uncounted[1]))
+            self.record.tokens_from = "tokenizer"
 
 
 @dataclass(slots=True, eq=False)

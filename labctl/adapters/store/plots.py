@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from labctl.adapters.files import replacing
-from labctl.core.columns import Columns, known
+from labctl.core.columns import Timings, known
 from labctl.core.results import Point, Run
 from labctl.core.telemetry import Sample
 
@@ -20,10 +20,10 @@ _LOAD_LABELS = {
     "concurrency": "Concurrency (streams)",
     "speed": "Trace speed (×)",
 }
-_LATENCIES = {"ttft": "Time to first token", "tpot": "Time per output token", "e2e": "End-to-end latency"}
+LATENCIES = {"ttft": "Time to first token", "tpot": "Time per output token", "e2e": "End-to-end latency"}
 _BLUE, _ORANGE, _RED, _GREY = "#0072b2", "#e69f00", "#d55e00", "#888888"
 _MOST_DOTS = 5000
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
@@ -34,7 +34,7 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-@matplotlib.rc_context(_STYLE)
+@matplotlib.rc_context(STYLE)
 def plot_run(run: Run, slo_s: dict[str, float], path: Path) -> None:
     """Latency and throughput against the load."""
     points = sorted((point for point in run.points if point.ok), key=lambda point: point.load.value)
@@ -43,7 +43,7 @@ def plot_run(run: Run, slo_s: dict[str, float], path: Path) -> None:
     figure = Figure(figsize=(10, 7), layout="constrained")
     figure.suptitle(_title(run))
     *latency_axes, throughput_axes = figure.subplots(2, 2).flat
-    for axes, (name, title) in zip(latency_axes, _LATENCIES.items(), strict=True):
+    for axes, (name, title) in zip(latency_axes, LATENCIES.items(), strict=True):
         for level, colour in (("p50", _BLUE), ("p95", _ORANGE)):
             _curve(axes, points, f"{name}_ms.{level}", colour)
         if name in slo_s:
@@ -62,22 +62,25 @@ def plot_run(run: Run, slo_s: dict[str, float], path: Path) -> None:
         *([Line2D([], [], color=_RED, linestyle="--", label="SLO")] if slo_s else []),
     ]
     figure.legend(handles=key, loc="outside lower center", ncols=len(key))
-    _save(figure, path)
+    save(figure, path)
 
 
-@matplotlib.rc_context(_STYLE)
-def plot_point(run: Run, point: Point, columns: Columns, samples: Sequence[Sample], path: Path) -> None:
-    """Each request's latency, and the queue, through the point."""
-    figure = Figure(figsize=(10, 6), layout="constrained")
+@matplotlib.rc_context(STYLE)
+def timeline(run: Run, point: Point, columns: Timings, samples: Sequence[Sample]) -> Figure:
+    """Each request's latency, the queue and the GPU's use, through the point."""
+    use = [(sample.time_s, 100 * sample.value) for sample in samples if sample.metric == "gpu_use"]
+    figure = Figure(figsize=(11, 6.5 if use else 5.5))
     figure.suptitle(f"{_title(run)}, {point.load}{_remark(point, ', ')}")
-    latency, queue = figure.subplots(2, 1, sharex=True)
+    margins = {"left": 0.07, "right": 0.83, "bottom": 0.09, "top": 0.92, "hspace": 0.12}
+    heights = [3, 2, 1.3][: 2 + bool(use)]
+    latency, queue, *gpu = figure.subplots(len(heights), sharex=True, height_ratios=heights, gridspec_kw=margins)
     some = slice(None, None, 1 + len(columns) // _MOST_DOTS)
     failed_s = np.where(columns.ok, np.nan, columns.end_s - columns.start_s)
     dots = (("end to end", columns.e2e_s, _ORANGE, "."), ("first token", columns.ttft_s, _BLUE, "."))
     for label, values_s, colour, marker in dots:
         latency.plot(columns.start_s[some], values_s[some] * 1000, marker, color=colour, label=label)
     if len(known(failed_s)):
-        latency.plot(columns.start_s, failed_s * 1000, "x", color=_RED, label="failed")
+        latency.plot(columns.start_s[~columns.ok], known(failed_s) * 1000, "x", color=_RED, label="failed")
     latency.set(ylabel="Latency, at the request's start (ms)")
 
     times_s = np.linspace(0, columns.end_s.max(), 1000)
@@ -86,13 +89,17 @@ def plot_point(run: Run, point: Point, columns: Columns, samples: Sequence[Sampl
     for metric, colour in (("running", _BLUE), ("waiting", _RED)):
         if series := [(s.time_s, s.value) for s in samples if s.metric == f"requests_{metric}"]:
             queue.plot(*zip(*series, strict=True), ".-", color=colour, linewidth=1, label=f"{metric} in the engine")
-    queue.set(xlabel="Time (s)", ylabel="Requests")
+    queue.set(ylabel="Requests")
+    if gpu:
+        gpu[0].plot(*zip(*use, strict=True), ".-", color="black", linewidth=1)
+        gpu[0].set(ylabel="GPU use (%)", ylim=(0, 105))
+    figure.axes[-1].set(xlabel="Time (s)")
     for axes in (latency, queue):
         if point.window and point.window.steady:
             axes.axvspan(point.window.start_s, point.window.end_s, color=_GREY, alpha=0.12, label="steady window")
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    _save(figure, path)
+    return figure
 
 
 def _title(run: Run) -> str:
@@ -128,6 +135,6 @@ def _label_loads(axes: Axes, points: Sequence[Point]) -> None:
     axes.set_xlabel(_LOAD_LABELS[points[0].load.kind])
 
 
-def _save(figure: Figure, path: Path) -> None:
+def save(figure: Figure, path: Path) -> None:
     with replacing(path) as temporary:
         figure.savefig(temporary, dpi=110)

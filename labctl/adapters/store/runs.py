@@ -42,7 +42,7 @@ def _slug(text: str) -> str:
 
 
 class RunFolder:
-    """A folder that this process alone writes: a new one, unless the run has begun before.
+    """A folder that this process alone writes: a new one, unless the run has an id.
 
     Entering creates it; `save` stores the run's state.
     """
@@ -50,7 +50,7 @@ class RunFolder:
     def __init__(self, store: Path, run: Run) -> None:
         self.run, self._is_new = run, not run.id
         run.started = run.started or now()
-        run.id = run.id or f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+        run.id = run.id or f"{datetime.fromisoformat(run.started):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
         group = "-".join((run.tool.replace("-", ""), _slug(Path(run.model).name) or "model", _slug(run.gpu)))
         self.path = store / group / run.id
         run.path = str(self.path)
@@ -97,7 +97,8 @@ def read_run(folder: Path) -> Run:
 def list_runs(store: Path) -> tuple[list[Run], list[str]]:
     """The runs, oldest first, and a message for each that cannot be read."""
     runs, damaged = [], []
-    for manifest in store.glob(f"*/*/{MANIFEST}"):
+    # A store, one of its groups, or a run.
+    for manifest in (found for depth in range(3) for found in store.glob("*/" * depth + MANIFEST)):
         try:
             runs.append(read_run(manifest.parent))
         except (OSError, ValueError) as error:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from labctl.adapters.files import replacing
+from labctl.core.columns import Timings
 from labctl.core.records import Record
 from labctl.core.telemetry import Sample
 
@@ -45,6 +46,20 @@ def write_records(path: Path, records: Sequence[Record]) -> None:
 def write_samples(path: Path, samples: Sequence[Sample]) -> None:
     with replacing(path) as temporary, _writer(temporary, _SAMPLES) as writer:
         writer.write_table(pa.Table.from_pylist([sample._asdict() for sample in samples], _SAMPLES))
+
+
+def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+    """Unless named, every column but the gaps, which are most of a file."""
+    with pq.ParquetFile(path) as file:
+        return file.read(columns or [name for name in file.schema_arrow.names if name != "gaps_s"], use_threads=False)
+
+
+def timings(table: pa.Table) -> Timings:
+    return Timings(table["cause"].is_null().to_numpy(), lambda field: table[field].to_numpy().astype(np.float64))
+
+
+def read_samples(path: Path) -> list[Sample]:
+    return [Sample(**row) for row in read_table(path).to_pylist()]
 
 
 def read_records(path: Path) -> list[Record]:

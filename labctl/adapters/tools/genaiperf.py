@@ -7,6 +7,7 @@ import shlex
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from labctl.adapters import commands, programs
 from labctl.adapters.tools.tool import AbortedError, Order, Sent, Tool, answer_of, write_lines
@@ -66,11 +67,18 @@ class GenAiPerf(Tool):
         launcher.chmod(0o755)
 
 
-def read_export(path: Path) -> Iterator[Sent]:
+def load_export(path: Path) -> Any:
     # A read can end inside a character, so the file need not be UTF-8.
-    requests = json.loads(path.read_text(encoding="utf-8", errors="surrogateescape"))["experiments"][0]["requests"]
+    return json.loads(path.read_text(encoding="utf-8", errors="surrogateescape"))
+
+
+def read_export(path: Path) -> Iterator[Sent]:
+    yield from requests_of(load_export(path)["experiments"][0])
+
+
+def requests_of(experiment: dict[str, Any]) -> Iterator[Sent]:
     origin_ns = time.time_ns() - time.monotonic_ns()  # Its stamps are of the wall clock.
-    for request in requests:
+    for request in experiment["requests"]:
         sent_s, *times_s = ((ns - origin_ns) / 1e9 for ns in (request["timestamp"], *request["response_timestamps"]))
         bodies = (output["response"].encode(errors="surrogateescape") for output in request["response_outputs"])
         end_s = max(times_s, default=sent_s)

@@ -12,6 +12,9 @@ from typing import Any, NamedTuple
 from labctl.adapters import commands, programs
 from labctl.adapters.endpoint import Endpoint
 from labctl.adapters.loadgen.answer import Answer
+from labctl.adapters.loadgen.exchange import Exchange, Finished
+from labctl.core.schedule import Arrival
+from labctl.core.workload import Conversation, user
 
 
 class Planned(NamedTuple):
@@ -27,6 +30,13 @@ class Sent(NamedTuple):
     sent_s: float
     end_s: float
     answer: Answer
+
+    def finished(self) -> Finished:
+        """With no plan to hold it against: it starts when it was sent."""
+        talk = Conversation(self.payload.get("messages") or [user(str(self.payload["prompt"]))], (), 0)
+        return Exchange(Arrival(0, None, 1), talk, b"", answer=self.answer, start_s=self.sent_s).finished(
+            self.end_s, False
+        )
 
 
 @dataclass(frozen=True)

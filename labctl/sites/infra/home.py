@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from labctl.adapters.kube.share import Share, checksum
+from labctl.adapters.files import checksum
+from labctl.adapters.kube.share import Share
 from labctl.adapters.store.runs import MANIFEST
 from labctl.core.errors import LabError
 

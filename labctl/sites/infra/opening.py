@@ -38,6 +38,6 @@ def _login(cluster: Cluster, ui: str, address: str) -> dict[str, str]:
         token = cluster.kube.token("labctl-ui", _TOKEN_S)
         return {"address": f"{address}/workflows/{cluster.lab.name}", "token": f"Bearer {token}"}
     if ui == "jupyter":
-        return {"address": f"{address}/lab", **cluster.secret("labctl-jupyter")}
+        return {"address": f"{address}/lab/tree/notebooks", **cluster.secret("labctl-jupyter")}
     login = cluster.secret("labctl-grafana-login", cluster.monitoring)
     return {"address": f"{address}/d/labctl", **{key.removeprefix("admin-"): value for key, value in login.items()}}

@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
+from labctl.adapters.files import checksum
 from labctl.adapters.kube import health, helm
 from labctl.adapters.kube.api import Kube, Object, is_leaving, name_of
-from labctl.adapters.kube.share import OWN, checksum
+from labctl.adapters.kube.share import OWN
 from labctl.core.errors import LabError
 from labctl.core.lab import GPU_RESOURCE, ROLE_LABEL
 from labctl.core.spec import field_schemas

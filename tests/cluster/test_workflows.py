@@ -25,11 +25,10 @@ ENDLESS = f"--model org/fast --gpu l4 --tool builtin --concurrency 1 --duration 
 def installed(node, model_hub, tmp_path_factory):
     with Lab(tmp_path_factory.mktemp("user"), node, model_hub, "bench") as lab:
         fields = yaml.safe_load((lab.folder / "lab.yaml").read_text())
-        fields["gpus"]["h100-sxm"] = {"node_selector": {"there": "is-none"}}
+        fields["gpus"]["h100-sxm"] = {"node_selector": {"there": "is-none"}, "max_count": 2}
         (lab.folder / "lab.yaml").write_text(yaml.safe_dump(fields))
         lab("up --yes")
         yield lab
-        lab("down --yes")
 
 
 @pytest.fixture

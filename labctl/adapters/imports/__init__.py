@@ -1,0 +1,1 @@
+"""Readers of the results of other load tools."""

@@ -1,0 +1,112 @@
+"""A report as a file: HTML, Markdown, CSV or PNG."""
+
+import base64
+import io
+import re
+import textwrap
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+from labctl import __version__
+from labctl.adapters.files import replacing
+from labctl.analysis import answers
+from labctl.analysis.comparisons import Comparison
+from labctl.analysis.results import Results
+from labctl.core.errors import InputError
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Plots take about a second for each workload, and so only the latest few get them.
+PLOTTED = 3
+_TIMELINES = 2
+
+
+def writer(path: Path) -> Callable[[Results], None]:
+    """Refuses a path that cannot be written before any work is done."""
+    formats = {".html": _html, ".htm": _html, ".md": _markdown, ".csv": _csv, ".png": _png}
+    if not (render := formats.get(path.suffix.lower())):
+        raise InputError(f"--output {path}: name a file that ends in .html, .md, .csv or .png")
+
+    def write(results: Results) -> None:
+        content = render(results)
+        try:
+            with replacing(path) as temporary:
+                temporary.write_bytes(content)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+    return write
+
+
+def _html(results: Results) -> bytes:
+    pictures = [list(_pictures(results, each)) for each in results.comparisons[:PLOTTED]]
+    return _rendered("report.html.j2", results, {"autoescape": True}, pictures=pictures)
+
+
+def _markdown(results: Results) -> bytes:
+    def plain(value: object) -> str:
+        return re.sub(r"([\\`*_\[\]<>|#&$~!])", r"\\\1", " ".join(str(value).split()))
+
+    return _rendered("report.md.j2", results, {}, plain=plain)
+
+
+def _rendered(template: str, results: Results, options: dict[str, Any], **values: Any) -> bytes:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(
+        loader=loader, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined, **options
+    )
+    return (
+        environment.get_template(template)
+        .render(results=results, answers=answers, version=__version__, **values)
+        .encode()
+    )
+
+
+def _pictures(results: Results, comparison: Comparison) -> Iterator[tuple[str, str]]:
+    from labctl.analysis import plots
+
+    figures = {
+        "Latency against throughput, with 95% intervals": plots.latency(results, comparison),
+        "Tokens a second for each user, against each GPU": plots.interactivity(results, comparison),
+    }
+    entries = [entry for series in comparison.series for entry in series.entries]
+    if any(entry.point.cost_per_mtok or "joules_per_token" in entry.point.telemetry for entry in entries):
+        figures["Cost and energy of a million output tokens"] = plots.cost(results, comparison)
+    figures["Latency distributions"] = plots.distributions(results, comparison)
+    for series, best in comparison.ranking[:_TIMELINES]:
+        if results.timings(entry := best or series.entries[-1]):
+            figures[f"Requests through time: {series.label}, {entry.point.load}"] = plots.timeline(results, entry)
+    for caption, figure in figures.items():
+        yield caption, base64.b64encode(_bytes(figure)).decode()
+
+
+def _bytes(figure: "Figure", **options: Any) -> bytes:
+    with io.BytesIO() as buffer:
+        figure.savefig(buffer, format="png", dpi=110, pil_kwargs={"compress_level": 3}, **options)
+        return buffer.getvalue()
+
+
+def _png(results: Results) -> bytes:
+    from labctl.analysis import plots
+
+    if len(results.comparisons) != 1:
+        raise InputError(
+            f"a picture shows one workload, and there are {len(results.comparisons)}; name its runs, or write .html"
+        )
+    figure = plots.latency(results)
+    text = "\n".join(textwrap.fill(line, 140) for line in answers.answer(results.comparisons[0]))
+    figure.text(0.07, 1.02, text, va="bottom", parse_math=False)
+    return _bytes(figure, bbox_inches="tight")
+
+
+def _csv(results: Results) -> bytes:
+    def inert(value: Any) -> Any:
+        """A spreadsheet would run text that begins like a formula."""
+        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+@-]|[\t\r]", value) else value
+
+    text: str = results.points.map(inert).to_csv(index=False)
+    return text.encode()

@@ -1,0 +1,198 @@
+"""Plots of results. Each function returns a matplotlib figure, and a GPU has the same colour in all of them.
+
+Those that compare draw one of `results.comparisons`, which must be named if there are several.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from labctl.adapters.store import plots as stored
+from labctl.analysis.comparisons import Comparison, Entry, Series
+from labctl.analysis.results import Results
+from labctl.core import notation
+from labctl.core.columns import known
+from labctl.core.errors import InputError
+
+_COLOURS = (
+    "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00",
+    "#332288", "#999933", "#882255", "#444444", "#8c564b", "#17becf",
+)  # fmt: skip
+_MARKERS = "osD^vP<>hp*d"
+_LINES = ("-", "--", ":", "-.")
+_THROUGHPUT = "Throughput (output tokens/s)"
+_LABEL_LIMIT = 44
+_WIDTH, _HEIGHT, _KEY_ROW = 11.0, 3.7, 0.2
+_SHARES = np.linspace(0, 1, 201)
+
+Value = Callable[[Entry], float | None]
+
+
+@matplotlib.rc_context(stored.STYLE)
+def latency(results: Results, comparison: Comparison | None = None) -> Figure:
+    """Latency against throughput, at the SLO's percentile, with its intervals and limits."""
+    comparison = _chosen(results, comparison)
+    level = f"p{min((50, 90, 95, 99), key=lambda level: abs(level - comparison.percentile))}"
+    figure, panels = _figure(results, comparison, 3, marks=True)
+    for axes, (name, title) in zip(panels, stored.LATENCIES.items(), strict=True):
+
+        def value(entry: Entry, name: str = name) -> float | None:
+            found: float | None = getattr(getattr(entry.point, f"{name}_ms"), level)
+            return found
+
+        _curves(axes, results, comparison, _throughput, value, f"{name}_ms.{level}")
+        if name in comparison.slo:
+            limit_ms = notation.seconds(comparison.slo[name]) * 1000
+            axes.axhline(limit_ms, color="black", linestyle="--", linewidth=1)
+            axes.annotate("SLO", (0.01, limit_ms), xycoords=("axes fraction", "data"), va="bottom")
+        axes.set(title=title, xlabel=_THROUGHPUT, ylabel=f"{level} (ms)")
+        _scale(axes)
+    return figure
+
+
+@matplotlib.rc_context(stored.STYLE)
+def interactivity(results: Results, comparison: Comparison | None = None) -> Figure:
+    """What each user gets against what each GPU delivers. Further up and right is better."""
+    comparison = _chosen(results, comparison)
+    figure, (axes,) = _figure(results, comparison, 1, marks=True)
+
+    def each_user(entry: Entry) -> float | None:
+        return 1000 / entry.point.tpot_ms.p50 if entry.point.tpot_ms.p50 else None
+
+    _curves(axes, results, comparison, each_user, lambda e: (rate := _throughput(e)) and rate / e.run.gpu_count)
+    axes.set(xlabel="For each user (tokens/s, from the median TPOT)", ylabel="For each GPU (output tokens/s)")
+    axes.set(xlim=(0, axes.get_xlim()[1]), ylim=(0, axes.get_ylim()[1] * 1.05))
+    return figure
+
+
+@matplotlib.rc_context(stored.STYLE)
+def cost(results: Results, comparison: Comparison | None = None) -> Figure:
+    """Cost and energy of a million output tokens, against throughput."""
+    comparison = _chosen(results, comparison)
+    figure, panels = _figure(results, comparison, 2, marks=True)
+
+    def watt_hours(entry: Entry) -> float | None:
+        return (joules := entry.point.telemetry.get("joules_per_token")) and joules * 1e6 / 3600
+
+    kinds: tuple[tuple[Value, str, str], ...] = (
+        (lambda entry: entry.point.cost_per_mtok, "Cost of a million tokens (price's currency)", "No price is known"),
+        (watt_hours, "Energy of a million tokens (Wh)", "No GPU's power was measured"),
+    )
+    for axes, (value, label, otherwise) in zip(panels, kinds, strict=True):
+        if _curves(axes, results, comparison, _throughput, value):
+            axes.set(xlabel=_THROUGHPUT, ylabel=label)
+            _scale(axes)
+        else:
+            axes.text(0.5, 0.5, otherwise, ha="center", color="grey")
+            axes.set_axis_off()
+    return figure
+
+
+@matplotlib.rc_context(stored.STYLE)
+def distributions(results: Results, comparison: Comparison | None = None) -> Figure:
+    """How each series' latencies spread, at the highest load that it carries, or else at its lowest."""
+    comparison = _chosen(results, comparison)
+    shown = {series.label: best or next(iter(series.curve), None) for series, best in comparison.ranking}
+    labels = {label: f", {entry.point.load}" for label, entry in shown.items() if entry}
+    figure, panels = _figure(results, comparison, 3, suffixes=labels)
+    for series, style in _styles(results, comparison):
+        if (entry := shown[series.label]) and (timings := results.timings(entry)):
+            for axes, values_s in zip(panels, map(known, (timings.ttft_s, timings.tpot_s, timings.e2e_s)), strict=True):
+                if len(values_s):
+                    axes.plot(np.quantile(values_s, _SHARES) * 1000, _SHARES * 100, **style, markevery=[100])
+    for axes, title in zip(panels, stored.LATENCIES.values(), strict=True):
+        axes.set(title=title, xlabel="ms", ylabel="Requests at or under it (%)", ylim=(0, 102))
+        _scale(axes, "x")
+    return figure
+
+
+def timeline(results: Results, entry: Entry | None = None) -> Figure:
+    """Each request, the queue and the GPU's use through one of `results.entries`; by default the last."""
+    entry = entry or next(reversed(results.entries), None)
+    if not entry or not (timings := results.timings(entry)):
+        raise InputError("there are no records of single requests to draw")
+    return stored.timeline(entry.run, entry.point, timings, results.samples(entry))
+
+
+def _chosen(results: Results, comparison: Comparison | None) -> Comparison:
+    if comparison or len(results.comparisons) == 1:
+        return comparison or results.comparisons[0]
+    raise InputError(f"these results hold {len(results.comparisons)} workloads; pass one of results.comparisons")
+
+
+def _throughput(entry: Entry) -> float | None:
+    return entry.point.output_tokens_per_s
+
+
+def _styles(results: Results, comparison: Comparison) -> Iterator[tuple[Series, dict[str, Any]]]:
+    names = sorted({run.gpu for run in results.runs})
+    for index, series in enumerate(comparison.series):
+        variant = [other.gpu for other in comparison.series[:index]].count(series.gpu)
+        place = names.index(series.gpu)
+        marker, line = _MARKERS[(place + variant) % len(_MARKERS)], _LINES[variant % len(_LINES)]
+        yield series, {"color": _COLOURS[place % len(_COLOURS)], "marker": marker, "linestyle": line, "markersize": 5}
+
+
+def _figure(
+    results: Results, comparison: Comparison, count: int, marks: bool = False, suffixes: dict[str, str] | None = None
+) -> tuple[Figure, list[Axes]]:
+    """With fixed margins: a layout engine would take longer than all the drawing."""
+
+    def label(series: Series) -> str:
+        text = series.label if len(series.label) <= _LABEL_LIMIT else f"{series.label[:20]}…{series.label[-23:]}"
+        return text + (suffixes or {}).get(series.label, "")
+
+    key = [Line2D([], [], **style, label=label(series)) for series, style in _styles(results, comparison)][:48]
+    if marks:
+        grey: dict[str, Any] = {"color": "grey", "linestyle": ""}
+        key.append(Line2D([], [], **grey, marker="o", markerfacecolor="white", label="saturated, or too few requests"))
+        key.append(Line2D([], [], **grey, marker="x", label="not valid"))
+    columns = min(len(key), 3 if max(len(str(each.get_label())) for each in key) > 32 else 5)
+    below = 0.65 + _KEY_ROW * -(-len(key) // columns)
+    height = _HEIGHT + below
+    figure = Figure(figsize=(_WIDTH, height))
+    margins = {"left": 0.07, "right": 0.985, "bottom": below / height, "top": 1 - 0.62 / height, "wspace": 0.27}
+    panels = list(figure.subplots(1, count, squeeze=False, gridspec_kw=margins)[0])
+    figure.suptitle(comparison.title[:130], y=1 - 0.08 / height)
+    figure.legend(handles=key, loc="lower center", ncols=columns)
+    return figure, panels
+
+
+def _curves(axes: Axes, results: Results, comparison: Comparison, x: Value, y: Value, figure: str = "") -> bool:
+    """`figure` names the interval of `y`. Returns whether there was anything to draw."""
+    for series, style in _styles(results, comparison):
+        curve = [entry for entry in series.curve if x(entry) and y(entry)]
+        doubtful = [entry for entry in curve if entry.point.saturated or figure in entry.point.unsupported]
+        invalid = [entry for entry in series.entries if not entry.point.valid and x(entry) and y(entry)]
+        for entries, own in (
+            (curve, {"linewidth": 1.3}),
+            (doubtful, {"linestyle": "", "markerfacecolor": "white"}),
+            (invalid, {"linestyle": "", "marker": "x"}),
+        ):
+            if entries:
+                axes.plot(np.array(list(map(x, entries))), np.array(list(map(y, entries))), **style | own)
+        if figure and curve:
+            ends = [[end or y(e) for end in e.point.intervals.get(figure, (None, None))] for e in curve]
+            axes.vlines(np.array(list(map(x, curve))), *np.array(ends).T, color=style["color"], linewidth=0.8)
+    return bool(axes.lines)
+
+
+def _scale(axes: Axes, which: str = "y") -> None:
+    """From zero; or in powers of ten, if one overloaded point would flatten all the rest."""
+    low, high = axes.dataLim.intervaly if which == "y" else axes.dataLim.intervalx
+    if which == "y":
+        axes.set_xlim(left=0)
+    if not 0 < low * 20 < high:
+        axes.set(**{f"{which}lim": (0, max(high, 1e-9) * 1.12 if axes.lines else 1)})
+        return
+    axes.set(**{f"{which}scale": "log"})
+    axis = axes.yaxis if which == "y" else axes.xaxis
+    axis.set_major_locator(LogLocator(subs=(1, 3) if high < 2000 * low else (1,)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+    axis.set_minor_locator(NullLocator())

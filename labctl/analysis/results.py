@@ -1,0 +1,161 @@
+"""Runs as tidy pandas frames, under the SLO and the prices that the reader chooses."""
+
+import functools
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from labctl.adapters.store import tables
+from labctl.adapters.store.selection import Moment, Names, select
+from labctl.analysis.comparisons import Comparison, Entry, compare
+from labctl.core import gpus, metrics
+from labctl.core.columns import Timings
+from labctl.core.errors import InputError
+from labctl.core.results import Run, Summary
+from labctl.core.spec import Targets, parse_targets
+from labctl.core.telemetry import Sample
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+T = TypeVar("T")
+_LISTS = ("problems", "warnings", "unsupported")
+
+
+def load(
+    path: Path | str | None = None,
+    *,
+    ids: Names = (),
+    model: Names = (),
+    gpu: Names = (),
+    tag: Names = (),
+    since: Moment = None,
+    until: Moment = None,
+    slo: Names | Mapping[str, str] = (),
+    percentile: float | str | None = None,
+    price: Names | Mapping[str, float] = (),
+) -> "Results":
+    """The runs in a store, or in one run's folder.
+
+    `model` matches any part of a name. `slo` and `price` are written as the options are, such as
+    "ttft=500ms,tpot=50ms" and {"l4": 0.7}, and replace those that the runs were measured with.
+    """
+    targets = parse_targets({"slo": slo, "percentile": percentile, "price": price})
+    return Results(*select(path, ids, model, gpu, tag, since, until), targets)
+
+
+class Results:
+    def __init__(self, runs: list[Run], skipped: list[str], targets: Targets) -> None:
+        self.runs = runs
+        # What could not be read.
+        self.skipped = skipped
+        self.entries = [Entry(run, number, point) for run in runs for number, point in enumerate(run.points)]
+        known = {run.gpu for run in runs}
+        if runs and (unknown := [name for name in targets.price if not gpus.named(name, known)]):
+            raise InputError(f"--price names {unknown[0]}, and these runs are on {', '.join(sorted(known))}")
+        for run in runs:
+            self._retarget(run, targets)
+
+    def __repr__(self) -> str:
+        return f"<Results: {len(self.runs)} runs, {len(self.entries)} points>"
+
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        """One for each model and workload, the latest first."""
+        return compare(self.entries)
+
+    @cached_property
+    def points(self) -> "pd.DataFrame":
+        """A row for each point."""
+        import pandas as pd
+
+        return pd.DataFrame(list(map(_row, self.entries)))
+
+    @cached_property
+    def requests(self) -> "pd.DataFrame":
+        """A row for each request. The latencies of one that failed are NaN."""
+
+        def read(entry: Entry) -> "pd.DataFrame":
+            table = tables.read_table(entry.records)
+            timings = tables.timings(table)
+            latencies = {"ttft_ms": timings.ttft_s, "tpot_ms": timings.tpot_s, "e2e_ms": timings.e2e_s}
+            frame: pd.DataFrame = table.to_pandas()
+            return frame.assign(ok=timings.ok, **{name: seconds * 1000 for name, seconds in latencies.items()})
+
+        return self._stacked(read, lambda entry: entry.records)
+
+    @cached_property
+    def telemetry(self) -> "pd.DataFrame":
+        """A row for each reading of the engine or the GPU."""
+        return self._stacked(
+            lambda entry: tables.read_table(entry.telemetry).to_pandas(), lambda entry: entry.telemetry
+        )
+
+    def timings(self, entry: Entry) -> Timings | None:
+        """None for a point that has no records, or whose records are damaged."""
+        return self._read(entry.records, lambda: tables.timings(tables.read_table(entry.records, Timings.FIELDS)))
+
+    def samples(self, entry: Entry) -> list[Sample]:
+        return self._read(entry.telemetry, lambda: tables.read_samples(entry.telemetry)) or []
+
+    def _read(self, path: Path, read: Callable[[], T]) -> T | None:
+        try:
+            return read() if path.exists() else None
+        except (OSError, ValueError, KeyError) as error:
+            if (message := f"cannot read {path}: {error}") not in self.skipped:
+                self.skipped.append(message)
+            return None
+
+    def _stacked(self, read: Callable[[Entry], "pd.DataFrame"], path: Callable[[Entry], Path]) -> "pd.DataFrame":
+        import pandas as pd
+
+        frames = [(entry, self._read(path(entry), functools.partial(read, entry))) for entry in self.entries]
+        if not (frames := [(entry, frame) for entry, frame in frames if frame is not None]):
+            return pd.DataFrame(columns=["run", "model", "gpu", "point", "load"])
+        keys = pd.DataFrame([_keys(entry) for entry, _ in frames]).astype(
+            dict.fromkeys(("run", "model", "gpu", "load"), "category")
+        )
+        repeated = keys.loc[keys.index.repeat([len(frame) for _, frame in frames])].reset_index(drop=True)
+        return pd.concat([repeated, pd.concat([frame for _, frame in frames], ignore_index=True)], axis=1)
+
+    def _retarget(self, run: Run, targets: Targets) -> None:
+        if name := gpus.named(run.gpu, targets.price):
+            run.price_per_hour = targets.price[name] * run.gpu_count
+            for point in run.points:
+                metrics.apply_price(point, run.price_per_hour)
+        if not (changed := targets.model_fields_set - {"price"}):
+            return
+        given = targets.as_file()
+        run.spec = run.spec | {name: given[name] for name in changed}
+        own = parse_targets({name: run.spec.get(name) for name in ("slo", "percentile")})
+        for number, point in enumerate(run.points):
+            point.slo_attainment = point.slo_met = point.goodput_per_s = None
+            point.intervals = {k: v for k, v in point.intervals.items() if k not in ("slo_attainment", "goodput_per_s")}
+            if own.slo and (timings := self.timings(Entry(run, number, point))):
+                metrics.apply_slo(point, timings, own.slo, own.percentile)
+
+
+def _keys(entry: Entry) -> dict[str, Any]:
+    run = entry.run
+    return {"run": run.id, "model": run.model, "gpu": run.gpu, "point": entry.number, "load": str(entry.point.load)}
+
+
+def _row(entry: Entry) -> dict[str, Any]:
+    run, point = entry.run, entry.point
+    row = _keys(entry) | {"rate": point.load.rate, "concurrency": point.load.concurrency, "speed": point.load.speed}
+    row |= {"engine": run.engine, "tool": point.tool or run.tool, "gpu_count": run.gpu_count}
+    row |= {"price_per_hour": run.price_per_hour, "tags": ",".join(run.spec.get("tag", ())), "status": run.status}
+    for name, value in msgspec.structs.asdict(point).items():
+        if isinstance(value, Summary):
+            row |= {f"{name}_{level}": figure for level, figure in msgspec.structs.asdict(value).items()}
+        elif name in _LISTS:
+            row[name] = "; ".join(value)
+        elif name not in row and name not in ("intervals", "failures", "window", "telemetry"):
+            row[name] = value
+    row["failures"] = "; ".join(f"{each.count} {cause}: {each.message}" for cause, each in point.failures.items())
+    for name, ends in point.intervals.items():
+        row |= dict(zip((f"{name.replace('.', '_')}_low", f"{name.replace('.', '_')}_high"), ends, strict=True))
+    return row | point.telemetry

@@ -1,0 +1,130 @@
+"""`labctl report` and `labctl import`."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from labctl.cli.options import json_option, results_option, selection_options
+from labctl.cli.terminal import complain, print_json
+from labctl.core.errors import InputError
+
+if TYPE_CHECKING:
+    from labctl.analysis.results import Results
+
+
+@click.command()
+@selection_options
+@click.option("--slo", multiple=True, metavar="LIMITS", help="Such as ttft=500ms,tpot=50ms. [the runs' own]")
+@click.option("--percentile", metavar="P", help="The share of requests that must meet every limit. [95]")
+@click.option("--price", multiple=True, metavar="GPU=AMOUNT", help="Of one GPU for an hour. [the runs' own]")
+@click.option("-o", "--output", type=Path, metavar="FILE", help="Also write a .html, .md, .csv or .png.")
+@click.option("--baseline", metavar="RUN", help="Compare the latest run with this id or folder; exit 1 if it is worse.")
+@click.option("--tolerance", type=click.FloatRange(0, 1000), default=5, help="A change that counts, in percent. [5]")
+@json_option
+def report(
+    results: str | None, output: Path | None, baseline: str | None, tolerance: float, as_json: bool, **chosen: Any
+) -> None:
+    """Say which GPU carries what load, at what cost.
+
+    \b
+    Examples:
+      labctl report --model qwen3 --slo ttft=500ms --price l4=0.7 --output report.html
+      labctl report --baseline 20270102-1430
+    """
+    from labctl.analysis import answers, documents
+    from labctl.analysis.results import load
+    from labctl.cli.tables import print_comparisons
+
+    if baseline and output:
+        raise InputError("--output does not apply with --baseline; --json gives the differences")
+    write = documents.writer(output) if output else None
+    found = load(results, **chosen)
+    if baseline:
+        sys.exit(_against(baseline, results, found, tolerance, as_json))
+    if found.entries and write:
+        write(found)
+    for message in found.skipped:
+        complain(f"Skipped: {message}")
+    if not found.entries:
+        raise InputError("no run there has a measured point; `labctl runs` lists the store")
+    if not as_json:
+        print_comparisons(found.comparisons)
+        return
+    print_json(
+        {
+            "comparisons": [
+                {
+                    "workload": each.workload,
+                    "answer": answers.answer(each),
+                    "ranking": [
+                        {
+                            "gpu": series.gpu,
+                            "label": series.label,
+                            "run": best and best.run.id,
+                            "point": best and best.point,
+                        }
+                        for series, best in each.ranking
+                    ],
+                }
+                for each in found.comparisons
+            ],
+            "runs": found.runs,
+        }
+    )
+
+
+def _against(name: str, store: str | None, found: "Results", tolerance: float, as_json: bool) -> int:
+    from labctl.adapters.store.selection import select
+    from labctl.analysis import baseline
+    from labctl.cli.tables import print_verdict
+
+    matches, _ = select(name) if Path(name).is_dir() else select(store, ids=name)
+    if len(matches) != 1:
+        raise InputError(f"--baseline must name one run, and {name} names {len(matches)}")
+    verdict = baseline.judge(matches[0], found.runs, tolerance / 100)
+    print_json(verdict) if as_json else print_verdict(verdict, baseline.table(verdict))
+    return int(verdict.regression or bool(verdict.problems))
+
+
+@click.command("import")
+@click.argument("paths", nargs=-1, required=True, type=Path, metavar="PATH...")
+@click.option("--gpu", metavar="G", help="The GPU that was measured. [a folder's name, if it is one]")
+@click.option(
+    "--gpu-count", type=click.IntRange(1, 1024), default=1, metavar="N", help="How many served the model. [1]"
+)
+@click.option("--tag", multiple=True, metavar="TAG", help="A label to find the runs by.")
+@click.option("--tokenizer", metavar="MODEL", help="For an export with no token counts. [the one that it names]")
+@results_option
+@json_option
+def import_results(
+    paths: tuple[Path, ...],
+    gpu: str | None,
+    gpu_count: int,
+    tag: tuple[str, ...],
+    tokenizer: str | None,
+    results: str | None,
+    as_json: bool,
+) -> None:
+    """Bring in results of genai-perf, AIPerf, vllm bench serve or GuideLLM.
+
+    \b
+    Example:
+      labctl import artifacts/ --gpu a100-80
+
+    Folders are searched whole. What the store has already is left out. The exit status is 1 if a file was unreadable.
+    """
+    from labctl.adapters.store.runs import root
+    from labctl.cli.tables import print_listing
+    from labctl.core.notation import comma_listed
+    from labctl.studies.importing import Labels, import_all
+
+    imported = import_all(paths, root(results), Labels(gpu, gpu_count, comma_listed(tag), tokenizer), complain)
+    if as_json:
+        print_json({"runs": imported.runs})
+    elif imported.runs:
+        print_listing(imported.runs)
+    if imported.known:
+        complain(f"{imported.known} point(s) were in the store already.")
+    sys.exit(bool(imported.failures))

@@ -1,0 +1,31 @@
+"""Stores of simulated runs, for tests and benchmarks of what reads a store."""
+
+from labctl.adapters.store import runs, tables
+from labctl.core import metrics
+from labctl.core.results import Load, Run
+from labctl.core.spec import parse_spec
+from labctl.core.telemetry import Sample
+from tests.core.queues import poisson_queue
+
+
+def add_run(
+    store, gpu="l4", slots=2, rates=(2, 6, 20), count=200, seed=0, price=None, model="org/m", change=None, **spec
+):
+    """Its capacity is 5 requests a second for each slot. `change` may alter the run before it is saved."""
+    fields = {"model": model, "gpu": gpu, "rate": list(rates), "input_tokens": 20, "output_tokens": 11} | spec
+    parsed = parse_spec(fields)
+    run = Run(model=model, gpu=gpu, engine="vllm", tool="builtin", seed=seed, spec=parsed.public(), status="complete")
+    run.price_per_hour, run.engine_settings = price, dict(parsed.set)
+    with runs.RunFolder(store, run) as folder:
+        for number, rate in enumerate(rates):
+            columns = poisson_queue(f"{seed} {rate}", rate, count, slots)
+            point = metrics.summarise(columns, Load(rate=rate), parsed.slo, parsed.percentile, price)
+            point.telemetry["joules_per_token"] = 50 * slots / point.output_tokens_per_s
+            run.points.append(point)
+            tables.write_records(tables.records_path(folder.path, number), columns.records)
+            samples = [Sample(time_s, "gpu_use", min(1, rate / slots / 5)) for time_s in range(int(count / rate) + 1)]
+            tables.write_samples(tables.telemetry_path(folder.path, number), samples)
+        if change:
+            change(run)
+        folder.save()
+    return run

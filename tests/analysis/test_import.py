@@ -1,0 +1,60 @@
+"""Files that the real tools wrote, against servers with a TTFT of 100 ms and 10 ms a token."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+SAMPLES = Path(__file__).parents[1] / "data" / "imports"
+
+
+def imported(labctl, *arguments, status=0):
+    return json.loads(labctl("import --json", *arguments, status=status).stdout)["runs"]
+
+
+@pytest.mark.parametrize(
+    ("name", "tool", "loads", "counts", "tokens"),
+    [
+        ("genai-perf-analyze", "genai-perf", [{"concurrency": 2}, {"concurrency": 4}], (20, 0), 32),
+        ("aiperf", "aiperf", [{"rate": 5}], (25, 0), 32),
+        ("vllm-detailed.json", "vllm-bench", [{"concurrency": 2}], (10, 2), 8),
+        ("vllm-summary.json", "vllm-bench", [{"rate": 10}], (10, 2), 8),
+        ("benchmarks.json", "guidellm", [{"rate": 10}], (10, 2), 8),
+    ],
+)
+def test_each_tools_results_give_the_true_figures(labctl, name, tool, loads, counts, tokens):
+    (run,) = imported(labctl, SAMPLES / name, "--gpu=A100_80")
+    assert (run["tool"], run["gpu"], run["model"]) == (tool, "a100-80", "openai-community/gpt2")
+    assert [point["load"] for point in run["points"]] == loads
+    for point in run["points"]:
+        assert ((point["ok"], point["failed"]), point["output_tokens"]["mean"], point["valid"]) == (
+            counts,
+            tokens,
+            True,
+        )
+        assert (point["ttft_ms"]["p50"], point["tpot_ms"]["p50"]) == approx((100, 10), rel=0.05)
+    labctl("report --slo ttft=1s --output report.html")
+
+
+def test_a_tree_is_imported_once_and_a_cut_file_is_named(labctl, tmp_path):
+    tree = shutil.copytree(SAMPLES, tmp_path / "old" / "L4")
+    (tree / "notes.json").write_text('{"of": "something else"}')
+    export = next(tree.glob("*/*concurrency2/profile_export.json"))
+    whole = export.read_bytes()
+    export.write_bytes(whole[:50_000])
+    result = labctl("import old", status=1)
+    assert f"cannot import {export}: it is cut short" in result.stderr
+    assert [(run["gpu"], len(run["points"])) for run in labctl.stored()] == [("l4", 1)] * 5
+
+    export.write_bytes(whole)
+    assert [run["points"][0]["load"] for run in imported(labctl, tree.rename(tmp_path / "moved"))] == [
+        {"concurrency": 2}
+    ]
+    assert imported(labctl, tmp_path) == []
+
+
+def test_a_path_with_no_results_is_wrong_input(labctl, tmp_path):
+    assert "found no results" in labctl.refusal("import .")
+    assert "there is no nowhere" in labctl.refusal("import nowhere")

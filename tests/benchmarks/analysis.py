@@ -1,0 +1,65 @@
+"""How fast labctl lists, reports and imports. The stores hold simulated runs; the times are real.
+
+python -m tests.benchmarks.analysis
+"""
+
+import json
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from labctl.adapters.tools.genaiperf import GenAiPerf
+from labctl.core.gpus import CATALOG
+from tests.analysis.stores import add_run
+from tests.benchmarks.peers import LABCTL, MODEL, genai_perf_command, run
+from tests.standins.server import Running
+
+
+def timed(line, folder, before=lambda: None):
+    """The median seconds of three, and the peak MB."""
+    seconds = []
+    for _ in range(3):
+        before()
+        began_s = time.perf_counter()
+        subprocess.run([LABCTL, *line.split()], cwd=folder, check=True, stdout=subprocess.DEVNULL)
+        seconds.append(time.perf_counter() - began_s)
+    before()
+    return statistics.median(seconds), run([LABCTL, *line.split()], folder)[1]
+
+
+def copies(source, count, whole):
+    for number in range(count):
+        target = source.with_name(f"{source.name}-{number}")
+        shutil.copytree(source, target, ignore=None if whole else shutil.ignore_patterns("records", "telemetry"))
+        manifest = json.loads((source / "manifest.json").read_text())
+        (target / "manifest.json").write_text(json.dumps(manifest | {"id": target.name}, indent=2))
+
+
+def main():
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        copies(Path(add_run(folder / "many").path), 4999, whole=False)
+        print("runs, of 5,000: {:.2f} s, {:.0f} MB".format(*timed("runs --results many", folder)))
+
+        for index, gpu in enumerate(CATALOG[:10]):
+            rates = [share * (index + 1) for share in (2, 5, 8, 14)]
+            copies(
+                Path(add_run(folder / "large", gpu, 2 * (index + 1), rates, 2500, price=1 + index).path), 9, whole=True
+            )
+        figures = timed("report --results large --slo ttft=500ms --output report.html", folder)
+        print("report, of 100 runs and 1,000,000 requests: {:.2f} s, {:.0f} MB".format(*figures))
+
+        tool = GenAiPerf(print)
+        with Running(ttft_s=0.1, gap_s=0.01, model=MODEL, keep_bodies=False) as server:
+            command = [tool.program, *genai_perf_command(server.url, 2048).split()]
+            subprocess.run(command, cwd=folder, env=tool.environment(), check=True, capture_output=True)
+        theirs_s = time.time() - next(folder.rglob("profile_export.json")).stat().st_mtime
+        figures = timed("import out --results new", folder, lambda: shutil.rmtree(folder / "new", ignore_errors=True))
+        print("import, of 524,288 tokens: {:.2f} s, {:.0f} MB".format(*figures), f"(genai-perf: {theirs_s:.1f} s)")
+
+
+if __name__ == "__main__":
+    main()
