@@ -34,7 +34,7 @@ def answer(comparison: Comparison) -> list[str]:
         ]
     point, bests = best.point, [entry for _, entry in comparison.ranking if entry]
     by_cost = all(entry.point.cost_per_mtok for entry in bests)
-    merit = "" if len(comparison.series) == 1 else " is the cheapest: it" if by_cost else " does most for each GPU: it"
+    merit = "" if len(comparison.series) == 1 else " is the cheapest: it" if by_cost else " is the fastest per GPU: it"
     cost = f", at {figure(point.cost_per_mtok)} a million tokens" if point.cost_per_mtok else ""
     lines = [f"{under}, {series.label}{merit} carries {figure(point.requests_per_s)} requests/s{cost}."]
     if not by_cost and len(bests) > 1:
@@ -63,7 +63,7 @@ def _caveats(comparison: Comparison) -> Iterator[str]:
     if len(comparison.targets) > 1:
         yield "These runs had different SLOs, so none was applied: pass --slo."
     if comparison.differences:
-        yield f"Not only the GPU differs between these runs, but also: {', '.join(comparison.differences)}."
+        yield f"These runs differ in {', '.join(comparison.differences)}."
 
 
 def ranking(comparison: Comparison) -> Table:

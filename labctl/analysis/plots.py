@@ -67,7 +67,7 @@ def interactivity(results: Results, comparison: Comparison | None = None) -> Fig
 
     _curves(axes, results, comparison, each_user, lambda e: (rate := _throughput(e)) and rate / e.run.gpu_count)
     axes.set(xlabel="For each user (tokens/s, from the median TPOT)", ylabel="For each GPU (output tokens/s)")
-    axes.set(xlim=(0, axes.get_xlim()[1]), ylim=(0, axes.get_ylim()[1] * 1.05))
+    axes.set(xlim=(0, axes.get_xlim()[1] * 1.05), ylim=(0, axes.get_ylim()[1] * 1.05))
     return figure
 
 
@@ -177,7 +177,8 @@ def _curves(axes: Axes, results: Results, comparison: Comparison, x: Value, y: V
         ):
             if entries:
                 axes.plot(np.array(list(map(x, entries))), np.array(list(map(y, entries))), **style | own)
-        if figure and curve:
+        # In a growing queue, latency has no true value to enclose.
+        if figure and (curve := [entry for entry in curve if not entry.point.saturated]):
             ends = [[end or y(e) for end in e.point.intervals.get(figure, (None, None))] for e in curve]
             axes.vlines(np.array(list(map(x, curve))), *np.array(ends).T, color=style["color"], linewidth=0.8)
     return bool(axes.lines)

@@ -42,7 +42,7 @@ def summarise(
     if len(columns) > 1 and (span_s := columns.start_s[-1] - columns.start_s[0]) and not load.concurrency:
         point.offered_per_s = (len(columns) - 1) / float(span_s)
     for name, values_s in columns.latencies_s.items():
-        _add_intervals(point, f"{name}_ms", known(values_s) * 1000)
+        _add_intervals(point, f"{name}_ms", (known(values_s) * 1000).round(6))
     point.unsupported += [
         f"itl_ms.{name}" for name, level in _LEVELS.items() if intervals.ALPHA < level ** len(columns.itl_s) < 1
     ]

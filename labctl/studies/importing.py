@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -126,8 +127,10 @@ def _read(file: Path, tool: str) -> Iterator[tuple[str, Found]]:
         points = (genaiperf if tool == "genai-perf" else aiperf).read(file)
     else:
         points = (vllm if tool == "vllm" else guidellm).read(json.loads(file.read_bytes()))
-    digest = str(checksum(file))[:20]
-    return ((f"{digest}.{number}", found) for number, found in enumerate(points))
+    with ThreadPoolExecutor(1) as beside:
+        digest = beside.submit(checksum, file)
+        for number, found in enumerate(points):
+            yield f"{str(digest.result())[:20]}.{number}", found
 
 
 class _Tokenizers:

@@ -67,7 +67,7 @@ def test_other_workloads_and_settings_are_not_silently_compared(store):
     assert long.title == "org/m, 4000 tokens in, 11 tokens out"
     assert [series.label for series in usual.series] == ["h100-sxm", "l4", "l4 quantization=fp8"]
     said = " ".join(answers.answer(usual))
-    assert all(words in said for words in ("but also: quantization", "had different SLOs", "cost was not compared"))
+    assert all(words in said for words in ("differ in quantization", "had different SLOs", "cost was not compared"))
     with pytest.raises(InputError, match="2 workloads"):
         plots.latency(api.load(store))
 

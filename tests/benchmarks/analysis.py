@@ -52,13 +52,21 @@ def main():
         figures = timed("report --results large --slo ttft=500ms --output report.html", folder)
         print("report, of 100 runs and 1,000,000 requests: {:.2f} s, {:.0f} MB".format(*figures))
 
-        tool = GenAiPerf(print)
+    for requests in (2048, 8192):
+        importing(requests)
+
+
+def importing(requests):
+    """genai-perf's own post-processing is the time from its export being written to its exit."""
+    tool = GenAiPerf(print)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
         with Running(ttft_s=0.1, gap_s=0.01, model=MODEL, keep_bodies=False) as server:
-            command = [tool.program, *genai_perf_command(server.url, 2048).split()]
+            command = [tool.program, *genai_perf_command(server.url, requests).split()]
             subprocess.run(command, cwd=folder, env=tool.environment(), check=True, capture_output=True)
         theirs_s = time.time() - next(folder.rglob("profile_export.json")).stat().st_mtime
-        figures = timed("import out --results new", folder, lambda: shutil.rmtree(folder / "new", ignore_errors=True))
-        print("import, of 524,288 tokens: {:.2f} s, {:.0f} MB".format(*figures), f"(genai-perf: {theirs_s:.1f} s)")
+        ours_s, peak_mb = timed("import out --results new", folder, lambda: shutil.rmtree(folder / "new", True))
+        print(f"import, of {requests:,} requests: {ours_s:.2f} s, {peak_mb:.0f} MB (genai-perf: {theirs_s:.1f} s)")
 
 
 if __name__ == "__main__":

@@ -13,12 +13,9 @@ from labctl.core.results import Load
 
 
 def read(path: Path) -> Iterator[Found]:
-    export = genaiperf.load_export(path)
-    if export["service_kind"] != "openai":
-        raise ValueError(f"it is of a {export['service_kind']} service, and only OpenAI-compatible ones are read")
-    for experiment in export["experiments"]:
+    for experiment in genaiperf.experiments(path):
         sent = list(genaiperf.requests_of(experiment))
-        first, mode, value = sent[0], experiment["experiment"]["mode"], experiment["experiment"]["value"]
+        first, mode, value = sent[0], experiment.experiment["mode"], experiment.experiment["value"]
         if not first.payload.get("stream"):
             raise ValueError("it was measured without --streaming, and so holds no TTFT")
         span_s = max(each.sent_s for each in sent) - min(each.sent_s for each in sent)

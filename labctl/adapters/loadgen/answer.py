@@ -7,6 +7,7 @@ The stream's grammar is that of the HTML standard, section 9.2.6; its events are
 import contextlib
 import json
 from array import array
+from collections.abc import Callable
 from typing import Any
 
 import httptools
@@ -95,7 +96,7 @@ class Answer:
         self.usage: Usage | None = None
         self._pieces: list[bytes] = []
         self._framing = _Framing(self._pieces)
-        self._feed = self._framing.parser.feed_data
+        self._feed: Callable[[bytes], None] = self._framing.parser.feed_data
         self._line = b""
         self._after_cr = False
         self._data: list[bytes] = []
@@ -114,6 +115,10 @@ class Answer:
     @property
     def reusable(self) -> bool:
         return self._framing.complete and self._framing.keep_alive
+
+    def skip_http(self, status: int) -> None:
+        """All that is fed is the body: another tool has spoken HTTP."""
+        self._framing.status, self._feed = status, self._pieces.append
 
     def feed(self, data: bytes, at_s: float) -> None:
         broken = None

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from labctl.adapters import commands, programs
 from labctl.adapters.tools.tool import AbortedError, Order, Sent, Tool, answer_of, write_lines
 
@@ -67,20 +69,47 @@ class GenAiPerf(Tool):
         launcher.chmod(0o755)
 
 
-def load_export(path: Path) -> Any:
-    # A read can end inside a character, so the file need not be UTF-8.
-    return json.loads(path.read_text(encoding="utf-8", errors="surrogateescape"))
+class _Read(msgspec.Struct, gc=False):
+    response: str
+
+
+class _Request(msgspec.Struct, gc=False):
+    timestamp: int
+    request_inputs: dict[str, Any]
+    response_timestamps: list[int]
+    response_outputs: list[_Read]
+
+
+class Experiment(msgspec.Struct):
+    requests: list[_Request]
+    experiment: dict[str, Any] = {}
+
+
+class _Export(msgspec.Struct):
+    experiments: list[Experiment] = []
+
+
+def experiments(path: Path) -> list[Experiment]:
+    content = path.read_bytes()
+    try:
+        export = msgspec.json.decode(content, type=_Export)
+    except (UnicodeDecodeError, msgspec.DecodeError):  # A read can end inside a character, which is not UTF-8.
+        loose = json.loads(content.decode(errors="surrogateescape"))
+        export = msgspec.convert(loose if loose.get("service_kind", "openai") == "openai" else {}, _Export)
+    if not export.experiments:
+        raise ValueError("it holds no measurement of an OpenAI-compatible service")
+    return export.experiments
 
 
 def read_export(path: Path) -> Iterator[Sent]:
-    yield from requests_of(load_export(path)["experiments"][0])
+    yield from requests_of(experiments(path)[0])
 
 
-def requests_of(experiment: dict[str, Any]) -> Iterator[Sent]:
+def requests_of(experiment: Experiment) -> Iterator[Sent]:
     origin_ns = time.time_ns() - time.monotonic_ns()  # Its stamps are of the wall clock.
-    for request in experiment["requests"]:
-        sent_s, *times_s = ((ns - origin_ns) / 1e9 for ns in (request["timestamp"], *request["response_timestamps"]))
-        bodies = (output["response"].encode(errors="surrogateescape") for output in request["response_outputs"])
+    for request in experiment.requests:
+        sent_s, *times_s = [(ns - origin_ns) / 1e9 for ns in (request.timestamp, *request.response_timestamps)]
+        bodies = [read.response.encode("utf-8", "surrogateescape") for read in request.response_outputs]
         end_s = max(times_s, default=sent_s)
-        answer = answer_of(list(zip(bodies, times_s, strict=False)), end_s)
-        yield Sent(json.loads(request["request_inputs"]["payload"]), sent_s, end_s, answer)
+        answer = answer_of(zip(bodies, times_s, strict=False), end_s)
+        yield Sent(json.loads(request.request_inputs["payload"]), sent_s, end_s, answer)

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -109,10 +109,10 @@ def write_lines(path: Path, order: Order, line: Callable[[dict[str, Any]], dict[
     return path
 
 
-def answer_of(reads: Sequence[tuple[bytes, float]], end_s: float, status: int = 200) -> Answer:
+def answer_of(reads: Iterable[tuple[bytes, float]], end_s: float, status: int = 200) -> Answer:
     """The body of a response, through the parser that the builtin tool uses."""
     answer = Answer()
-    answer.feed(b"HTTP/1.1 %d -\r\n\r\n" % status, end_s)
+    answer.skip_http(status)
     for data, at_s in reads:
         answer.feed(data, at_s)
     answer.eof(end_s)
