@@ -131,14 +131,15 @@ def _measure(measurer: Measurer, tool: Tool, load: Load, folder: Path) -> Measur
     limit_s = expected_s * (5 if load.concurrency else 1) + spec.drain + _OVERHEAD_S
     with (
         Sampler(driver.server.telemetry) as sampler,
-        Process(tool.command(order), tool.environment(), folder / "output.log") as process,
+        Process(tool.command(order), tool.environment(), order.log) as process,
     ):
         while process.status is None:
             if (elapsed_s := time.monotonic() - began_s) > limit_s:
                 raise AbortedError(f"it had not finished after {limit_s:.0f} s")
             measurer.progress.advance(f"{load}: {tool.name}", min(1, elapsed_s / (expected_s + 5)), 0, 0, 0)
             driver.server.check()
-            time.sleep(0.05)
+            tool.watch(order)
+            time.sleep(0.1)
     attempt.records, origin_s = _records(measurer, exchanges, planned, tool.read(order))
     driver.under_load_s += max(record.end_s for record in attempt.records)
     if any(record.cause for record in attempt.records):

@@ -48,6 +48,14 @@ def test_when_genai_perf_gives_up_the_builtin_tool_measures_and_says_so(labctl, 
     assert "genai-perf gave up: OpenAI response returns HTTP code 500" in point["warnings"][-1]
 
 
+def test_a_genai_perf_that_hangs_after_giving_up_is_not_waited_for(labctl, serve, tmp_path):
+    (tmp_path / "genai-perf").write_text("#!/bin/sh\necho 'Thread [0] had error: no room'\nexec sleep 3600\n")
+    (tmp_path / "genai-perf").chmod(0o755)
+    labctl.environment["PATH"] = f"{tmp_path}:{labctl.environment['PATH']}"
+    point = labctl.point(serve(), "--tool genai-perf --rate 20 --requests 4 --output-tokens 2 --warmup 0")
+    assert point["warnings"][-1].endswith("gave up: no room")
+
+
 def test_aiperfs_failures_become_records(labctl, serve):
     server = serve(fault="http_500", fault_every=5)
     run = labctl.run(server, "--tool aiperf --concurrency 2 --requests 10 --output-tokens 4 --warmup 0")

@@ -26,7 +26,7 @@ class AiPerf(Tool):
 
     def read(self, order: Order) -> Iterator[Sent]:
         if not (export := order.folder / "profile_export_raw.jsonl").exists():
-            log = (order.folder / "output.log").read_text(errors="replace")
+            log = order.log.read_text(errors="replace")
             words = " ".join(re.sub(r"[\u2500-\u257f]", " ", log).split())  # It draws boxes around its errors.
             raise AbortedError(words.partition("Reason: ")[2].partition(" •")[0][:300] or words[-300:])
         return read_export(export)

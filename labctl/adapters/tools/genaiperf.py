@@ -15,7 +15,6 @@ from labctl.adapters import commands, programs
 from labctl.adapters.tools.tool import AbortedError, Order, Sent, Tool, answer_of, write_lines
 
 _GLIBC = (2, 38)
-_CAUSE = re.compile(r"had error: (.+)|error: (.+)")
 
 
 class GenAiPerf(Tool):
@@ -39,15 +38,20 @@ class GenAiPerf(Tool):
             *order.arguments[cut + 1 :],
         ]
 
+    def watch(self, order: Order) -> None:
+        """After a failed request perf_analyzer sometimes never exits."""
+        if failure := re.search(r"had error: (.+)\n", order.log.read_text(errors="replace")):
+            raise AbortedError(failure[1][:300])
+
     def read(self, order: Order) -> Iterator[Sent]:
         """Its exit status says little: its own summary, made last, fails on the chunk that holds the usage."""
         if not order.tokenizer:  # Any summary has counted tokens without one.
             for summary in order.folder.glob("*/*_genai_perf.*"):
                 summary.unlink()
         if not (export := next(order.folder.glob("*/profile_export.json"), None)):
-            log = (order.folder / "output.log").read_text(errors="replace")
-            cause = _CAUSE.search(log)
-            raise AbortedError((cause[1] or cause[2])[:300] if cause else commands.last_lines(log, 1))
+            self.watch(order)
+            cause = re.search(r"error: (.+)", log := order.log.read_text(errors="replace"))
+            raise AbortedError(cause[1][:300] if cause else commands.last_lines(log, 1))
         return read_export(export)
 
     def _install(self, prefix: Path) -> None:

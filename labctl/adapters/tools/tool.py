@@ -49,6 +49,10 @@ class Order:
     timeout_s: float
     arguments: Sequence[str]
 
+    @property
+    def log(self) -> Path:
+        return self.folder / "output.log"
+
 
 class AbortedError(Exception):
     """The tool ended with no export. The message says why."""
@@ -76,6 +80,9 @@ class Tool:
     def read(self, order: Order) -> Iterator[Sent]:
         """Raises AbortedError if there is no export."""
         raise NotImplementedError
+
+    def watch(self, order: Order) -> None:
+        """Raises AbortedError if the tool has given up, though it still runs."""
 
     def environment(self) -> dict[str, str]:
         # Offline, AIPerf takes a tokenizer's folder for a hub id. Neither tool has anything to fetch.
