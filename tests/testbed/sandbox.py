@@ -14,6 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from labctl.adapters import programs
+from labctl.adapters.kube.share import MOUNT
 from tests.testbed import node
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -54,6 +56,8 @@ def main():
     missing = [name for name in ("containerd", "runc", "iptables", "ip", "unshare") if not shutil.which(name)]
     if os.geteuid() or missing or not hierarchies():
         sys.exit("This needs root, cgroup v1, and Debian's containerd, runc, containernetworking-plugins and iptables")
+    if programs.cache_folder().is_relative_to(MOUNT):  # Pods are lent the cache, and the share would hide it there.
+        os.environ["LABCTL_CACHE"] = str(Path(tempfile.gettempdir(), "labctl-test-cache"))
     node.fetch_all()
     groups = {names: folder / f"labctl-test-{os.getpid()}" for names, folder in hierarchies().items()}
     with tempfile.TemporaryDirectory(prefix="labctl-node-") as scratch:
