@@ -55,6 +55,12 @@ def test_a_tree_is_imported_once_and_a_cut_file_is_named(labctl, tmp_path):
     assert imported(labctl, tmp_path) == []
 
 
+def test_counts_that_were_saved_as_decimals_give_a_run_that_reads_back(labctl, tmp_path):
+    result = json.loads((SAMPLES / "vllm-summary.json").read_text(), parse_int=float)
+    (tmp_path / "resaved.json").write_text(json.dumps(result))
+    assert imported(labctl, "resaved.json") == labctl.stored()
+
+
 def test_a_path_with_no_results_is_wrong_input(labctl, tmp_path):
     assert "found no results" in labctl.refusal("import .")
     assert "there is no nowhere" in labctl.refusal("import nowhere")

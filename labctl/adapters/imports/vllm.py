@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
 from labctl.adapters.imports.found import Found
 from labctl.adapters.loadgen.exchange import Finished
 from labctl.core.records import Record
@@ -15,7 +17,7 @@ _NAMES = {"mean": "mean", "p50": "median", "p90": "p90", "p95": "p95", "p99": "p
 
 
 def read(result: dict[str, Any]) -> Iterator[Found]:
-    rate, cap = float(result["request_rate"]), result.get("max_concurrency")
+    rate, cap = float(result["request_rate"] or math.inf), result.get("max_concurrency")
     load = Load(rate=rate) if math.isfinite(rate) else Load(concurrency=int(cap or result["num_prompts"]))
     started_s = datetime.strptime(result["date"], "%Y%m%d-%H%M%S").replace(tzinfo=UTC).timestamp()
     found = Found("vllm-bench", result["model_id"], load, started_s)
@@ -24,7 +26,8 @@ def read(result: dict[str, Any]) -> Iterator[Found]:
         names = ("start_times", "ttfts", "itls", "input_lens", "output_lens", "errors")
         found.requests = [Finished(_record(*row)) for row in zip(*(result[name] for name in names), strict=True)]
     else:
-        found.summary = _summary(result, load)
+        # The file's values go into a manifest, which must read back.
+        found.summary = msgspec.convert(msgspec.to_builtins(_summary(result, load)), Point, strict=False)
     if load.rate and cap:
         found.problems.append(f"--max-concurrency {cap} can hold requests back, and that wait is not in the latencies")
     yield found
