@@ -33,7 +33,7 @@ def answer(comparison: Comparison) -> list[str]:
             *_caveats(comparison),
         ]
     point, bests = best.point, [entry for _, entry in comparison.ranking if entry]
-    by_cost = all(entry.point.cost_per_mtok for entry in bests)
+    by_cost = comparison.by_cost
     merit = "" if len(comparison.series) == 1 else " is the cheapest: it" if by_cost else " is the fastest per GPU: it"
     cost = f", at {figure(point.cost_per_mtok)} a million tokens" if point.cost_per_mtok else ""
     lines = [f"{under}, {series.label}{merit} carries {figure(point.requests_per_s)} requests/s{cost}."]

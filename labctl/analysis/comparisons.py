@@ -118,21 +118,28 @@ class Comparison:
         return self.targets[0][1] if self.slo else 95
 
     @cached_property
+    def by_cost(self) -> bool:
+        """Whether every contender has a price."""
+        return all(entry.point.cost_per_mtok for _, entry in self._bests if entry)
+
+    @cached_property
+    def _bests(self) -> list[tuple[Series, Entry | None]]:
+        return [(series, series.best(bool(self.slo))) for series in self.series]
+
+    @cached_property
     def ranking(self) -> list[tuple[Series, Entry | None]]:
         """The winner first: by cost if every contender has a price, else by throughput for each GPU."""
-        bests = [(series, series.best(bool(self.slo))) for series in self.series]
-        by_cost = all(entry.point.cost_per_mtok for _, entry in bests if entry)
 
         def score(entry: Entry | None) -> float:
             if not entry:
                 return float("inf")
             return (
                 (entry.point.cost_per_mtok or 0)
-                if by_cost
+                if self.by_cost
                 else -(entry.point.requests_per_s or 0) / entry.run.gpu_count
             )
 
-        return sorted(bests, key=lambda pair: score(pair[1]))
+        return sorted(self._bests, key=lambda pair: score(pair[1]))
 
 
 def compare(entries: Iterable[Entry]) -> list[Comparison]:

@@ -143,7 +143,6 @@ class Lab(_Section):
 
     @model_validator(mode="after")
     def _fits_its_provider(self) -> Self:
-        cloud = self.provider != "existing"
         fields = dict(self) | {f"storage.{name}": value for name, value in self.storage}
         for name, gpu in self.gpus.items():
             fields |= {f"gpus.{name}.{field}": value for field, value in gpu}
@@ -154,10 +153,10 @@ class Lab(_Section):
                 raise ValueError(f"provider {self.provider} needs {path}")
             if field in idle and value:
                 raise ValueError(f"{path} does not apply to provider {self.provider}")
-        if not cloud and bool(self.storage.nfs) == bool(self.storage.storage_class):
+        if not self.in_cloud and bool(self.storage.nfs) == bool(self.storage.storage_class):
             raise ValueError("give exactly one of storage.nfs (host:/path) and storage.storage_class (ReadWriteMany)")
         for name, gpu in self.gpus.items():
-            if cloud and not re.fullmatch(rf"{re.escape(str(self.region))}-?[a-z]", str(gpu.zone)):
+            if self.in_cloud and not re.fullmatch(rf"{re.escape(str(self.region))}-?[a-z]", str(gpu.zone)):
                 raise ValueError(f"gpus.{name}.zone: {gpu.zone} is not a zone of {self.region}")
         flavors = [gpu.flavor for gpu in self.gpus.values()]
         if self.provider == "selectel" and len(set(flavors)) < len(flavors):

@@ -78,7 +78,8 @@ def resolved(spec: Spec, lab: Lab) -> Spec:
     """The spec with the lab's own names and prices, a seed and a deadline; or why the lab cannot run it."""
     if not spec.on_cluster:
         raise InputError("a benchmark on the cluster needs one of the lab's GPUs, or a url with in_cluster")
-    if hidden := [name for name, value in spec.public().items() if value != spec.as_file()[name]]:
+    whole = spec.as_file()
+    if hidden := [name for name, value in spec.public().items() if value != whole[name]]:
         raise InputError(
             f"{option(hidden[0])} may hold a secret, and a workflow is there for all to read; "
             "pass secrets as --api-key-env NAME or --header 'Name: ${NAME}'"

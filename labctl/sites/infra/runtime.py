@@ -1,5 +1,7 @@
 """Puts this very labctl on the share, where pods run it from a stock Python image."""
 
+from pathlib import PurePosixPath
+
 from labctl.adapters import bundle
 from labctl.adapters.kube.share import Share
 from labctl.sites.infra.cluster import Cluster, code_folder, environment_folder
@@ -15,10 +17,15 @@ touch "$environment/.installed"
 """
 
 
+def ready_marker(cluster: Cluster) -> PurePosixPath:
+    """The file that says that this code has run with these libraries."""
+    return code_folder() / f".runs-in-{environment_folder(cluster.lab).name}"
+
+
 def install(cluster: Cluster, share: Share) -> None:
     """Each version has folders of its own, so benchmarks that are under way keep the one they began with."""
     code, environment = code_folder(), environment_folder(cluster.lab)
-    if share.has(ready := code / f".runs-in-{environment.name}"):
+    if share.has(ready := ready_marker(cluster)):
         return
     share.put(code, bundle.files())
     if not share.has(environment / ".installed"):

@@ -13,7 +13,7 @@ from labctl.core.errors import LabError
 from labctl.core.lab import GPU_RESOURCE, ROLE_LABEL
 from labctl.core.spec import field_schemas
 from labctl.sites.infra import charts, runtime
-from labctl.sites.infra.cluster import Cluster, code_folder, environment_folder, render
+from labctl.sites.infra.cluster import Cluster, render
 
 VLLM_CHART = OWN / "charts"
 
@@ -154,7 +154,7 @@ def check(cluster: Cluster) -> None:
     script = 'f=$(mktemp -p /work .check.XXXXXX) && echo ok > "$f" && sync "$f" && rm "$f"'
     with cluster.share() as share:
         share.shell("write to the share as user 1000", script)
-        if not share.has(code_folder() / f".runs-in-{environment_folder(cluster.lab).name}"):
+        if not share.has(runtime.ready_marker(cluster)):
             raise LabError("this labctl is not on the share; run `labctl up --stage labctl`")
 
 
