@@ -19,6 +19,7 @@ from labctl.core.results import Load, Point
 from labctl.core.workload import CPU_LENGTHS, Workload
 from labctl.studies import inputs
 from labctl.studies.driver import Driver
+from labctl.studies.point_telemetry import add_telemetry
 from labctl.studies.progress import Progress
 
 CUT_SHORT = "cut short: the requests then under way are missing"
@@ -201,15 +202,7 @@ class Measurer:
         columns = Columns(attempt.records)
         point = metrics.summarise(columns, load, spec.slo, spec.percentile, self._price_per_hour)
         point.workers, point.started = attempt.workers or None, attempt.started
-        if lag_s := self.driver.server.gpu_readings_lag_s:  # Until then they may be of the time before the point.
-            samples = [each for each in samples if each.time_s >= lag_s or not each.metric.startswith("gpu_")]
-        point.telemetry = telemetry.digest(samples, point.window)
-        if (power_w := point.telemetry.get("gpu_power_w_mean")) and point.output_tokens_per_s:
-            point.telemetry["joules_per_token"] = power_w / point.output_tokens_per_s
-        if point.cache_hit_rate is None:
-            point.cache_hit_rate = point.telemetry.get("prefix_cache_hit_rate")
-
-        warnings = []
+        samples, problems, warnings = add_telemetry(point, columns, self.driver.server, samples)
         steady = attempt.steady or metrics.is_steady(point)
         if spec.runs_until_steady and point.ok and not (error or point.saturated or steady):
             longer = "--max-duration" if attempt.workers else "--duration"
@@ -221,5 +214,5 @@ class Measurer:
                 f"{point.cache_hit_rate:.0%} of the input came from the prefix cache, though these prompts share "
                 f"only {shared:.0%}: the server has seen this --seed before, or has other clients"
             )
-        verdict.judge(point, columns, [*self.driver.server.doubts, *attempt.problems], warnings)
+        verdict.judge(point, columns, [*self.driver.server.doubts, *attempt.problems, *problems], warnings)
         return Measurement(point, columns, samples, error)
