@@ -1,20 +1,28 @@
 PYTHON ?= python3
 CLUSTER_TESTS ?= tests/cluster
 BIN := .venv/bin
+# Most tests wait for a server, so there are more workers than cores.
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
+CLUSTER_PYTEST := $(BIN)/python -m tests.testbed.sandbox $(BIN)/pytest $(CLUSTER_TESTS) --timeout 600
 
-.PHONY: demo test test-cluster test-triton lint benchmark
+.PHONY: demo test test-cluster test-triton test-all lint benchmark
 
 demo: .venv/.runtime
 	$(BIN)/labctl bench --model HuggingFaceTB/SmolLM2-135M-Instruct --gpu local --rate 1,2,4 --requests 24
 
 test: .venv/.development
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	$(PYTEST) -m "not slow"
 
 test-cluster: .venv/.development
-	$(BIN)/python -m tests.testbed.sandbox $(BIN)/pytest $(CLUSTER_TESTS) --timeout 600
+	$(CLUSTER_PYTEST) -m "not slow"
 
 test-triton: .venv/.development
 	$(BIN)/pytest tests/triton_engine
+
+test-all: .venv/.development
+	$(PYTEST)
+	$(BIN)/pytest tests/triton_engine
+	$(CLUSTER_PYTEST)
 
 lint: .venv/.development
 	$(BIN)/ruff check .

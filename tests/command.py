@@ -1,4 +1,16 @@
-"""Runs labctl as a user does: as a process, in a folder of its own."""
+"""Runs labctl as a user does: as a process, in a folder of its own.
+
+    labctl("runs --json", status=0)     runs a command to its end, and checks the exit status
+    labctl.refusal("bench ...")         the message of a command that must fail
+    labctl.run(server, "--rate 5")      the run of a benchmark against a stand-in server; `point` gives its only point
+    labctl.start("bench ...")           a `Popen`, to signal or to read from; `labctl.finish(process)` waits for it
+
+`start` runs `python -m labctl` exactly as it is. The others fork it from a server that has done the imports, and
+leave out two things unless the test asks for them: see `draws_plots` and `checks_client_lag`.
+
+`status` is the one exit status that is right. If a busy machine can rightly change the outcome, which happens with
+`start` and on a cluster, pass a function that derives the status from the output, such as `as_reported`.
+"""
 
 import json
 import os
@@ -10,10 +22,20 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 
+from tests import forking
+
 _OWN_VARIABLES = ("LABCTL_API_KEY", "LABCTL_RESULTS", "HF_TOKEN")
+# A forked process would not notice a change to variables that begin with these.
+_READ_AT_START = ("PYTHON", "LANG", "LC_", "LD_", "TZ", "MPL", "OPENBLAS")
 
 
 class Labctl:
+    # If false, each figure is built but not rendered, and its file is empty. Rendering is most of a short run's cost.
+    draws_plots = False
+    # If false, a point stays valid when the client lagged, so that the verdict does not depend on how busy the
+    # machine is. Every other check applies.
+    checks_client_lag = False
+
     def __init__(self, folder):
         self.folder = folder
         self.environment = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}
@@ -29,20 +51,32 @@ class Labctl:
                 process.kill()
 
     def start(self, line, *more, **options):
+        """`line` is split as a shell would split it, each of `more` is one argument, and `options` go to `Popen`."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        command = [sys.executable, "-m", "labctl", *shlex.split(line), *map(str, more)]
+        command = [sys.executable, "-m", "labctl", *_arguments(line, more)]
         process = subprocess.Popen(command, cwd=self.folder, env=self.environment, text=True, **pipes | options)
         self._processes.append(process)
         return process
 
-    def __call__(self, line, *more, status=0, **options):
-        return self.finish(self.start(line, *more, **options), status)
-
     def finish(self, process, status=0):
         stdout, stderr = process.communicate()
-        assert "Traceback" not in stderr, stderr
-        assert status is None or process.returncode == status, stdout + stderr
-        return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+        return _checked(subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr), status)
+
+    def __call__(self, line, *more, status=0, limits=None, **options):
+        """`limits` maps `resource.RLIMIT_*` to a soft and a hard limit. With `options`, this uses `start`."""
+        changed = {name for name, _ in self.environment.items() ^ os.environ.items()}
+        if options or any(name.startswith(_READ_AT_START) for name in changed):
+            assert not limits, "limits apply to a forked command only: pass preexec_fn"
+            return self.finish(self.start(line, *more, **options), status)
+        command = forking.Command(
+            _arguments(line, more),
+            self.folder,
+            self.environment,
+            limits or {},
+            self.draws_plots,
+            self.checks_client_lag,
+        )
+        return _checked(forking.run(command), status)
 
     def refusal(self, line, *more, status=2):
         """The one message of a command that must fail."""
@@ -50,14 +84,10 @@ class Labctl:
         assert stderr.count("Error: ") == 1, stderr
         return stderr.partition("Error: ")[2].strip()
 
-    def run(self, server, options, *more, status=0, **process_options):
+    def run(self, server, options, *more, **settings):
         """The one run of a benchmark against a stand-in server."""
-        result = self(f"bench --json --model m --url {server.url} {options}", *more, status=None, **process_options)
+        result = self(f"bench --json --model m --url {server.url} {options}", *more, **settings)
         (run,) = json.loads(result.stdout)["runs"]
-        # On a busy machine the client does lag, and rightly says so. That is not what a test is about.
-        problems = [problem for point in run["points"] for problem in point["problems"]]
-        only_lag = problems and all("client lagged" in problem for problem in problems)
-        assert result.returncode == status or only_lag, result.stdout + result.stderr
         return run
 
     def point(self, server, options, *more, **settings):
@@ -66,6 +96,32 @@ class Labctl:
 
     def stored(self):
         return json.loads(self("runs --json").stdout)["runs"]
+
+    def as_stored(self, _result):
+        """A `status` like `as_reported`, for a benchmark without --json: it reads the latest run in the store."""
+        return _status_of(self.stored()[-1:])
+
+
+def as_reported(result):
+    """A `status` for `bench --json`: every run must be complete, and the status is 0 only if every point is valid."""
+    assert result.stdout, result.stderr
+    return _status_of(json.loads(result.stdout)["runs"])
+
+
+def _status_of(runs):
+    assert {run["status"] for run in runs} == {"complete"}, runs
+    return 0 if all(point["valid"] for run in runs for point in run["points"]) else 1
+
+
+def _arguments(line, more):
+    return [*shlex.split(line), *map(str, more)]
+
+
+def _checked(result, status):
+    assert status is not None, "name the exit status that is right, or pass tests.command.as_reported"
+    assert "Traceback" not in result.stderr, result.stderr
+    assert result.returncode == (status(result) if callable(status) else status), result.stdout + result.stderr
+    return result
 
 
 def records(run, point=0):

@@ -1,10 +1,11 @@
+import compileall
 import contextlib
+import os
 import shutil
 import signal
 
 import pytest
 from hypothesis import settings
-from playwright.sync_api import sync_playwright
 
 from tests.command import Labctl
 from tests.standins.hub import Hub
@@ -12,15 +13,25 @@ from tests.standins.server import Running
 
 # A shell starts a background job with Ctrl-C ignored, and labctl would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# A command under a limit on file size would write truncated bytecode, so only `pytest_sessionstart` writes any.
+os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+# OpenBLAS would start a spinning thread for each core in each process.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
+def pytest_sessionstart(session):
+    """Otherwise each process that a test starts would compile labctl again."""
+    if not hasattr(session.config, "workerinput"):
+        compileall.compile_dir(session.config.rootpath / "labctl", quiet=2)
+
+
 def pytest_collection_modifyitems(items):
-    """A server of known timings keeps them only while it gets a core, so a test of one has a second try."""
+    """A busy machine can spoil a wall-clock figure, so a test of one is retried. No other test is."""
     for item in items:
-        if "serve" in item.fixturenames:
-            item.add_marker(pytest.mark.flaky(reruns=1))
+        if item.get_closest_marker("wall_clock"):
+            item.add_marker(pytest.mark.flaky(reruns=2))
 
 
 @pytest.fixture
@@ -46,6 +57,8 @@ def hub(labctl, tmp_path):
 
 @pytest.fixture
 def page():
+    from playwright.sync_api import sync_playwright
+
     chromium = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium).new_page()
