@@ -1,49 +1,18 @@
 """Reads the engine's /metrics, and any other source of readings, in the background of a point."""
 
-import re
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from statistics import fmean
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from labctl.adapters.endpoint import Endpoint
+from labctl.adapters.engine_metrics import combine, parse_metrics, parse_timings
 from labctl.core.telemetry import Sample
 
 Source = Callable[[], dict[str, float]]
 
+SCRAPE_TIMEOUT_S = 2.0
 _EVERY_S = 1.0
-_SCRAPE_TIMEOUT_S = 2.0
-_NAMES = {
-    "vllm:num_requests_waiting": "requests_waiting",
-    "vllm:num_requests_running": "requests_running",
-    "vllm:kv_cache_usage_perc": "kv_cache_use",
-    "vllm:gpu_cache_usage_perc": "kv_cache_use",  # Its name in older releases.
-    "vllm:prefix_cache_queries_total": "prefix_cache_queries",
-    "vllm:prefix_cache_hits_total": "prefix_cache_hits",
-    "vllm:num_preemptions_total": "preemptions",
-    "llamacpp:requests_deferred": "requests_waiting",
-    "llamacpp:requests_processing": "requests_running",
-    "llamacpp:kv_cache_usage_ratio": "kv_cache_use",
-}
-_WANTED_LINE = re.compile(rf"^(?:{'|'.join(_NAMES)})[{{ ].*", re.MULTILINE)
-
-
-def parse_metrics(page: str) -> dict[str, float]:
-    """The readings in a Prometheus page, under labctl's names, taken together over a server's engines."""
-    from prometheus_client.parser import text_string_to_metric_families
-
-    values = defaultdict(list)
-    # vLLM's page is mostly histograms, which would take far longer to parse than what is wanted.
-    for family in text_string_to_metric_families("\n".join(_WANTED_LINE.findall(page))):
-        for sample in family.samples:
-            values[_NAMES[sample.name]].append(sample.value)
-    return _together(values)
-
-
-def _together(values: Mapping[str, Sequence[float]]) -> dict[str, float]:
-    return {name: fmean(each) if name == "kv_cache_use" else sum(each) for name, each in values.items()}
 
 
 def of_replicas(sources: Sequence[Source]) -> Source:
@@ -52,7 +21,7 @@ def of_replicas(sources: Sequence[Source]) -> Source:
     def read() -> dict[str, float]:
         readings = [source() for source in sources]
         shared = [name for name in readings[0] if all(name in reading for reading in readings)]
-        return _together({name: [reading[name] for reading in readings] for name in shared})
+        return combine({name: [reading[name] for reading in readings] for name in shared})
 
     return read
 
@@ -60,7 +29,8 @@ def of_replicas(sources: Sequence[Source]) -> Source:
 def scraper(endpoint: Endpoint, path: str) -> Source:
     def scrape() -> dict[str, float]:
         try:
-            return parse_metrics((endpoint.page(path, _SCRAPE_TIMEOUT_S) or b"").decode())
+            page = (endpoint.page(path, SCRAPE_TIMEOUT_S) or b"").decode()
+            return parse_metrics(page) | parse_timings(page)
         except ValueError:  # A missed reading must not cost the measurement.
             return {}
 

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import NamedTuple
 
+from labctl.core import engine_timings
 from labctl.core.results import Window
 
 # These only ever rise: a point's figure is their growth.
-COUNTERS = ("prefix_cache_queries", "prefix_cache_hits", "preemptions", "gpu_energy_j")
+COUNTERS = ("prefix_cache_queries", "prefix_cache_hits", "preemptions", "gpu_energy_j", *engine_timings.COUNTERS)
 
 
 class Sample(NamedTuple):

@@ -20,7 +20,12 @@ class Server:
     engine: str | None = None
     context_tokens: int | None = None
     gpu_count: int = 1
+    # Whether it was running already (--url). Then all that stands in front of the engine is part of what is measured.
+    external: bool = False
     telemetry: Sequence[Source] = ()
+    # The metrics that each point should have, each with a function that says why a point has none.
+    # An entry is removed once that has been said.
+    expected_telemetry: dict[str, Callable[[], str]] = field(default_factory=dict)
     # How old a reading of the GPUs may be when it is taken.
     gpu_readings_lag_s: float = 0
     settings: dict[str, Any] = field(default_factory=dict)

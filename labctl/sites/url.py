@@ -12,11 +12,11 @@ from typing import Any
 
 import msgspec
 
-from labctl.adapters import sampling
 from labctl.adapters.endpoint import Endpoint
 from labctl.adapters.tokenizer import Tokenizer
 from labctl.core.errors import InputError, LabError
 from labctl.core.spec import Spec
+from labctl.sites import monitoring, url_telemetry
 from labctl.sites.server import Server
 
 # Not OPENAI_API_KEY: that one is set on many machines, and must not go to whatever server is measured.
@@ -82,8 +82,9 @@ class UrlSite:
         self._server = server = look_up(endpoint_of(spec, spec.url, model, headers=_headers(spec), ca_cert=ca_cert))
         if server.endpoint.triton and spec.load_tool != "builtin":
             raise InputError(f"{server.endpoint.origin} is a Triton; pass --tool builtin")
-        server.engine = spec.engine or server.engine
-        server.telemetry = [_scraper(spec, server.endpoint)]
+        server.engine, server.external = spec.engine or server.engine, True
+        if monitoring.is_wanted(spec):
+            url_telemetry.describe(server, spec.metrics_url)
         self.context_tokens = server.context_tokens
         self.tokenizer = Tokenizer.named(spec.tokenizer) if spec.tokenizer else None
 
@@ -93,16 +94,6 @@ class UrlSite:
     @contextlib.contextmanager
     def serving(self, request_tokens: int, logs: Path, settings: Mapping[str, Any]) -> Iterator[Server]:
         yield self._server
-
-
-def _scraper(spec: Spec, endpoint: Endpoint) -> sampling.Source:
-    if not spec.metrics_url:
-        return sampling.scraper(endpoint, re.sub(r"(/v\d\w*)?/metrics.*", "/metrics", endpoint.api_path("metrics")))
-    other = Endpoint(spec.metrics_url, endpoint.model, ca_cert=endpoint.ca_cert)
-    if other.origin == endpoint.origin:  # The key goes to no other host.
-        other = dataclasses.replace(other, headers=endpoint.headers)
-    query = f"?{other.parts.query}" if other.parts.query else ""
-    return sampling.scraper(other, (other.parts.path.rstrip("/") or "/metrics") + query)
 
 
 def variables_named(spec: Spec) -> dict[str, str]:

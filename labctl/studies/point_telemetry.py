@@ -1,8 +1,9 @@
 """Adds the engine's and the GPU's readings to a point, and says what they show about its figures."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from labctl.core import telemetry
+from labctl.core import engine_timings, telemetry
 from labctl.core.columns import Columns
 from labctl.core.results import Point
 from labctl.sites.server import Server
@@ -16,11 +17,52 @@ class TelemetryCheck(NamedTuple):
 
 
 def add_telemetry(point: Point, columns: Columns, server: Server, samples: list[telemetry.Sample]) -> TelemetryCheck:
+    problems: list[str] = []
+    warnings = list(_missing(server, samples)) if point.ok else []
     if lag_s := server.gpu_readings_lag_s:  # Until then they may be of the time before the point.
-        samples = [each for each in samples if each.time_s >= lag_s or not each.metric.startswith("gpu_")]
-    point.telemetry = telemetry.digest(samples, point.window)
+        kept = [each for each in samples if each.time_s >= lag_s or not each.metric.startswith("gpu_")]
+        if _has_gpu_readings(samples) and not _has_gpu_readings(kept):
+            warnings.append(f"no GPU readings: the point was shorter than dcgm_interval, which is {lag_s:g} s")
+        samples = kept
+
+    figures = telemetry.digest(samples, point.window)
+    growth = {name: figures.pop(name) for name in engine_timings.COUNTERS if name in figures}
+    engine_s = engine_timings.means_s(growth, columns)
+    point.telemetry = figures | {f"engine_{name}_ms": mean_s * 1000 for name, mean_s in engine_s.items()}
+    if "engine_e2e_count" in growth:
+        point.telemetry["engine_requests"] = growth["engine_e2e_count"]
     if (power_w := point.telemetry.get("gpu_power_w_mean")) and point.output_tokens_per_s:
         point.telemetry["joules_per_token"] = power_w / point.output_tokens_per_s
     if point.cache_hit_rate is None:
         point.cache_hit_rate = point.telemetry.get("prefix_cache_hit_rate")
-    return TelemetryCheck(samples, [], [])
+
+    if gap := engine_timings.find_gap(engine_s, columns, point.load):
+        # With --url the figures are still what that endpoint's users get. Otherwise they would be taken for the GPU's.
+        (warnings if server.external else problems).append(_describe_gap(gap, server))
+    return TelemetryCheck(samples, problems, warnings)
+
+
+def _missing(server: Server, samples: list[telemetry.Sample]) -> Iterator[str]:
+    """Each reason is given once for a server."""
+    found = {sample.metric for sample in samples}
+    for metric in [metric for metric in server.expected_telemetry if metric not in found]:
+        yield server.expected_telemetry.pop(metric)()
+
+
+def _has_gpu_readings(samples: list[telemetry.Sample]) -> bool:
+    return any(sample.metric.startswith("gpu_") for sample in samples)
+
+
+def _describe_gap(gap: engine_timings.Gap, server: Server) -> str:
+    seen = f"mean {gap.metric} was {gap.client_s * 1000:.1f} ms here but {gap.engine_s * 1000:.1f} ms in the engine"
+    if server.external:
+        return (
+            f"the engine's front end, a router or the network is the bottleneck, not the GPU: {seen}; "
+            "give the front end and any router more CPU, or measure from closer to the engine"
+        )
+    routed = server.settings.get("replicas", 1) > 1
+    culprit = "the router or the engine's front end" if routed else "the engine's front end"
+    advice = "give the engine more cores with --resources cpu=N, and more front ends with --set api_server_count=N"
+    if routed:
+        advice = f"measure one replica to leave the router out, or {advice}"
+    return f"{culprit} is the bottleneck, not the GPU: {seen}; {advice}"

@@ -5,14 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from labctl.adapters import hub, sampling
+from labctl.adapters import hub
 from labctl.adapters.endpoint import triton_name
 from labctl.adapters.engines import lora, triton, vllm
 from labctl.adapters.kube import helm
 from labctl.adapters.kube.api import Object, name_of
 from labctl.core.errors import LabError
 from labctl.core.spec import Spec
-from labctl.sites.cluster import values, watching
+from labctl.sites import monitoring
+from labctl.sites.cluster import releases, values, watching
 from labctl.sites.infra import charts
 from labctl.sites.infra.cluster import Cluster, render
 from labctl.sites.infra.stages import VLLM_CHART
@@ -43,9 +44,12 @@ class Vllm:
         cluster.helm.install(cluster.kube, engine["release"], chart, rendered, engine["labels"])
 
     def describe(self, server: Server, pods: list[Object]) -> None:
-        scrapers = [sampling.scraper(endpoint_of(self._spec, watching.url_of(pod), ""), "/metrics") for pod in pods]
-        server.telemetry = [*server.telemetry, sampling.of_replicas(scrapers)]
+        # Each engine is read at its own address. The router's page has figures of its own under the same names.
+        endpoints = [endpoint_of(self._spec, watching.url_of(pod), "") for pod in pods]
         server.versions["vllm"] = _version(pods[0], "/version")
+        if monitoring.is_wanted(self._spec):
+            monitoring.add_engines(server, [monitoring.MetricsPage.fetch(each, "/metrics") for each in endpoints])
+        _expect_dcgm(server, self._cluster, self._spec, pods)
 
 
 class Triton:
@@ -74,6 +78,12 @@ class Triton:
         server.hardware["weights_mib"] = weights_mib
         if device != "cuda":
             server.doubts.append("torch found no GPU in the engine's pod, and ran on its CPU")
+        _expect_dcgm(server, self._cluster, self._spec, pods)
+
+
+def _expect_dcgm(server: Server, cluster: Cluster, spec: Spec, pods: list[Object]) -> None:
+    if monitoring.is_wanted(spec):
+        monitoring.expect_dcgm(server, cluster.lab.prometheus_url, releases.release_of(pods[0]))
 
 
 def _version(pod: Object, path: str) -> str:
