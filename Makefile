@@ -1,17 +1,25 @@
 PYTHON ?= python3
 CLUSTER_TESTS ?= tests/cluster
 BIN := .venv/bin
+INSTALL ?= $(BIN)/pip install --quiet
 # Most tests wait for a server, so there are more workers than cores.
-PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
-CLUSTER_PYTEST := $(BIN)/python -m tests.testbed.sandbox $(BIN)/pytest $(CLUSTER_TESTS) --timeout 600
+PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup
+SANDBOX := $(BIN)/python -m tests.testbed.sandbox
+CLUSTER_PYTEST := $(SANDBOX) $(BIN)/pytest $(CLUSTER_TESTS) --timeout 600
 
-.PHONY: demo test test-cluster test-triton test-all lint benchmark
+.PHONY: demo setup test fetch-cluster test-cluster test-triton test-all lint benchmark
 
 demo: .venv/.runtime
 	$(BIN)/labctl bench --model HuggingFaceTB/SmolLM2-135M-Instruct --gpu local --rate 1,2,4 --requests 24
 
+setup: .venv/.development
+
 test: .venv/.development
 	$(PYTEST) -m "not slow"
+
+# Installs the programs that test-cluster runs. The sandbox sees "not slow", and skips those that only slow tests run.
+fetch-cluster: .venv/.development
+	$(SANDBOX) true "not slow"
 
 test-cluster: .venv/.development
 	$(CLUSTER_PYTEST) -m "not slow"
@@ -43,9 +51,9 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.runtime: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(INSTALL) --constraint constraints.txt --editable .
 	@touch $@
 
 .venv/.development: pyproject.toml constraints.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test,lint]'
+	$(INSTALL) --constraint constraints.txt --editable '.[test,lint]'
 	@touch $@ .venv/.runtime

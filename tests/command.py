@@ -108,6 +108,15 @@ def as_reported(result):
     return _status_of(json.loads(result.stdout)["runs"])
 
 
+def as_recommended(result):
+    """A `status` for `size --json`: every run must be complete, and the status is 0 only if it recommends a GPU."""
+    assert result.stdout, result.stderr
+    found = json.loads(result.stdout)
+    assert {run["status"] for run in found["runs"]} == {"complete"}, found["runs"]
+    problems = [problem for run in found["runs"] if run["capacity"] for problem in run["capacity"]["problems"]]
+    return 0 if found["recommended"] and not problems else 1
+
+
 def _status_of(runs):
     assert {run["status"] for run in runs} == {"complete"}, runs
     return 0 if all(point["valid"] for run in runs for point in run["points"]) else 1

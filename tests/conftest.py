@@ -27,9 +27,13 @@ def pytest_sessionstart(session):
         compileall.compile_dir(session.config.rootpath / "labctl", quiet=2)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A busy machine can spoil a wall-clock figure, so a test of one is retried. No other test is."""
     for item in items:
+        # One worker runs all the tests that need the Kubernetes control plane, so that it starts only once.
+        if "plane" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("plane"))
+        # A busy machine can spoil a wall-clock figure, so a test of one is retried. No other test is.
         if item.get_closest_marker("wall_clock"):
             item.add_marker(pytest.mark.flaky(reruns=2))
 

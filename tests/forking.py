@@ -11,12 +11,15 @@ import resource
 import runpy
 import subprocess
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([__name__, "tests.preloaded"])
+# Starting a process also collects the exit statuses of the others, and multiprocessing does that without a lock.
+_BOOKKEEPING = threading.Lock()
 
 
 @dataclass
@@ -35,14 +38,18 @@ def run(command):
     """The finished process, as `subprocess.run` would return it."""
     readers, writers = zip(*(_CONTEXT.Pipe(duplex=False) for _ in range(2)), strict=True)
     process = _CONTEXT.Process(target=_be_labctl, args=(command, *writers))
-    process.start()
+    with _BOOKKEEPING:
+        process.start()
     try:
         for writer in writers:
             writer.close()
         stdout, stderr = _read_to_end(readers)
-        process.join()
+        multiprocessing.connection.wait([process.sentinel])
     finally:
-        process.kill()  # The test may have timed out.
+        with _BOOKKEEPING:
+            if process.is_alive():  # The test has timed out.
+                process.kill()
+            process.join()
     return subprocess.CompletedProcess(command.arguments, process.exitcode, stdout, stderr)
 
 

@@ -11,9 +11,9 @@ import pkgutil
 import labctl.core
 
 LIBRARIES = """
-    asyncio click filelock http.client jinja2 matplotlib.backends.backend_agg matplotlib.figure msgspec numpy openpyxl
-    optuna pandas prometheus_client.parser pyarrow.compute pyarrow.csv pyarrow.dataset pyarrow.parquet pydantic
-    rich.progress rich.table scipy.optimize scipy.stats tokenizers urllib.request yaml
+    click filelock jinja2 matplotlib.backends.backend_agg matplotlib.figure msgspec numpy pandas
+    prometheus_client.parser pyarrow.dataset pyarrow.json pyarrow.parquet pydantic rich.progress rich.table
+    scipy.special urllib.request yaml
 """
 
 for name in LIBRARIES.split():

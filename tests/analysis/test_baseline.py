@@ -23,11 +23,12 @@ def test_an_unchanged_server_raises_at_most_one_false_alarm_in_twenty(count):
     assert sum(any(each.verdict == "worse" for each in one) for one in found) <= 5
 
 
+@pytest.mark.wall_clock
 def test_a_slower_server_fails_and_the_same_one_passes(labctl, serve):
     options = "--concurrency 8 --requests 80 --input-tokens 16 --output-tokens 6"
     baseline = labctl.run(serve(gap_s=0.01), options)
     labctl.run(serve(gap_s=0.01), options)
-    assert not json.loads(labctl(f"report --json --baseline {baseline['id']}", status=None).stdout)["regression"]
+    assert not json.loads(labctl(f"report --json --baseline {baseline['id']}").stdout)["regression"]
     labctl.run(serve(gap_s=0.013), options)
     lines = labctl(f"report --baseline {baseline['path']}", status=1).stdout.splitlines()
     assert [line.split()[-1] for line in lines if "tpot_ms.p50" in line or "ttft_ms.p50" in line] == ["same", "WORSE"]

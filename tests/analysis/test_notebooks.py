@@ -24,6 +24,7 @@ def test_a_notebook_is_kept_bare_and_runs(path, store, monkeypatch):
     assert {"image/png", "text/html"} <= kinds
 
 
+@pytest.mark.slow
 def test_jupyterlab_opens_on_the_local_store_and_keeps_edits(labctl, store, page):
     (store / "notebooks").mkdir()
     (store / "notebooks" / NOTEBOOKS[1].name).write_text("edited")

@@ -92,6 +92,7 @@ def test_each_gpu_keeps_its_own_colour_and_axes_have_units(tmp_path, count):
 
 
 def test_the_page_works_offline_and_names_stay_text(labctl, store, page, tmp_path):
+    labctl.draws_plots = True
     add_run(store, model=HOSTILE, change=spoil)
     terminal = labctl("report --slo ttft=500ms --output report.html").stdout
     assert max(map(len, terminal.splitlines())) <= 80
@@ -106,9 +107,13 @@ def test_the_page_works_offline_and_names_stay_text(labctl, store, page, tmp_pat
     assert (len(widths), min(widths) > 1000) == (11, True)
 
 
-def test_the_other_formats(labctl, store, tmp_path):
+def test_a_report_as_one_picture(labctl, store, tmp_path):
+    labctl.draws_plots = True
     labctl("report --output r.PNG")
     assert (tmp_path / "r.PNG").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_other_formats(labctl, store, tmp_path):
     add_run(store, model=HOSTILE, change=spoil)
     labctl("report --output r.csv")
     rows = list(csv.DictReader((tmp_path / "r.csv").read_text().splitlines()))

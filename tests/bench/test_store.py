@@ -20,6 +20,7 @@ STORES = Path(__file__).parents[1] / "data" / "stores"
 
 def test_each_run_has_a_folder_of_its_own(labctl, serve, tmp_path):
     server = serve()
+    labctl.draws_plots = True
     first, second = labctl.run(server, f"{FEW} --tag a"), labctl.run(server, FEW)
     assert labctl.stored() == [first, second]
     folder = tmp_path / "results" / "builtin-m-url" / first["id"]
@@ -30,6 +31,7 @@ def test_each_run_has_a_folder_of_its_own(labctl, serve, tmp_path):
         "records/000.parquet",
         "telemetry/000.parquet",
     ]
+    assert all(plot.read_bytes().startswith(b"\x89PNG") for plot in (folder / "plots").iterdir())
     listing = labctl("runs --tag a").stdout
     assert (first["id"] in listing, second["id"] in listing) == (True, False)
     assert max(map(len, labctl(f"runs {first['id']}").stdout.splitlines()[:-1])) <= 80
@@ -39,7 +41,9 @@ def test_each_run_has_a_folder_of_its_own(labctl, serve, tmp_path):
 def test_after_a_signal_finished_points_are_whole_and_the_run_is_interrupted(labctl, serve, number):
     server = serve()
     process = labctl.start(f"bench --model m --url {server.url} --rate 100,0.1 --requests 8 --output-tokens 2")
-    assert wait_until(lambda: [run for run in labctl.stored() if run["points"]])[0]["status"] == "running"
+    store = labctl.folder / "results"
+    wait_until(lambda: store.exists() and any(run.points for run in runs.list_runs(store)[0]))
+    assert labctl.stored()[0]["status"] == "running"
     workers = psutil.Process(process.pid).children()
     process.send_signal(number)
     labctl.finish(process, status=-number if number == signal.SIGKILL else 1)
@@ -50,11 +54,8 @@ def test_after_a_signal_finished_points_are_whole_and_the_run_is_interrupted(lab
 
 
 def test_when_the_disk_fills_the_figures_are_still_printed(labctl, serve):
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
-
     options = "--concurrency 1,200 --duration 1s --input-tokens 16 --output-tokens 8"
-    printed = labctl.run(serve(), options, status=1, preexec_fn=small_disk)
+    printed = labctl.run(serve(), options, status=1, limits={resource.RLIMIT_FSIZE: (20_000, 20_000)})
     (run,) = labctl.stored()
     assert (len(printed["points"]), len(run["points"]), run["status"]) == (2, 1, "interrupted")
     assert len(records(run)) == run["points"][0]["ok"]

@@ -11,11 +11,12 @@ from labctl.adapters.tools import genaiperf
 from tests.command import records
 
 pytestmark = pytest.mark.timeout(600)  # The first use installs the tool.
-TOOLS = ["genai-perf", "aiperf"]
+TOOLS = ["genai-perf", pytest.param("aiperf", marks=pytest.mark.slow)]
 
 
+@pytest.mark.wall_clock
 @pytest.mark.parametrize("tool", TOOLS)
-@pytest.mark.parametrize("load", ["--rate 20", "--concurrency 12"])
+@pytest.mark.parametrize("load", ["--rate 20", pytest.param("--concurrency 12", marks=pytest.mark.slow)])
 def test_a_tool_agrees_with_the_builtin_one(labctl, serve, tool, load):
     options = f"{load} --requests 61 --input-tokens 32 --output-tokens 16 --seed 1 --warmup 0"
     builtin = labctl.point(serve(ttft_s=0.6, gap_s=0.04), options)
@@ -56,6 +57,7 @@ def test_a_genai_perf_that_hangs_after_giving_up_is_not_waited_for(labctl, serve
     assert point["warnings"][-1].endswith("gave up: no room")
 
 
+@pytest.mark.slow
 def test_aiperfs_failures_become_records(labctl, serve):
     server = serve(fault="http_500", fault_every=5)
     run = labctl.run(server, "--tool aiperf --concurrency 2 --requests 10 --output-tokens 4 --warmup 0")
@@ -64,6 +66,7 @@ def test_aiperfs_failures_become_records(labctl, serve):
     ] * 2
 
 
+@pytest.mark.slow
 def test_extra_flags_reach_the_tool(labctl, serve):
     options = "--tool genai-perf --concurrency 1 --requests 2 --output-tokens 2 --tool-arg '--extra-inputs top_k:7'"
     labctl.point(server := serve(), options)

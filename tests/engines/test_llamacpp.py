@@ -40,7 +40,8 @@ def under_load(labctl, gguf):
 
 
 def test_a_hub_model_is_measured_at_exact_lengths(labctl):
-    result = labctl(f"bench --json --model {MODEL} --gpu local --rate 2,4 --requests 4 --warmup 1", status=None)
+    labctl.draws_plots = True
+    result = labctl(f"bench --json --model {MODEL} --gpu local --rate 2,4 --requests 4 --warmup 1")
     (run,) = json.loads(result.stdout)["runs"]
     assert (run["status"], run["engine"], run["notes"], len(run["model_revision"])) == ("complete", "llamacpp", [], 40)
     lengths = (64, 32) if "CPU" in run["hardware"]["device"] else (512, 128)
@@ -69,7 +70,7 @@ def test_the_converted_model_talks_sense_and_tokenises_as_the_original(gguf, tmp
 def test_one_file_of_a_gguf_repository_is_fetched(labctl, hub, gguf):
     hub.repositories["org/tiny-GGUF"] = {"tiny-Q8_0.gguf": gguf.read_bytes(), "tiny-Q4_K_M.gguf": b"", "README.md": b""}
     assert "pass one of org/tiny-GGUF:tiny-Q4_K_M, " in labctl.refusal(f"bench --model org/tiny-GGUF {FEW}")
-    (run,) = json.loads(labctl(f"bench --json --model org/tiny-GGUF:q8_0 {FEW}", status=None).stdout)["runs"]
+    (run,) = json.loads(labctl(f"bench --json --model org/tiny-GGUF:q8_0 {FEW}").stdout)["runs"]
     assert (run["points"][0]["ok"], run["model_revision"], hub.fetched) == (2, COMMIT, ["tiny-Q8_0.gguf"])
 
 
@@ -83,7 +84,7 @@ def test_the_engine_does_not_outlive_labctl(labctl, gguf, number):
 
 
 def test_the_engine_is_stopped_after_success_and_after_an_error(labctl, gguf):
-    labctl(f"bench --model {gguf} {FEW} --tag ok", status=None)
+    labctl(f"bench --model {gguf} {FEW} --tag ok")
     assert "it must be at least" in labctl.refusal(f"bench --model {gguf} {FEW} --input-tokens 5")
     engines = [each for each in psutil.process_iter(["name", "cwd"]) if each.info["cwd"] == str(labctl.folder)]
     assert (engines, [run["status"] for run in labctl.stored()]) == ([], ["complete"])

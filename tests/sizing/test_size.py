@@ -7,8 +7,11 @@ from labctl.core.results import Capacity, Run
 from labctl.core.sizing import confirmation_tag, sizing
 from labctl.core.spec import parse_spec
 from tests.analysis.stores import add_run
+from tests.command import as_recommended
 
 LENGTHS = "--input-tokens 32 --output-tokens 11"
+# A search this short may or may not reach a capacity.
+BRIEF = "--slo ttft=2s --time-limit 3s --json"
 
 
 def searched(gpu, per_s, price=None, gpus=1, rate=(40,)):
@@ -42,14 +45,13 @@ def test_a_confirmation_that_misses_adds_a_replica(tmp_path):
     assert sizing([*runs, confirming(3, 6)]).recommended == "h100"
 
 
+@pytest.mark.wall_clock
 def test_a_server_is_sized_in_real_time_and_reported(labctl, serve):
     server = serve(slots=6, keep_bodies=False)  # 60 a second at saturation, and 56 within the SLO.
     options = f"--model m --url {server.url} {LENGTHS} --slo ttft=400ms --rate 140 --price url=2 --time-limit 15s"
-    found = json.loads(labctl(f"size --json {options}", status=None).stdout)
-    ((option,), (run,)) = found["options"], found["runs"]
+    found = json.loads(labctl(f"size --json {options}").stdout)
+    (option,) = found["options"]
     assert (option["capacity_per_s"], option["binding"]) == (approx(56, rel=0.12), "ttft")
-    if run["capacity"]["problems"]:  # On a busy machine the client does lag, and rightly says so.
-        pytest.skip(run["capacity"]["problems"][0])
     assert (found["recommended"], option["replicas"], option["cost_per_month"]) == ("url", 3, 3 * 2 * 730)
     assert "3 × url, at 2190 a month" in labctl("report --price url=1 --output report.html").stdout
     assert (labctl.folder / "report.html").read_text().count("<img") == 1
@@ -66,10 +68,7 @@ def test_an_slo_out_of_reach_fails_after_a_few_requests(labctl, serve):
 def test_prompts_that_come_again_begin_otherwise(labctl, serve):
     server = serve(slots=2)
     (labctl.folder / "p.txt").write_text("one prompt\nanother prompt\n")
-    labctl(
-        f"size --model m --url {server.url} --prompts p.txt --output-tokens 4 --slo ttft=200ms --time-limit 2s",
-        status=None,
-    )
+    labctl(f"size --model m --url {server.url} --prompts p.txt --output-tokens 4 {BRIEF}", status=as_recommended)
     sent = [" ".join(each["words"]) for each in server.requests() if "prompt" in each["words"]]
     assert len(sent) == len(set(sent)) > 10
 
@@ -77,7 +76,7 @@ def test_prompts_that_come_again_begin_otherwise(labctl, serve):
 def test_a_trace_gives_its_lengths(labctl, serve):
     server = serve(slots=2)
     (labctl.folder / "t.csv").write_text("timestamp,input_length,output_length\n0,20,3\n900000,30,5\n")
-    labctl(f"size --model m --url {server.url} --trace t.csv --slo ttft=200ms --time-limit 2s --warmup 0", status=None)
+    labctl(f"size --model m --url {server.url} --trace t.csv --warmup 0 {BRIEF}", status=as_recommended)
     lengths = [(len(each["words"]) + 7, each["max_tokens"]) for each in server.requests()]
     assert (set(lengths), len(lengths) > 10) == ({(20, 3), (30, 5)}, True)
 

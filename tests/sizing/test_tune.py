@@ -10,6 +10,7 @@ from labctl.core.results import Tuning
 from labctl.core.spaces import Dimension
 from labctl.studies.searching import Budget, Tuner
 from tests.models import MODEL
+from tests.standins import llama_server
 from tests.standins.simulated import Case, Slots, VirtualBench
 
 SPACE = {"slots": Dimension(choices=[2, 4, 16, 64])}
@@ -80,14 +81,20 @@ def test_a_budget_covers_the_rematch(tmp_path, limit):
     assert tuner.bench.now_s <= 900
 
 
-def test_the_real_engine_is_tuned_across_a_kill(labctl):
+@pytest.mark.parametrize("engine", ["stand-in", pytest.param("real", marks=pytest.mark.slow)])
+def test_an_engine_is_tuned_across_a_kill(labctl, engine):
+    model, trial_time = MODEL, "8s"
+    if engine == "stand-in":
+        model, trial_time = "m.gguf", "2s"
+        (labctl.folder / model).touch()
+        labctl.environment["PATH"] = f"{llama_server.install(labctl.folder / 'bin')}:{labctl.environment['PATH']}"
     (labctl.folder / "space.yaml").write_text("Max-Num-Seqs: [1, 2]\n")
-    line = f"tune --model {MODEL} --gpu local --slo ttft=1s --input-tokens 40 --output-tokens 4 --trial-time 4s"
-    process = labctl.start(line := f"{line} --space space.yaml --json")
+    line = f"tune --model {model} --gpu local --slo ttft=2s --input-tokens 40 --output-tokens 4"
+    process = labctl.start(line := f"{line} --trial-time {trial_time} --space space.yaml --json")
     next(each for each in process.stderr if each.startswith("Trial 1, the defaults"))
     process.send_signal(signal.SIGKILL)
     process.wait()
-    result = labctl(line, status=None)
+    result = labctl(line)
     assert "Going on after 1 trial" in result.stderr
     (run,) = json.loads(result.stdout)["runs"]
     assert (run["status"], len(run["tuning"]["trials"])) == ("complete", 3)

@@ -5,6 +5,7 @@ import json
 import random
 import resource
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
@@ -77,7 +78,7 @@ def test_a_batch_that_fills_the_disk_says_so_and_goes_on_when_there_is_room(labc
     with Echo() as echo:
         echo.reply = lambda prompt, body: prompt * 100
         line = f"batch in.csv --model m --url {echo.url}"
-        full = labctl(line, status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000)))
+        full = labctl(line, status=1, limits={resource.RLIMIT_FSIZE: (30_000, 30_000)})
         assert "cannot keep the answers" in full.stderr
         echo.bodies, kept = [], saved(labctl)
         labctl(line)
@@ -88,6 +89,6 @@ def test_a_batch_that_fills_the_disk_says_so_and_goes_on_when_there_is_room(labc
 
 def test_twenty_writers_share_one_store(labctl, serve):
     line = f"bench --model m --url {serve().url} --concurrency 1 --requests 3 --output-tokens 2 --warmup 0"
-    for process in [labctl.start(line) for _ in range(20)]:
-        labctl.finish(process, status=None)
+    with ThreadPoolExecutor(20) as pool:
+        list(pool.map(labctl, [line] * 20))
     assert [(run["status"], len(records(run))) for run in labctl.stored()] == [("complete", 3)] * 20
