@@ -26,6 +26,8 @@ _METRICS = {
     "llamacpp:requests_deferred": "requests_waiting",
     "llamacpp:requests_processing": "requests_running",
     "llamacpp:kv_cache_usage_ratio": "kv_cache_use",
+    "llamacpp:prompt_tokens_total": "uncached_tokens",
+    "llamacpp:prompt_tokens_cached_total": "prefix_cache_hits",
     "tgi_queue_size": "requests_waiting",
     "tgi_batch_current_size": "requests_running",
     # NIM 1 uses vLLM's names without the prefix.
@@ -57,6 +59,9 @@ _RANK_LABELS = ("tp_rank", "pp_rank", "moe_ep_rank")
 def parse_metrics(page: str) -> dict[str, float]:
     """The gauges and counters of a page, taken together over the server's data parallel engines."""
     readings = _parse(page, _METRICS)
+    # llama.cpp counts the tokens that it computed, and only newer builds count the cached ones too.
+    if (uncached := readings.pop("uncached_tokens", None)) is not None and "prefix_cache_hits" in readings:
+        readings["prefix_cache_queries"] = uncached + readings["prefix_cache_hits"]
     if "prefix_cache_queries" in readings:  # SGLang lists its counter of hits only after the first hit.
         readings.setdefault("prefix_cache_hits", 0)
     return readings

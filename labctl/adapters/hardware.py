@@ -51,6 +51,24 @@ def driver_version() -> str:
     return str(pynvml.nvmlSystemGetDriverVersion())
 
 
+def why_no_nvml() -> str:
+    """For an engine that uses a GPU for which there is no handle."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return f"labctl reads only NVIDIA GPUs, through the driver's NVML library, which did not start ({error})"
+    return "NVML cannot tell which GPU the engine uses; that needs a CUDA build of the engine, and a whole GPU, not MIG"
+
+
+def why_no_power(handles: Sequence[Any]) -> str:
+    try:
+        for handle in handles:
+            pynvml.nvmlDeviceGetPowerUsage(handle)
+    except pynvml.NVMLError as error:
+        return f"NVML does not report it for this GPU ({error})"
+    return "NVML gave none during the point"
+
+
 def read_gpus(handles: Sequence[Any]) -> dict[str, float]:
     """Use is the mean over the GPUs, and the rest their sum. What a card cannot report is left out."""
     readers: dict[str, Callable[[Any], float]] = {

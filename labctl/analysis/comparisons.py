@@ -15,7 +15,7 @@ from labctl.core.spec import Spec
 # What makes requests other requests, with what each is unless given.
 _REQUESTS = (
     "input_tokens", "input_stddev", "output_tokens", "output_stddev", "prefix_tokens", "turns", "think_time", "prompts",
-    "trace", "max_input_tokens", "max_output_tokens", "endpoint", "arrivals", "burstiness", "body",
+    "trace", "max_input_tokens", "max_output_tokens", "endpoint", "arrivals", "burstiness", "body", "follow_up_tokens",
 )  # fmt: skip
 _WORKLOAD = {name: Spec.model_fields[name].default for name in _REQUESTS}
 # With no SLO, a point that fails more than this share of its requests does not carry its load.
@@ -47,7 +47,7 @@ def workload_of(run: Run) -> dict[str, Any]:
 def conditions_of(entry: Entry) -> dict[str, Any]:
     """All else that bears on the figures, but for the GPU's name."""
     run = entry.run
-    versions = {name: run.versions.get(name) for name in ("vllm", "llama.cpp", "triton")}
+    versions = {name: run.versions.get(name) for name in ("vllm", "llama.cpp", "triton", "sglang", "tgi", "nim")}
     found = {"engine": run.engine, **versions, **run.engine_settings, "revision": (run.model_revision or "")[:7]}
     found |= {"weights": None, "load": entry.point.load.kind, "tool": run.tool, "url": run.spec.get("url")}
     found["device"] = (run.hardware.get("device") or "").removeprefix(f"{run.gpu_count} × ")
@@ -79,7 +79,9 @@ class Series:
 
         def carries(point: Point) -> bool:
             good = point.slo_met if has_slo else point.failed <= _FAILURES * (point.ok + point.failed)
-            return bool(good and point.requests_per_s and not point.saturated)
+            # An earlier release stored a throughput even for a point with no steady window.
+            steady = not point.window or point.window.steady
+            return bool(good and steady and point.requests_per_s and not point.saturated)
 
         carried = [entry for entry in self.curve if carries(entry.point)]
         return max(carried, key=lambda entry: entry.point.requests_per_s or 0, default=None)
@@ -101,6 +103,9 @@ class Comparison:
             f"{rest.pop(f'{side}put_tokens')} tokens {side}" for side in ("in", "out") if f"{side}put_tokens" in rest
         ]
         model = rest.pop("model")
+        points = (entry.point for series in self.series for entry in series.entries)
+        if by_turn := next((point.input_tokens_by_turn for point in points if point.input_tokens_by_turn), None):
+            lengths.append(f"input growing to {by_turn[-1]:.0f} tokens")
         return ", ".join([model, *lengths, *(f"{name.replace('_', ' ')} {value}" for name, value in rest.items())])
 
     @cached_property

@@ -20,7 +20,7 @@ COUNTERS = tuple(f"engine_{name}_{part}" for name in _HISTOGRAMS for part in ("s
 # The engine's means are those of the point's requests if the two counts differ by at most this share.
 _COUNT_SHARE = 0.02
 # With fewer requests, one pause of either program would decide.
-_FEWEST_REQUESTS = 20
+FEWEST_REQUESTS = 20
 # A delay matters when it is over this time for the mean request, and over this share of the figure.
 _DELAY_S = 0.05
 _DELAY_SHARE = 0.10
@@ -53,9 +53,9 @@ def means_s(growth: Mapping[str, float], columns: Columns) -> dict[str, float]:
     return means
 
 
-def find_gap(engine_s: Mapping[str, float], columns: Columns, load: Load) -> Gap | None:
+def find_gap(engine_s: Mapping[str, float], columns: Columns, load: Load, remote: bool = False) -> Gap | None:
     """`engine_s` comes from `means_s`. A constant delay, such as the network's, is no gap."""
-    if columns.ok.sum() < _FEWEST_REQUESTS:
+    if columns.ok.sum() < FEWEST_REQUESTS:
         return None
     in_core = {"queue", "prefill", "decode"} <= engine_s.keys()
     if not in_core and not {"ttft", "e2e"} <= engine_s.keys():
@@ -76,8 +76,10 @@ def find_gap(engine_s: Mapping[str, float], columns: Columns, load: Load) -> Gap
         if extra_s > _DELAY_SHARE * engine_s["tpot"] and delay_s > _DELAY_S:
             return Gap("TPOT", tpot_s, engine_s["tpot"])
 
-    # No constant delay can be longer than the fastest request's TTFT.
-    usual_s = float(np.nanmin(ttft_s)) + (_step_s(engine_s["prefill"], columns) if in_core else 0)
+    # No constant delay can be longer than the fastest request's TTFT. To a remote server, a request that opens a
+    # connection takes two more round trips, for TCP and TLS.
+    usual_s = float(np.nanmin(ttft_s)) * (3 if remote else 1)
+    usual_s += _step_s(engine_s["prefill"], columns) if in_core else 0
     delay_s = min(_mean(ttft_s) - engine_ttft_s, outside_s) - usual_s
     # Streams and traces send bursts, which would wait in the engine's queue if they did not wait in front of it.
     # There the delay matters only when it keeps the engine short of work.

@@ -36,9 +36,14 @@ def add_telemetry(point: Point, columns: Columns, server: Server, samples: list[
     if point.cache_hit_rate is None:
         point.cache_hit_rate = point.telemetry.get("prefix_cache_hit_rate")
 
-    if gap := engine_timings.find_gap(engine_s, columns, point.load):
+    if gap := engine_timings.find_gap(engine_s, columns, point.load, remote=server.external):
         # With --url the figures are still what that endpoint's users get. Otherwise they would be taken for the GPU's.
-        (warnings if server.external else problems).append(_describe_gap(gap, server))
+        (warnings if server.external else problems).append(_describe_gap(gap, point, server))
+    elif growth and not engine_s and not server.external and point.ok >= engine_timings.FEWEST_REQUESTS:
+        warnings.append(
+            "the latencies could not be checked against the engine's own: its metrics counted "
+            f"{growth.get('engine_e2e_count', 0):.0f} finished requests, and {point.ok} succeeded here"
+        )
     return TelemetryCheck(samples, problems, warnings)
 
 
@@ -53,16 +58,20 @@ def _has_gpu_readings(samples: list[telemetry.Sample]) -> bool:
     return any(sample.metric.startswith("gpu_") for sample in samples)
 
 
-def _describe_gap(gap: engine_timings.Gap, server: Server) -> str:
-    seen = f"mean {gap.metric} was {gap.client_s * 1000:.1f} ms here but {gap.engine_s * 1000:.1f} ms in the engine"
+def _describe_gap(gap: engine_timings.Gap, point: Point, server: Server) -> str:
+    suspects, advice = ["the engine's front end"], []
+    if not point.workers:  # Another tool sent the load, and does not report its own delays.
+        suspects.append("the load tool")
+        advice.append("use --tool builtin")
     if server.external:
-        return (
-            f"the engine's front end, a router or the network is the bottleneck, not the GPU: {seen}; "
-            "give the front end and any router more CPU, or measure from closer to the engine"
-        )
-    routed = server.settings.get("replicas", 1) > 1
-    culprit = "the router or the engine's front end" if routed else "the engine's front end"
-    advice = "give the engine more cores with --resources cpu=N, and more front ends with --set api_server_count=N"
-    if routed:
-        advice = f"measure one replica to leave the router out, or {advice}"
-    return f"{culprit} is the bottleneck, not the GPU: {seen}; {advice}"
+        suspects += ["a router", "the network"]
+        advice += ["give the front end and any router more CPU", "measure from closer to the engine"]
+    else:
+        if server.settings.get("replicas", 1) > 1:
+            suspects.append("the router")
+            advice.append("measure one replica, which needs no router")
+        advice += ["add cores with --resources cpu=N", "add front ends with --set api_server_count=N"]
+    return (
+        f"the bottleneck is {' or '.join(suspects)}, not the GPU: mean {gap.metric} was {gap.client_s * 1000:.1f} ms "
+        f"at the client but {gap.engine_s * 1000:.1f} ms inside the engine; {', or '.join(advice)}"
+    )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from labctl.adapters import hardware
+from labctl.sites import monitoring
 from labctl.sites.server import Server
 
 
@@ -22,3 +23,8 @@ def describe(
     if handles:
         server.versions["nvidia_driver"] = hardware.driver_version()
         server.telemetry = [*server.telemetry, functools.partial(hardware.read_gpus, handles[: len(cards)])]
+        server.expected_telemetry["gpu_power_w"] = lambda: (
+            f"no readings of GPU power, so no energy per token: {hardware.why_no_power(handles[: len(cards)])}"
+        )
+    else:
+        server.notes.append(f"{monitoring.NO_GPU_READINGS}: {hardware.why_no_nvml()}.")
