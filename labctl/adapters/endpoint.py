@@ -20,8 +20,9 @@ _PAGE_LIMIT_BYTES = 32 << 20
 _SHORTEST_SECRET = 6
 # What labctl adds to OpenAI's bare request, and what is lost when a server refuses it.
 _OPTIONAL_FIELDS = {
-    "ignore_eos": "The server refuses ignore_eos, so the model may stop before the length asked.",
+    "ignore_eos": "The server refuses ignore_eos, so answers are as long as the model makes them, up to the limit.",
     "skip_special_tokens": "",
+    "cache_salt": "",
     "stream_options": "The server refuses stream_options, so it may report no usage.",
 }
 
@@ -63,11 +64,14 @@ class Endpoint:
         """The address without its path and query, fit to show."""
         return f"{self.parts.scheme}://{self.parts.netloc}"
 
+    @property
+    def address(self) -> str:
+        """Where requests go, without the query."""
+        return self.origin + self.path.partition("?")[0]
+
     def api_path(self, route: str) -> str:
-        """The URL may stop before the API's version, at it, or at a route under it."""
-        base, whole = re.subn(r"/(chat/)?completions$", "", self.parts.path.rstrip("/"))
-        if not whole and not re.search(r"/v\d\w*(/openai)?$", base):
-            base += "/v1"
+        """The URL is the API's base URL, as in OpenAI's SDK, or a whole route. A bare host stands for its /v1."""
+        base = re.sub(r"/(chat/)?completions$", "", self.parts.path.rstrip("/") or "/v1")
         return f"{base}/{route}" + (f"?{self.parts.query}" if self.parts.query else "")
 
     def tls(self) -> ssl.SSLContext | None:
@@ -82,25 +86,42 @@ class Endpoint:
             return self.triton_path("generate_stream")
         return self.api_path("chat/completions" if self.chat else "completions")
 
-    def payload(self, messages: Sequence[Message], output_tokens: int) -> dict[str, Any]:
+    def payload(
+        self, messages: Sequence[Message], output_tokens: int, own_fields: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """`own_fields` are this request's alone. The endpoint's `body` overrides them."""
+        own = {name: value for name, value in (own_fields or {}).items() if name not in self.body}
         if self.triton:
+            own.pop("cache_salt", None)
             text = msgspec.json.encode(messages).decode() if self.chat else plain_text(messages)
-            return {"text_input": text, "max_new_tokens": output_tokens, **self.fields}
+            return {"text_input": text, "max_new_tokens": output_tokens, **own, **self.fields}
         prompt = {"messages": messages} if self.chat else {"prompt": plain_text(messages)}
-        return {**prompt, self.length_field: output_tokens, **self.fields}
+        return {**prompt, self.length_field: output_tokens, **own, **self.fields}
 
-    def request(self, messages: Sequence[Message], output_tokens: int) -> bytes:
-        body = msgspec.json.encode(self.payload(messages, output_tokens))
+    def request(
+        self, messages: Sequence[Message], output_tokens: int, own_fields: Mapping[str, Any] | None = None
+    ) -> bytes:
+        body = msgspec.json.encode(self.payload(messages, output_tokens, own_fields))
         return b"%bContent-Length: %d\r\n\r\n%b" % (self._head, len(body), body)
+
+    @property
+    def forces_length(self) -> bool:
+        return bool(self.body.get("ignore_eos", True))
+
+    @property
+    def sends_salt(self) -> bool:
+        return not self.triton and "cache_salt" not in self.body
 
     @cached_property
     def fields(self) -> dict[str, Any]:
         own: dict[str, Any] = {} if self.triton else {"model": self.model}
-        own |= {"stream": True, "stream_options": None if self.triton else {"include_usage": True}, "ignore_eos": True}
-        # Past its own end a model may write only special tokens. vLLM would send those as no text, which is not timed.
-        if self.body.get("ignore_eos", True) and not self.triton:
+        own |= {"stream": True, "stream_options": None if self.triton else {"include_usage": True}}
+        # Past its own end a model may write only special tokens, which vLLM would send as no text.
+        if self.forces_length and not self.triton:
             own["skip_special_tokens"] = False
-        return {name: value for name, value in {**own, **self.body}.items() if value is not None}
+        # False is every server's default, and hosted APIs refuse the field whatever its value.
+        own |= {**self.body, "ignore_eos": self.forces_length or None}
+        return {name: value for name, value in own.items() if value is not None}
 
     @cached_property
     def _head(self) -> bytes:
@@ -122,6 +143,12 @@ class Endpoint:
         if "max_completion_tokens" in refusal and self.length_field == "max_tokens":
             return replace(self, length_field="max_completion_tokens"), ""
         return None
+
+    def without_extensions(self) -> tuple["Endpoint", str] | None:
+        """Without the fields that labctl adds and OpenAI's API lacks; and what is lost by that. None if it has none."""
+        names = [name for name in _OPTIONAL_FIELDS if name not in self.body and name != "stream_options"]
+        note = " ".join(filter(None, map(_OPTIONAL_FIELDS.get, names)))
+        return (replace(self, body={**self.body, **dict.fromkeys(names)}), note) if names else None
 
     def fetch(self, path: str, timeout_s: float, post: bytes | None = None) -> tuple[int, bytes]:
         """A page's status and body. No redirect is followed: the headers are for this host alone."""

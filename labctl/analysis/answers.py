@@ -24,7 +24,7 @@ def answer(comparison: Comparison) -> list[str]:
     if not best:
         why = "misses the SLO" if limits else "fails over 1% of its requests"
         return [
-            f"{under}, no GPU carries any load: each point {why}, is saturated or is not valid.",
+            f"{under}, no GPU carries any load: each point {why}, is saturated, too short or not valid.",
             *_caveats(comparison),
         ]
     point, bests = best.point, [entry for _, entry in comparison.ranking if entry]

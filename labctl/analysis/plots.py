@@ -100,7 +100,7 @@ def distributions(results: Results, comparison: Comparison | None = None) -> Fig
     figure, panels = _figure(results, comparison, 3, suffixes=labels)
     for series, style in _styles(results, comparison):
         if (entry := shown[series.label]) and (timings := results.timings(entry)):
-            for axes, values_s in zip(panels, map(known, timings.latencies_s.values()), strict=True):
+            for axes, values_s in zip(panels, (known(timings.latencies_s[n]) for n in stored.LATENCIES), strict=True):
                 if len(values_s):
                     axes.plot(np.quantile(values_s, _SHARES) * 1000, _SHARES * 100, **style, markevery=[100])
     for axes, title in zip(panels, stored.LATENCIES.values(), strict=True):

@@ -38,10 +38,10 @@ SPEC_OPTIONS = {
         ("arrivals", "KIND", "Under a rate: poisson, constant or bursty. [poisson]"),
         ("burstiness", "CV", "Bursty gaps' deviation over their mean; Poisson has 1. [2]"),
     ],
-    "Length of a point (by default, until its figures are steady)": [
+    "Length of a point (by default, at least 60s and until its figures are steady)": [
         ("requests", "N", "Send this many requests."),
         ("duration", "TIME", "Send for this long, such as 30s or 5m."),
-        ("max-duration", "TIME", "The cap when neither is given. [120s]"),
+        ("max-duration", "TIME", "The cap when neither is given. [120s; more for long requests]"),
         ("warmup", "N", "Unmeasured requests before each point. [one a stream, from 4 to 64]"),
     ],
     "Requests": [
@@ -52,6 +52,7 @@ SPEC_OPTIONS = {
         ("prefix-tokens", "N", "How much of each prompt is a prefix that all share."),
         ("turns", "N", "Requests in each conversation. [1]"),
         ("think-time", "TIME", "The pause between an answer and the next turn."),
+        ("follow-up-tokens", "N", "What the user adds in each later turn. [as much as in the first]"),
         ("prompts", "FILE", "Your prompts: JSON Lines, chat messages, ShareGPT, CSV or text."),
         ("max-input-tokens", "N", "Cut a trace's prompts to this; leave out longer --prompts."),
         ("max-output-tokens", "N", "Cut a trace's answers to this."),
@@ -77,7 +78,7 @@ SPEC_OPTIONS = {
         ("workers", "N", "Processes that send the load. [as many as it takes]"),
     ],
     "Verdict and results": [
-        ("slo+", "LIMITS", "Such as ttft=500ms,tpot=50ms,e2e=10s."),
+        ("slo+", "LIMITS", "Such as ttft=500ms,tpot=50ms,e2e=10s; ttfat limits the first answer token."),
         ("percentile", "P", "The share of requests that must meet every limit. [95]"),
         ("price+", "GPU=AMOUNT", "Of one GPU for an hour, over lab.yaml's; or url=2.50 for an endpoint."),
         ("tag+", "TAG", "A label to find the run by."),

@@ -28,8 +28,12 @@ def print_run(run: Run) -> None:
     _paragraph(_conditions(run))
     if run.points:
         click.echo()
-        _print_latencies(run.points)
+        _print_latencies(run.points, _LATENCIES)
         click.echo()
+        if any(point.ttfat_ms.mean not in (None, point.ttft_ms.mean) for point in run.points):
+            _print_latencies(run.points, [("ttfat_ms", "TTFAT")])
+            _paragraph("TTFAT is the time to the first answer token, after the model's reasoning.")
+            click.echo()
         _print_throughput(run)
         click.echo()
         _print_remarks(run.points)
@@ -119,6 +123,8 @@ def _conditions(run: Run) -> str:
             f"{measured.input_tokens.mean:.0f} tokens in and {measured.output_tokens.mean:.0f} out "
             f"(from {measured.tokens_from})"
         )
+        if by_turn := measured.input_tokens_by_turn:
+            parts.append(f"input grows from {by_turn[0]:.0f} tokens in the first turn to {by_turn[-1]:.0f} in the last")
     if run.tool != "builtin":
         parts.append(f"sent by {run.tool}")
     if run.spec["rate"]:
@@ -129,17 +135,17 @@ def _conditions(run: Run) -> str:
     return "; ".join(filter(None, parts))
 
 
-def _print_latencies(points: Sequence[Point]) -> None:
+def _print_latencies(points: Sequence[Point], latencies: Sequence[tuple[str, str]]) -> None:
     levels = ("p50", "p95", "p99")
     headers = [
-        ["", *(cell for _, title in _LATENCIES for cell in (f"{title} ms", "", ""))],
-        [points[0].load.kind, *(f"{level} " for _ in _LATENCIES for level in levels)],
+        ["", *(cell for _, title in latencies for cell in (f"{title} ms", "", ""))],
+        [points[0].load.kind, *(f"{level} " for _ in latencies for level in levels)],
     ]
     rows = [
         [f"{point.load.value:g}"]
         + [
             figure(point.figure(f"{metric}.{level}")) + ("*" if f"{metric}.{level}" in point.unsupported else " ")
-            for metric, _ in _LATENCIES
+            for metric, _ in latencies
             for level in levels
         ]
         for point in points

@@ -15,6 +15,7 @@ from labctl.core.results import BEATEN, Capacity
 USUAL_S, USUAL_REQUESTS, LONGEST_S = 90, 3000, 600
 # With no limit on waiting, a queue could grow for ever. It counts as saturated at this many lone requests' time.
 _PATIENCE = 10
+_LIMITS_ON_WAITING = {"ttft", "ttfat", "e2e"}
 _RAMP = 2.5
 _TOO_SHORT = "its time was up before the capacity was bracketed; raise --time-limit"
 # Probes lie a little to each side of the estimate, which shows how fast the misses rise.
@@ -85,7 +86,7 @@ class _Search:
     def run(self) -> Capacity:
         if hopeless := self._alone():
             return self._result(queueing.Estimate(0, 0, 0), "a lone request misses the SLO", hopeless)
-        if not self._slo_s.keys() & {"ttft", "e2e"}:
+        if not self._slo_s.keys() & _LIMITS_ON_WAITING:
             self._slo_s["ttft"] = _PATIENCE * self._lone_s
         if ending := self._bracket():
             return ending
@@ -149,7 +150,7 @@ class _Search:
 
     def _send(self, rate: float, duration_s: float) -> tuple[queueing.Sample, Timings]:
         rate = float(f"{rate:.3g}")
-        patience_s = min(self._slo_s.get(name, math.inf) for name in ("ttft", "e2e"))
+        patience_s = min(self._slo_s.get(name, math.inf) for name in _LIMITS_ON_WAITING)
         most_in_flight = 30 + rate * (4 * self._lone_s + 2 * patience_s)
         timings = self._prober.send(Probe(rate, duration_s, max(0.4, 4 * self._allowed), most_in_flight))
         self._probes.append((queueing.sample_of(rate, timings, self._slo_s), timings))

@@ -1,4 +1,4 @@
-"""A point's records as arrays in order of start, and the definitions of TTFT, TPOT and e2e."""
+"""A point's records as arrays in order of start, and the definitions of TTFT, TTFAT, TPOT and e2e."""
 
 from collections.abc import Callable, Iterable
 from functools import cached_property
@@ -17,7 +17,10 @@ class Timings:
     """A missing value is NaN, and so is every latency of a request that failed. `column` gives a record's field."""
 
     # All that it reads of a record.
-    FIELDS = ("cause", "turn", "start_s", "first_s", "last_s", "end_s", "output_tokens")
+    FIELDS = (
+        "cause", "conversation", "turn", "start_s", "first_s", "first_answer_s", "last_s", "end_s", "output_tokens",
+        "hidden_tokens", "reasoning_only",
+    )  # fmt: skip
 
     def __init__(self, ok: Flags, column: Callable[[str], Floats]) -> None:
         self.ok, self._column = ok, column
@@ -26,8 +29,11 @@ class Timings:
         self.ttft_s = self.of_ok("first_s") - self.start_s
         self.e2e_s = self.of_ok("last_s") - self.start_s
         self.output_tokens = self.of_ok("output_tokens")
-        later_tokens = np.where(self.output_tokens > 1, self.output_tokens - 1, np.nan)
-        self.tpot_s: Floats = (self.e2e_s - self.ttft_s) / later_tokens
+        self.ttfat_s = self.of_ok("first_answer_s") - self.start_s
+        hidden = np.nan_to_num(self["hidden_tokens"])
+        later_tokens = self.output_tokens - hidden - 1
+        decode_s = self.e2e_s - np.where(hidden > 0, self.ttfat_s, self.ttft_s)
+        self.tpot_s: Floats = decode_s / np.where(later_tokens > 0, later_tokens, np.nan)
 
     def __len__(self) -> int:
         return len(self.ok)
@@ -40,7 +46,12 @@ class Timings:
 
     @property
     def latencies_s(self) -> dict[str, Floats]:
-        return {"ttft": self.ttft_s, "tpot": self.tpot_s, "e2e": self.e2e_s}
+        return {"ttft": self.ttft_s, "ttfat": self.ttfat_s, "tpot": self.tpot_s, "e2e": self.e2e_s}
+
+    def latency_s(self, name: str) -> Floats:
+        """As an SLO sees it: a request that never got past its reasoning misses any limit on TTFAT."""
+        values_s = self.latencies_s[name]
+        return np.where(self["reasoning_only"] == 1, np.inf, values_s) if name == "ttfat" else values_s
 
 
 class Columns(Timings):

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from labctl.core import intervals
+from labctl.core import intervals, throughput
 from labctl.core.columns import Columns, Floats, Timings, known
-from labctl.core.results import Failures, Interval, Load, Point, Summary
-from labctl.core.throughput import Throughput, queue_grew
+from labctl.core.results import Failures, Load, Point, Summary
 
 _LEVELS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
 
@@ -26,13 +25,15 @@ def summarise(
         load=load,
         ok=int(columns.ok.sum()),
         failed=int((~columns.ok).sum()),
-        saturated=not load.concurrency and queue_grew(columns),
+        saturated=not load.concurrency and throughput.queue_grew(columns),
         ttft_ms=_summary(known(columns.ttft_s), 1000),
+        ttfat_ms=_summary(known(columns.ttfat_s), 1000),
         tpot_ms=_summary(known(columns.tpot_s), 1000),
         itl_ms=_summary(columns.itl_s, 1000),
         e2e_ms=_summary(known(columns.e2e_s), 1000),
         input_tokens=_summary(known(columns.of_ok("input_tokens"))),
         output_tokens=_summary(known(columns.output_tokens)),
+        input_tokens_by_turn=_input_tokens_by_turn(columns),
         client_lag_ms=_summary(columns["send_lag_s"] + columns["read_lag_s"], 1000),
         failures=_failures(columns),
         tokens_from=" and ".join(sorted(sources)) or None,
@@ -56,13 +57,16 @@ def summarise(
 
 
 def apply_slo(point: Point, timings: Timings, slo_s: Mapping[str, float], percentile: float) -> None:
+    if "ttfat" in slo_s and point.ok and not len(known(timings.latency_s("ttfat"))):
+        return  # Records of another tool or an earlier release do not say when the answer began.
     # An answer of one token has no TPOT (NaN), and so cannot miss that limit.
-    good = timings.ok & ~np.any([timings.latencies_s[name] > limit for name, limit in slo_s.items()], axis=0)
+    good = timings.ok & ~np.any([timings.latency_s(name) > limit for name, limit in slo_s.items()], axis=0)
     point.slo_attainment = float(good.mean())
     point.slo_met = bool(100 * good.sum() >= percentile * len(good) - 1e-9)
     point.intervals["slo_attainment"] = intervals.of_share(good)
-    if point.ok:
-        point.goodput_per_s, point.intervals["goodput_per_s"] = Throughput(timings).per_s(good.astype(np.float64))
+    if point.window and point.window.steady:
+        goodput = throughput.per_s(timings, point.window, good.astype(np.float64))
+        point.goodput_per_s, point.intervals["goodput_per_s"] = goodput
 
 
 def apply_price(point: Point, price_per_hour: float | None) -> None:
@@ -88,12 +92,22 @@ def _add_intervals(point: Point, metric: str, values: Floats) -> None:
 
 
 def _add_rates(point: Point, columns: Columns) -> None:
-    throughput = Throughput(columns)
-    point.window = throughput.window
-    point.requests_per_s, point.intervals["requests_per_s"] = throughput.per_s(np.ones(len(columns)))
+    point.window = window = throughput.steady_window(columns, point.load, point.saturated)
+    if not window.steady:  # Ramp-up and drain alone would give a throughput that is too low.
+        return
+    point.requests_per_s, point.intervals["requests_per_s"] = throughput.per_s(columns, window, np.ones(len(columns)))
     if len(known(columns.output_tokens)) == point.ok:
-        rate = throughput.per_s(columns.output_tokens)
+        rate = throughput.per_s(columns, window, columns.output_tokens)
         point.output_tokens_per_s, point.intervals["output_tokens_per_s"] = rate
+
+
+def _input_tokens_by_turn(columns: Columns) -> list[float]:
+    turn = columns["turn"]
+    if not turn.any():
+        return []
+    inputs = columns.of_ok("input_tokens")
+    by_turn = (known(inputs[turn == each]) for each in np.unique(turn))
+    return [float(each.mean()) for each in by_turn if len(each)]
 
 
 def _failures(columns: Columns) -> dict[str, Failures]:
@@ -109,30 +123,3 @@ def _cache_hit_rate(columns: Columns) -> float | None:
     # vLLM leaves the field out of an answer that had no hit, so one report makes silence mean 0.
     total = np.nansum(columns.of_ok("input_tokens"))
     return float(np.nansum(cached) / total) if len(known(cached)) and total else None
-
-
-# A point with no length ends when it has run this long, and its figures are this tight.
-STEADY_AFTER_S = 10.0
-_STEADY_WITHIN = 0.05
-_STEADY_WITHIN_MS = 1.0
-
-
-def is_steady(point: Point) -> bool:
-    """Whether more load would change little: the sample supports p95 and the means are pinned down."""
-    if not point.window or not point.window.steady or point.e2e_ms.mean is None:
-        return False
-    if (point.window.end_s - point.window.start_s) * 1000 < 3 * point.e2e_ms.mean:
-        return False
-    if {"ttft_ms.p95", "e2e_ms.p95"} & set(point.unsupported):
-        return False
-    means = {"ttft_ms": point.ttft_ms.mean, "tpot_ms": point.tpot_ms.mean, "e2e_ms": point.e2e_ms.mean}
-    return all(
-        _half_width(point.intervals[f"{name}.mean"]) <= max(_STEADY_WITHIN * mean, _STEADY_WITHIN_MS)
-        for name, mean in means.items()
-        if mean is not None
-    )
-
-
-def _half_width(interval: Interval) -> float:
-    low, high = interval
-    return np.inf if low is None or high is None else (high - low) / 2

@@ -58,7 +58,7 @@ class Estimate(NamedTuple):
 
 def sample_of(rate: float, timings: Timings, slo_s: Mapping[str, float]) -> Sample:
     severities = {
-        name: np.where(timings.ok, np.minimum(np.nan_to_num(timings.latencies_s[name] / limit_s), _WORST), _WORST)
+        name: np.where(timings.ok, np.minimum(np.nan_to_num(timings.latency_s(name) / limit_s), _WORST), _WORST)
         for name, limit_s in slo_s.items()
     }
     lengths = (timings.of_ok(name) for name in ("input_tokens", "output_tokens"))

@@ -6,7 +6,7 @@ Stored manifests must keep opening: a field may be added, with a default, but ne
 from operator import attrgetter
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 FORMAT_VERSION = 1
 BEATEN = "it cannot beat the best so far"
@@ -68,11 +68,15 @@ class Point(Struct, kw_only=True):
     warnings: list[str] = []
     saturated: bool
     ttft_ms: Summary
+    # Time to the first answer token, which follows any reasoning.
+    ttfat_ms: Summary = field(default_factory=Summary)
     tpot_ms: Summary
     itl_ms: Summary
     e2e_ms: Summary
     input_tokens: Summary
     output_tokens: Summary
+    # Of conversations: the mean input length of each turn, with its history.
+    input_tokens_by_turn: list[float] = []
     requests_per_s: float | None = None
     output_tokens_per_s: float | None = None
     offered_per_s: float | None = None
@@ -127,7 +131,7 @@ class Trial(Struct, kw_only=True):
     # Over the defaults.
     settings: dict[str, Any]
     gpus: int = 1
-    outcome: Literal["measured", "pruned", "crashed"] = "measured"
+    outcome: Literal["measured", "pruned", "crashed", "invalid", "skipped"] = "measured"
     capacity: Capacity | None = None
     score: float = 0
     seconds: float = 0
@@ -148,6 +152,8 @@ class Tuning(Struct, kw_only=True):
     improved: bool = False
     # The winner's, unless the defaults did as well when measured again.
     best_settings: dict[str, Any] = {}
+    # Why no settings can be recommended, not even the defaults.
+    problem: str | None = None
 
 
 class Estimated(Struct, kw_only=True):
@@ -232,6 +238,8 @@ class Run(Struct, kw_only=True):
     def problems(self) -> list[str]:
         if self.study == "size":
             return [f"the capacity is not valid: {each}" for each in self.capacity.problems] if self.capacity else []
+        if self.tuning and self.tuning.problem:
+            return [self.tuning.problem]
         if self.tuning and not any(trial.score for trial in self.tuning.trials):
             return ["no settings met the SLO"]
         return [f"{point.load} is not valid: {each}" for point in self.points for each in point.problems]

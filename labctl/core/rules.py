@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from labctl.core.spec import Spec
 
 MAX_REQUESTS = 10_000_000
+# The cap on a point with no length, unless its requests are long.
+USUAL_MAX_DURATION_S = 120.0
 # A spec has one member of each group; an option that names one replaces the file's choice.
 ALTERNATIVES = (("gpu", "url"), ("rate", "concurrency", "trace"))
 
-_SYNTHETIC = ("input_tokens", "input_stddev", "prefix_tokens")
+_SYNTHETIC = ("input_tokens", "input_stddev", "prefix_tokens", "follow_up_tokens")
 _CONFLICTS = {
     "trace": (*_SYNTHETIC, "output_tokens", "output_stddev", "prompts", "turns", "arrivals", "max_duration"),
     "prompts": _SYNTHETIC,
@@ -28,6 +30,7 @@ _NEEDS = {
     "max_input_tokens": ("trace", "prompts", "prompts_configmap"),
     "in_cluster": ("url",),
     "think_time": ("turns",),
+    "follow_up_tokens": ("turns",),
     "header": ("url",),
     "api_key_env": ("url",),
     "ca_cert": ("url",),

@@ -34,9 +34,14 @@ class Schedule:
     # The gaps' deviation over their mean: 0 is constant, 1 is Poisson, more is bursty.
     gap_cv: float = 1.0
     think_s: float = 0.0
+    # Conversations under a rate begin this long before the point, so that all their turns are under way at its start.
+    # They then keep arriving until the sender stops, which it does after `requests` or `duration_s` from time 0.
+    lead_in_s: float = 0.0
+    # For a point with no end: the rate is exact over each stretch of this length. Without it, chance moves the rate.
+    period_s: float | None = None
 
     def __iter__(self) -> Iterator[Arrival]:
-        left = self.requests or math.inf
+        left = math.inf if self.lead_in_s else self.requests or math.inf
         for number, offset_s in enumerate(self._offsets_s()):
             if left <= 0 or (offset_s is not None and offset_s >= (self.duration_s or math.inf)):
                 return
@@ -56,14 +61,32 @@ class Schedule:
             return itertools.repeat(None)
         turns = self.workload.mean_turns
         gap_s = turns / self.load.rate
-        count = min((self.requests or math.inf) / turns, (self.duration_s or math.inf) / gap_s)
-        if count <= _SCALED_UP_TO:
-            # Scaled so that the point offers just the rate asked for. Poisson arrivals stay Poisson:
-            # they are then the process conditioned on its count.
-            count = max(1, round(count))
-            gap_s *= count / sum(itertools.islice(self._gaps(), count))
-        # The sum is rounded so that an arrival due at the very end cannot slip in before it.
-        return (round(gap_s * total, 9) for total in itertools.accumulate(self._gaps(), initial=0.0))
+        length_s = self.duration_s or self.period_s or math.inf
+        count = min((self.requests or math.inf) / turns, length_s / gap_s)
+        if count > _SCALED_UP_TO:
+            return (gap_s * total - self.lead_in_s for total in itertools.accumulate(self._gaps(), initial=0.0))
+        count = max(1, round(count))
+        if self.lead_in_s:
+            # The same arrivals before and after time 0: the turns that miss the point's end are made up at its start.
+            pattern = list(itertools.islice(self._scaled_times(count), count))
+            periods = itertools.count(-math.ceil(self.lead_in_s / gap_s / count))
+            times = (period * count + each for period in periods for each in pattern)
+        else:
+            times = self._scaled_times(count)
+        # Rounded so that an arrival due at the very end cannot slip in before it.
+        return (round(gap_s * each, 9) for each in times if gap_s * each >= -self.lead_in_s)
+
+    def _scaled_times(self, count: int) -> Iterator[float]:
+        """Arrival times in units of the mean gap, scaled so that each `count` of them offer just the rate asked for.
+
+        Poisson arrivals stay Poisson: they are then the process conditioned on its count.
+        """
+        ahead, gaps = self._gaps(), self._gaps()
+        for start in itertools.count(0, count):
+            scale, total = count / sum(itertools.islice(ahead, count)), 0.0
+            for gap in itertools.islice(gaps, count):
+                yield start + scale * total
+                total += gap
 
     def _gaps(self) -> Iterator[float]:
         """Gamma variates with a mean of 1."""

@@ -41,8 +41,8 @@ def _configmap(name: str) -> str:
 
 
 def _latency(name: str) -> str:
-    if name not in ("ttft", "tpot", "e2e"):
-        raise ValueError(f"{name!r} is not one of ttft, tpot and e2e")
+    if name not in ("ttft", "ttfat", "tpot", "e2e"):
+        raise ValueError(f"{name!r} is not one of ttft, ttfat, tpot and e2e")
     return name
 
 
@@ -127,6 +127,7 @@ class Spec(Targets):
     prefix_tokens: Annotated[Number[int], Field(ge=0, le=MAX_TOKENS)] = 0
     turns: Annotated[Number[int], Field(gt=0, le=1000)] = 1
     think_time: Pause = 0.0
+    follow_up_tokens: Tokens | None = None
     prompts: Path | None = None
     prompts_configmap: Annotated[Name, AfterValidator(_configmap)] | None = None
     max_input_tokens: Tokens | None = None
@@ -204,8 +205,8 @@ class Spec(Targets):
         )
 
     @property
-    def forces_length(self) -> bool:
-        return bool(self.body.get("ignore_eos", True))
+    def given_max_duration(self) -> float | None:
+        return self.max_duration if self.max_duration != rules.USUAL_MAX_DURATION_S else None
 
     def narrowed(self, model: str, gpu: str) -> Self:
         """To one model on one of its GPUs, or on its endpoint."""

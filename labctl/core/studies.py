@@ -1,7 +1,7 @@
 """Which of a spec's fields each study takes. It imports nothing, so that the commands' help can use it."""
 
 _POINTS = ("concurrency", "speed", "arrivals", "burstiness", "requests", "duration", "max_duration")
-_NOT_SEARCHED = (*_POINTS, "turns", "think_time", "tool_arg", "replicas")
+_NOT_SEARCHED = (*_POINTS, "turns", "think_time", "follow_up_tokens", "tool_arg", "replicas")
 _URL = ("url", "in_cluster", "api_key_env", "header", "ca_cert", "metrics_url")
 _SAMPLING = ("system", "max_tokens", "temperature", "top_p", "top_k")
 _TUNING = ("space", "objective", "trials", "trial_time")

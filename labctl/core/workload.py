@@ -5,8 +5,8 @@ one when it is needed, and nothing is held in memory for the requests to come.
 """
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from labctl.core.words import WORDS
@@ -33,6 +33,8 @@ class Prompt:
     output_tokens: int | None = None
     where: str = ""
     duplicate: bool = False
+    # Further fields of its requests, such as `tools`.
+    fields: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,7 @@ class Conversation:
     # The first request's length, where labctl chose it.
     input_tokens: int | None = None
     repeated: bool = False
+    fields: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,13 +70,17 @@ class Workload:
     output_stddev: float = 0.0
     prefix_tokens: int = 0
     turns: int = 1
+    # What the user adds in each later turn. None is as much as the first prompt has besides its prefix.
+    follow_up_tokens: int | None = None
     prompts: Sequence[Prompt] = ()
     trace: Trace | None = None
     words: Sequence[str] = WORDS
     # What the server wraps around a prompt: the chat template, a start token.
     template_tokens: int = 0
-    # Whether one of the user's prompts gets new first words when it is sent again, so that no cache knows it.
-    varies_repeats: bool = False
+    # New for each point. It keeps the user's prompts from finding earlier points and runs in the server's cache.
+    cache_salt: str = ""
+    # Whether the salt also goes before each prompt as words, for a server that ignores the field `cache_salt`.
+    marks_prompts: bool = False
 
     def conversation(self, first: int, index: int) -> Conversation:
         """Number `index` of a point that starts after the run's `first` conversations.
@@ -86,18 +93,12 @@ class Workload:
         lengths = random.Random(f"{self.seed} lengths {index}")
         output_tokens = _drawn(lengths, self.output_tokens, self.output_stddev, least=1)
         if self.prompts:
-            prompt = self.prompts[serial % len(self.prompts)]
-            repeated = prompt.duplicate or serial >= len(self.prompts)
-            output_tokens = prompt.output_tokens or output_tokens
-            *earlier, last = prompt.messages
-            if repeated and self.varies_repeats and isinstance(last["content"], str):
-                lead = self._words("own", serial, _LEAD_WORDS)
-                last, repeated = last | {"content": " ".join([*lead, last["content"]])}, False
-            return Conversation([*earlier, last], prompt.followups, output_tokens, repeated=repeated)
+            return self._of_prompts(serial, index, output_tokens)
         fixed = self.template_tokens + self.prefix_tokens
         input_tokens = _drawn(lengths, self.input_tokens, self.input_stddev, least=fixed + 1)
         words = self._words("prefix", 0, self.prefix_tokens) + self._words("own", serial, input_tokens - fixed)
-        followups = [" ".join(self._words(turn, serial, input_tokens - fixed)) for turn in range(1, self.turns)]
+        added = self.follow_up_tokens or input_tokens - fixed
+        followups = [" ".join(self._words(turn, serial, added)) for turn in range(1, self.turns)]
         return Conversation([user(" ".join(words))], followups, output_tokens, input_tokens)
 
     def turns_of(self, serial: int) -> int:
@@ -111,6 +112,10 @@ class Workload:
         return sum(map(self.turns_of, range(count))) / count
 
     @property
+    def most_turns(self) -> int:
+        return max(map(self.turns_of, range(len(self.prompts) or 1)))
+
+    @property
     def longest_input(self) -> int:
         """Of a synthetic first request."""
         return round(self.input_tokens + _DEVIATIONS * self.input_stddev)
@@ -118,6 +123,20 @@ class Workload:
     @property
     def longest_output(self) -> int:
         return round(self.output_tokens + _DEVIATIONS * self.output_stddev)
+
+    def _of_prompts(self, serial: int, index: int, output_tokens: int) -> Conversation:
+        """Each pass through the prompts has its own salt: they share what they share in the file, and no more."""
+        prompt, lap = self.prompts[serial % len(self.prompts)], index // len(self.prompts)
+        salt, messages = f"{self.cache_salt}-{lap}", list(prompt.messages)
+        if self.marks_prompts:
+            messages[0] = with_lead(messages[0], " ".join(random.Random(salt).choices(self.words, k=_LEAD_WORDS)))
+        return Conversation(
+            messages,
+            prompt.followups,
+            prompt.output_tokens or output_tokens,
+            repeated=prompt.duplicate or lap > 0,
+            fields={"cache_salt": salt, **(prompt.fields or {})},
+        )
 
     def _traced(self, trace: Trace, first: int, index: int) -> Conversation:
         lap, row = (0, index) if trace.offsets_s else divmod(first + index, len(trace.input_tokens))
@@ -140,6 +159,13 @@ class Workload:
 
 def user(text: str) -> Message:
     return {"role": "user", "content": text}
+
+
+def with_lead(message: Message, words: str) -> Message:
+    """The message with `words` before its content."""
+    if isinstance(content := message.get("content") or "", str):
+        return message | {"content": f"{words} {content}"}
+    return message | {"content": [{"type": "text", "text": words}, *content]}
 
 
 def plain_text(messages: Sequence[Message]) -> str:

@@ -1,7 +1,8 @@
 """Sends one run's load to its server, job after job, so that no two jobs share a prompt."""
 
+import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from labctl.adapters.loadgen.exchange import Finished
 from labctl.adapters.loadgen.pacer import Job
@@ -30,10 +31,11 @@ class Driver:
     under_load_s: float = 0.0
 
     def schedule(self, workload: Workload, load: Load, requests: int | None, duration_s: float | None) -> Schedule:
-        """It begins after all that has been sent."""
+        """It begins after all that has been sent, and shares nothing with that in the server's cache."""
         spec = self.spec
         first = self.prompts_sent if workload.prompts else self.synthetic_sent
         gap_cv = _GAP_CV.get(spec.arrivals, spec.burstiness)
+        workload = replace(workload, cache_salt=secrets.token_hex(8))
         return Schedule(workload, load, first, requests, duration_s, gap_cv, spec.think_time)
 
     def used(self, schedule: Schedule, conversations: int) -> None:
@@ -48,12 +50,9 @@ class Driver:
             finished.count(self.tokenizer, self.server.endpoint.chat)
         return finished.record
 
-    def send(
-        self, workload: Workload, load: Load, requests: int | None, duration_s: float | None, workers: int = 1
-    ) -> Iterator[Report]:
-        spec, schedule = self.spec, self.schedule(workload, load, requests, duration_s)
-        job = Job(self.server.endpoint, schedule, spec.timeout, spec.drain, spec.forces_length)
-        before_s = self.under_load_s
+    def send(self, schedule: Schedule, workers: int = 1) -> Iterator[Report]:
+        job = Job(self.server.endpoint, schedule, self.spec.timeout, self.spec.drain)
+        before_s = self.under_load_s + schedule.lead_in_s
         for report in self.pool.run(job, workers):
             self.used(schedule, report.conversations)
             for finished in report.finished:
@@ -63,7 +62,7 @@ class Driver:
     def send_one(self, workload: Workload) -> Record:
         """A trial request, which counts for nothing."""
         prompts_sent = self.prompts_sent
-        reports = list(self.send(workload, Load(concurrency=1), requests=1, duration_s=None))
+        reports = list(self.send(self.schedule(workload, Load(concurrency=1), requests=1, duration_s=None)))
         self.prompts_sent = prompts_sent
         self.server.check()
         return next(finished.record for report in reports for finished in report.finished)

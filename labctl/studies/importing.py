@@ -108,9 +108,7 @@ def _point(found: Found, tokenizers: _Tokenizers) -> tuple[Point, list[Record]]:
     for each in found.requests:
         if each.uncounted:
             each.count(tokenizers.of(found), found.spec["endpoint"] == "chat")
-        for name in ("start_s", "first_s", "last_s", "end_s"):
-            if (time_s := getattr(each.record, name)) is not None:
-                setattr(each.record, name, time_s - origin_s)
+        each.record.move_origin(origin_s)
     columns = Columns(each.record for each in found.requests)
     point = metrics.summarise(columns, found.load)
     point.started = started

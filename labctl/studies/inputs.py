@@ -14,11 +14,13 @@ from labctl.adapters.readers.traces import read_trace
 from labctl.adapters.tokenizer import Tokenizer
 from labctl.core.errors import InputError
 from labctl.core.spec import Spec
-from labctl.core.workload import CPU_LENGTHS, GPU_LENGTHS, Prompt, Trace, Workload, user
+from labctl.core.workload import CPU_LENGTHS, GPU_LENGTHS, Prompt, Trace, Workload, user, with_lead
 
 # Room for what a chat template adds to each later turn, and at most to a whole prompt.
 _TURN_TOKENS = 16
 _TEMPLATE_TOKENS = 256
+# Room for the words that may be put before one of the user's prompts, to keep it out of the server's cache.
+_MARK_TOKENS = 4
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,9 @@ def build_workload(spec: Spec, files: Files, seed: int, on_cpu: bool, tokenizer:
         output_stddev=spec.output_stddev,
         prefix_tokens=spec.prefix_tokens,
         turns=spec.turns,
+        follow_up_tokens=spec.follow_up_tokens,
         prompts=_short_enough(files.prompts, spec, tokenizer),
         trace=files.trace,
-        varies_repeats=spec.study != "bench",
     )
     return with_tokenizer(workload, tokenizer, spec.endpoint == "chat") if tokenizer else workload
 
@@ -109,9 +111,12 @@ def longest(workload: Workload, tokenizer: Tokenizer | None, chat: bool) -> Long
         what, remedy = "the trace's longest request", "cut it with --max-input-tokens and --max-output-tokens"
     else:
         lengths = workload.longest_input, workload.longest_output
-        tokens = sum(lengths) * workload.turns + _TURN_TOKENS * (workload.turns - 1)
+        added = workload.follow_up_tokens or lengths[0] - workload.prefix_tokens
+        tokens = sum(lengths) + (added + lengths[1] + _TURN_TOKENS) * (workload.turns - 1)
         what = "the longest prompt" if workload.turns == 1 else "the last turn"
-        remedy = "lower --input-tokens or --output-tokens" + (", or --turns" if workload.turns > 1 else "")
+        remedy = "lower --input-tokens or --output-tokens" + (
+            ", --follow-up-tokens or --turns" if workload.turns > 1 else ""
+        )
     return Longest(tokens, True, synthetic(workload, *lengths), what, remedy)
 
 
@@ -140,14 +145,13 @@ def _longest_prompt(workload: Workload, tokenizer: Tokenizer | None, chat: bool)
                 break
             prompt = workload.prompts[candidate]
             later = sum(tokenizer.count(str(text)) for text in prompt.followups)
-            count = tokenizer.count_prompt(prompt.messages, chat) + later + answers(prompt)
+            count = tokenizer.count_prompt(prompt.messages, chat) + _MARK_TOKENS + later + answers(prompt)
             tokens, index = max((tokens, index), (count, candidate))
     prompt = workload.prompts[index]
     # A word in front keeps the trial from putting the real prompt in the server's cache.
     first, *rest = prompt.messages
-    if isinstance(first["content"], str):
-        first = first | {"content": f"So {first['content']}"}
-    trial = Prompt([first, *rest], output_tokens=prompt.output_tokens or workload.longest_output)
+    output_tokens = prompt.output_tokens or workload.longest_output
+    trial = Prompt([with_lead(first, "So"), *rest], output_tokens=output_tokens, fields=prompt.fields)
     remedy = "leave out long prompts with --max-input-tokens, or lower --output-tokens"
     return Longest(tokens, bool(tokenizer), dataclasses.replace(workload, prompts=[trial]), prompt.where, remedy)
 

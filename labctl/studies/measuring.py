@@ -3,19 +3,20 @@
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from statistics import fmean
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import fmean, median
 
 from labctl.adapters.loadgen import pool
 from labctl.adapters.loadgen.worker import Report
 from labctl.adapters.sampling import Sampler
 from labctl.adapters.store import runs
-from labctl.core import metrics, telemetry, verdict
+from labctl.core import metrics, stopping, telemetry, verdict
 from labctl.core.columns import Columns
 from labctl.core.errors import LabError
 from labctl.core.records import Record
 from labctl.core.results import Load, Point
+from labctl.core.schedule import Schedule
 from labctl.core.workload import CPU_LENGTHS, Workload
 from labctl.studies import inputs
 from labctl.studies.driver import Driver
@@ -28,8 +29,8 @@ _WARMUP = (4, 64)
 # A worker that takes this share of a core, over this many reports, has none to spare for a burst.
 _BUSY_SHARE = 0.85
 _BUSY_REPORTS = 15
-# Fewer requests than this can pile up by chance.
-_FEWEST_IN_A_BACKLOG = 20
+# The lead-in of conversations allows for requests that take this many times as long as in the warm-up.
+_LEAD_IN_SLOWDOWN = 2
 # The share of the prompts that a cache may hold beyond what they were meant to have in common.
 _UNEXPECTED_HITS = 0.1
 
@@ -54,9 +55,9 @@ class Attempt:
     problems: list[str] = field(default_factory=list)
     stopped: bool = False
     overworked: bool = False
-    steady: bool = False
+    # For a point with no length.
+    stopping_rule: stopping.StoppingRule | None = None
     latest_success_s: float = 0.0
-    next_look_s: float = metrics.STEADY_AFTER_S
     in_flight: dict[int, int] = field(default_factory=dict)
     cpu_shares: dict[int, deque[float]] = field(
         default_factory=lambda: defaultdict(lambda: deque(maxlen=_BUSY_REPORTS))
@@ -77,6 +78,13 @@ class Attempt:
 Enough = Callable[[Attempt, float], bool]
 
 
+def _stopping_rule_is_met(attempt: Attempt, elapsed_s: float) -> bool:
+    rule = attempt.stopping_rule
+    if not rule or not rule.is_due(elapsed_s):
+        return False
+    return rule.should_stop(Columns(attempt.records), elapsed_s, sum(attempt.in_flight.values()))
+
+
 class Measurer:
     def __init__(self, driver: Driver, workload: Workload, price_per_hour: float | None, progress: Progress) -> None:
         self.driver, self._spec = driver, driver.spec
@@ -84,10 +92,7 @@ class Measurer:
         self._probing_workers = 1
 
     def measure(self, load: Load) -> Measurement:
-        def is_enough(attempt: Attempt, elapsed_s: float) -> bool:
-            return self._spec.runs_until_steady and self._is_enough(load, attempt, elapsed_s)
-
-        return self._measure(load, is_enough, self._spec.requests, warms_up=True, least_workers=1)
+        return self._measure(load, None, self._spec.requests, warms_up=True, least_workers=1)
 
     def probe(self, load: Load, is_over: Enough | None, requests: int | None) -> Measurement:
         """A point of a search, on a server that is warm already."""
@@ -103,13 +108,14 @@ class Measurer:
         most = min(self._spec.workers or pool.cores(), streams or math.inf)
         workers = max(least_workers, pool.workers_for(streams), int(most) if self._spec.workers else 1)
         while True:
-            if warms_up:
-                self.warm_up(load, workers)
+            schedule = self._schedule(load, requests, self.warm_up(load, workers) if warms_up else [])
             attempt = Attempt(workers)
+            if self._spec.runs_until_steady:
+                attempt.stopping_rule = stopping.StoppingRule(schedule, self._spec.given_max_duration)
             error: BaseException | None = None
             with Sampler(self.driver.server.telemetry) as sampler:
                 try:
-                    self._send(load, attempt, is_over, requests, may_grow=workers < most)
+                    self._send(schedule, attempt, is_over, may_grow=workers < most)
                     if attempt.failed:
                         self.driver.server.confirm()
                 except (KeyboardInterrupt, LabError) as cause:
@@ -119,9 +125,38 @@ class Measurer:
                     attempt.problems.append(CUT_SHORT)
                     error = cause
             if error or not attempt.overworked:
-                return self.judged(load, attempt, sampler.samples(self.driver.pool.origin_s), error)
+                samples = sampler.samples(self.driver.pool.origin_s)
+                samples = [each for each in samples if each.time_s >= 0 or not schedule.lead_in_s]
+                return self.judged(load, attempt, samples, error)
             workers = int(min(2 * workers, most))
             self.progress.say(f"One core is not enough to send {load}: starting it again with {workers} processes")
+
+    def expected_request_s(self, warm_up: Sequence[Record]) -> float:
+        """How long one of the workload's requests takes, going by the warm-up, whose answers may be shorter."""
+
+        def whole_s(record: Record) -> float:
+            decode_s = (record.last_s or 0) - (record.first_s or 0)
+            longer = self.workload.output_tokens / (record.asked_output_tokens or self.workload.output_tokens)
+            return record.end_s - record.start_s + (longer - 1) * decode_s
+
+        return median(map(whole_s, warm_up)) if warm_up else 0
+
+    def _schedule(self, load: Load, requests: int | None, warm_up: Sequence[Record]) -> Schedule:
+        spec, workload = self._spec, self.workload
+        schedule = self.driver.schedule(workload, load, requests, spec.duration)
+        if not load.rate:
+            return schedule
+        request_s = self.expected_request_s(warm_up)
+        if workload.mean_turns > 1:
+            lead_in_s = (workload.most_turns - 1) * (spec.think_time + _LEAD_IN_SLOWDOWN * request_s)
+            schedule = replace(schedule, lead_in_s=lead_in_s)
+            if spec.runs_until_steady:  # Few conversations offer the rate asked only over a length that is planned.
+                return replace(
+                    schedule, duration_s=stopping.planned_length_s(load.rate, request_s, spec.given_max_duration)
+                )
+        elif spec.runs_until_steady:
+            return replace(schedule, period_s=stopping.time_limit_s(request_s, spec.given_max_duration))
+        return schedule
 
     def warm_up(self, load: Load, workers: int) -> list[Record]:
         streams = min(max(load.concurrency or 0, _WARMUP[0]), _WARMUP[1])
@@ -131,32 +166,31 @@ class Measurer:
         workload = self.workload
         if workload.prompts or workload.trace:  # Sending those now would leave them in the server's cache.
             workload = inputs.synthetic(workload, workload.template_tokens + CPU_LENGTHS[0], 16)
+        workload = replace(workload, turns=1)
         streams = min(load.concurrency or streams, requests)
         attempt = Attempt(min(workers, streams))
-        for report in self.driver.send(workload, Load(concurrency=streams), requests, None, attempt.workers):
+        schedule = self.driver.schedule(workload, Load(concurrency=streams), requests, None)
+        for report in self.driver.send(schedule, attempt.workers):
             attempt.take(report)
             self._show(f"{load}: warm-up", len(attempt.records) / requests, attempt)
             self.driver.server.check()
         return attempt.records
 
-    def _send(self, load: Load, attempt: Attempt, is_over: Enough | None, requests: int | None, may_grow: bool) -> None:
-        spec, driver = self._spec, self.driver
-        for report in driver.send(self.workload, load, requests, spec.duration, attempt.workers):
+    def _send(self, schedule: Schedule, attempt: Attempt, is_over: Enough | None, may_grow: bool) -> None:
+        driver, load = self.driver, schedule.load
+        for report in driver.send(schedule, attempt.workers):
             attempt.take(report)
             driver.server.check()
             elapsed_s = time.monotonic() - driver.pool.origin_s
-            self._show(
-                f"{load}: draining" if attempt.stopped else str(load),
-                self._share(attempt, elapsed_s),
-                attempt,
-            )
+            phase = ": draining" if attempt.stopped else ": warm-up" if elapsed_s < 0 else ""
+            self._show(f"{load}{phase}", self._share(schedule, attempt, elapsed_s), attempt)
             if attempt.stopped:
                 continue
             shares = attempt.cpu_shares[report.worker]
             if may_grow and not report.done and len(shares) == _BUSY_REPORTS and fmean(shares) > _BUSY_SHARE:
                 attempt.stopped = attempt.overworked = True
                 driver.pool.abort()
-            elif self._is_dead(attempt) or (is_over and is_over(attempt, elapsed_s)):
+            elif self._is_dead(attempt) or (is_over or _stopping_rule_is_met)(attempt, elapsed_s):
                 attempt.stopped = True
                 driver.pool.stop()
 
@@ -170,25 +204,10 @@ class Measurer:
         attempt.problems.append(f"stopped early: every request failed for {patience_s:g} s")
         return True
 
-    def _is_enough(self, load: Load, attempt: Attempt, elapsed_s: float) -> bool:
-        if elapsed_s >= self._spec.max_duration:
-            return True
-        if elapsed_s < attempt.next_look_s or not attempt.records:
-            return False
-        attempt.next_look_s = elapsed_s * 1.2
-        point = metrics.summarise(Columns(attempt.records), load)
-        # A queue that holds many seconds' arrivals will not settle, and each further one must be drained.
-        backlog = sum(attempt.in_flight.values())
-        backlog_s = backlog / load.rate if load.rate and backlog >= _FEWEST_IN_A_BACKLOG else 0
-        first_s = attempt.records[0].end_s - attempt.records[0].start_s
-        overloaded = point.saturated or (point.requests_per_s or 0) < 0.7 * (load.rate or 0)
-        attempt.steady = metrics.is_steady(point)
-        return attempt.steady or (overloaded and backlog_s > max(5, 3 * first_s)) or not point.ok
-
-    def _share(self, attempt: Attempt, elapsed_s: float) -> float:
-        spec, trace = self._spec, self.workload.trace
-        requests = len(trace.offsets_s) if trace else spec.requests
-        seconds = spec.max_duration if spec.runs_until_steady else spec.duration
+    def _share(self, schedule: Schedule, attempt: Attempt, elapsed_s: float) -> float:
+        trace = self.workload.trace
+        requests = len(trace.offsets_s) if trace else self._spec.requests
+        seconds = schedule.duration_s or (attempt.stopping_rule.limit_s if attempt.stopping_rule else None)
         return max(len(attempt.records) / (requests or math.inf), elapsed_s / (seconds or math.inf))
 
     def _show(self, label: str, share: float, attempt: Attempt) -> None:
@@ -203,10 +222,9 @@ class Measurer:
         point = metrics.summarise(columns, load, spec.slo, spec.percentile, self._price_per_hour)
         point.workers, point.started = attempt.workers or None, attempt.started
         samples, problems, warnings = add_telemetry(point, columns, self.driver.server, samples)
-        steady = attempt.steady or metrics.is_steady(point)
+        steady = (attempt.stopping_rule and attempt.stopping_rule.found_steady) or stopping.is_steady(point, columns)
         if spec.runs_until_steady and point.ok and not (error or point.saturated or steady):
-            longer = "--max-duration" if attempt.workers else "--duration"
-            warnings.append(f"the figures were not yet steady; a longer {longer} narrows their intervals")
+            warnings.append("the figures were not yet steady; a longer --duration narrows their intervals")
         shared = (workload.template_tokens + workload.prefix_tokens) / workload.input_tokens
         unique = not (workload.prompts or workload.trace or workload.turns > 1)
         if unique and (point.cache_hit_rate or 0) > shared + _UNEXPECTED_HITS:

@@ -9,7 +9,6 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 from labctl.adapters.engines.process import Process
@@ -19,6 +18,7 @@ from labctl.adapters.tools.aiperf import AiPerf
 from labctl.adapters.tools.genaiperf import GenAiPerf
 from labctl.adapters.tools.tool import AbortedError, Order, Planned, Sent
 from labctl.adapters.tools.tool import Tool as Tool
+from labctl.core import stopping
 from labctl.core.errors import InputError, LabError
 from labctl.core.records import Record
 from labctl.core.results import Load
@@ -30,8 +30,6 @@ from labctl.studies.measuring import CUT_SHORT, Attempt, Measurement, Measurer
 
 # The tools hold every request and every event in memory.
 MAX_REQUESTS = 100_000
-# They cannot be stopped when the figures are steady, so a point with no length gets both of these.
-_USUAL_S, _USUAL_REQUESTS = 30, 200
 # For a tool to start, and to write its files.
 _OVERHEAD_S = 120
 
@@ -113,11 +111,13 @@ def _measure(measurer: Measurer, tool: Tool, load: Load, folder: Path) -> Measur
         driver.schedule(workload, load, requests, spec.duration if load.rate or load.trace else None),
         driver.server.endpoint,
     )
-    exchanges = [Exchange(arrival, workload.conversation(schedule.first, arrival.number), b"") for arrival in schedule]
+    exchanges = [
+        Exchange(arrival, schedule.workload.conversation(schedule.first, arrival.number), b"") for arrival in schedule
+    ]
     driver.used(schedule, len(exchanges))
     planned = [
         Planned(
-            endpoint.payload(each.conversation.messages, each.conversation.output_tokens),
+            endpoint.payload(each.conversation.messages, each.conversation.output_tokens, each.conversation.fields),
             None if each.arrival.offset_s is None else round(each.arrival.offset_s * 1000),
         )
         for each in exchanges
@@ -156,15 +156,13 @@ def _length(measurer: Measurer, load: Load, warm_up: Sequence[Record]) -> tuple[
     spec, workload = measurer.driver.spec, measurer.workload
     if load.trace:
         return spec.requests, None
-    per_s = load.rate or 0
-    if load.concurrency:
-        trials = warm_up or [
-            measurer.driver.send_one(dataclasses.replace(workload, prompts=(), seed=workload.seed + 1))
-        ]
-        tokens = median(record.output_tokens or workload.output_tokens for record in trials)
-        each_s = median(record.end_s - record.start_s for record in trials) * workload.output_tokens / tokens
-        per_s = load.concurrency / max(each_s, 0.001)
-    seconds = spec.duration or min(spec.max_duration, max(_USUAL_S, _USUAL_REQUESTS / per_s))
+    if load.rate and not spec.runs_until_steady:
+        per_s, each_s = load.rate, 0.0
+    else:
+        trial = dataclasses.replace(workload, prompts=(), seed=workload.seed + 1)
+        each_s = measurer.expected_request_s(warm_up or [measurer.driver.send_one(trial)])
+        per_s = load.rate or load.value / max(each_s, 0.001)
+    seconds = spec.duration or stopping.planned_length_s(per_s, each_s, spec.given_max_duration)
     requests = max(math.ceil(per_s * seconds), (load.concurrency or 1) * (1 if spec.duration else 4))
     if spec.requests:
         requests = min(requests, spec.requests) if spec.duration else spec.requests
@@ -196,11 +194,9 @@ def _records(
     origin_s = min(sent.sent_s - (due_ms or 0) / 1000 for sent, _, due_ms in matched)
     records = []
     for sent, exchange, due_ms in matched:
-        exchange.answer, sent_s = sent.answer, sent.sent_s - origin_s
-        for index in range(len(sent.answer.times_s)):
-            sent.answer.times_s[index] -= origin_s
-        exchange.start_s = sent_s if due_ms is None else due_ms / 1000
-        exchange.send_lag_s = sent_s - exchange.start_s
-        finished = exchange.finished(sent.end_s - origin_s, measurer.driver.spec.forces_length)
+        exchange.answer, exchange.start_s = sent.answer, sent.sent_s if due_ms is None else origin_s + due_ms / 1000
+        exchange.send_lag_s = max(0, sent.sent_s - exchange.start_s)
+        finished = exchange.finished(sent.end_s, measurer.driver.server.endpoint.forces_length)
+        finished.record.move_origin(origin_s)
         records.append(measurer.driver.counted(finished))
     return records, origin_s

@@ -20,7 +20,8 @@ KEY = "sk-very-secret-key"
         ("", "/v1/models"),
         ("/v1/", "/v1/models"),
         ("/v1/chat/completions", "/v1/models"),
-        ("/team/a", "/team/a/v1/models"),
+        ("/team/a", "/team/a/models"),
+        ("/chat/completions", "/models"),
         ("/v1beta/openai?version=2", "/v1beta/openai/models?version=2"),
     ],
 )
@@ -49,7 +50,7 @@ def test_secrets_reach_the_server_and_nothing_else(labctl, serve, tmp_path):
     server = serve(api_key=KEY)
     labctl.environment["LABCTL_API_KEY"] = KEY
     options = f"--url {server.url}/v1?key={KEY} --header 'X-Token: {KEY}' --body api_key={KEY} {FEW}"
-    results = [labctl(f"bench --model m {options} {more}", status=None) for more in ("", "--json", "--dry-run --json")]
+    results = [labctl(f"bench --model m {options} {more}") for more in ("", "--json", "--dry-run --json")]
     assert server.requests()[0]["headers"]["x-token"] == KEY
     assert [run["points"][0]["ok"] for run in labctl.stored()] == [4, 4]
     assert not any(KEY in result.stdout + result.stderr for result in results)
@@ -72,6 +73,27 @@ def test_fields_that_the_server_refuses_are_left_out(labctl, serve):
     run = labctl.run(serve(refuses=["skip_special_tokens", "ignore_eos", "max_tokens"]), FEW)
     assert run["points"][0]["ok"] == 4
     assert "refuses ignore_eos" in run["notes"][0]
+
+
+@pytest.mark.parametrize("names_refused", [True, False])
+@pytest.mark.parametrize("options", ["", "--body ignore_eos=false"])
+def test_a_hosted_api_gives_the_lengths_that_came(labctl, serve, options, names_refused):
+    server = serve(refuses=["skip_special_tokens", "ignore_eos"], names_refused=names_refused, stops_after=3)
+    point = labctl.point(server, f"{FEW} {options}")
+    assert (point["valid"], point["ok"], point["output_tokens"]["mean"]) == (True, 4, 3)
+
+
+def test_a_server_that_refuses_a_limit_of_one_token_is_measured(labctl, serve):
+    point = labctl.point(serve(least_max_tokens=4), FEW)
+    assert (point["ok"], point["input_tokens"]["mean"]) == (4, 48)
+
+
+def test_a_url_with_a_path_is_the_base_url_and_an_error_shows_the_path_tried(labctl, serve):
+    url = serve(base="/api").url
+    assert labctl(f"bench --model m --url {url}/api {FEW}").stdout.count("valid") == 1
+    assert f"{url}/other/chat/completions answered HTTP 404" in labctl.refusal(
+        f"bench --model m --url {url}/other {FEW}"
+    )
 
 
 def test_without_usage_the_tokenizer_counts_and_adds_no_special_token(labctl, serve):
@@ -102,7 +124,7 @@ def test_a_wrong_model_or_too_long_a_prompt_is_refused_before_any_load(labctl, s
 
 
 def test_the_json_has_the_keys_that_scripts_rely_on(labctl, serve):
-    result = labctl(f"bench --json --model m --url {serve().url} {FEW} --price url=3.6 --slo e2e=9s", status=None)
+    result = labctl(f"bench --json --model m --url {serve().url} {FEW} --price url=3.6 --slo e2e=9s")
     (run,) = json.loads(result.stdout)["runs"]
     assert [run[key] for key in ("model", "gpu", "engine", "tool")] == ["m", "url", "vllm", "builtin"]
     (point,) = run["points"]

@@ -20,6 +20,7 @@ def true_ms(server, end="first_s", last=None):
     return np.median([(entry[end] - entry["received_s"]) * 1000 for entry in server.requests()[-(last or 0) :]])
 
 
+@pytest.mark.wall_clock
 def test_latencies_are_those_of_the_servers_own_log(labctl, serve):
     server = serve(ttft_s=0.1, gap_s=0.01)
     point = labctl.point(server, "--concurrency 4 --requests 24 --input-tokens 40 --output-tokens 21 --warmup 0")
@@ -45,25 +46,22 @@ def test_a_seed_repeats_the_prompts_and_the_cache_hits_are_flagged(labctl, serve
     assert any("has seen this --seed" in warning for warning in second["warnings"])
 
 
-def test_repeats_of_the_users_prompts_are_flagged_with_the_hit_rate(labctl, serve, tmp_path):
-    (tmp_path / "p.txt").write_text("".join(f"{n} one two three four five six seven eight\n" for n in range(4)))
-    point = labctl.point(serve(prefix_cache=True), "--concurrency 1 --requests 8 --prompts p.txt --output-tokens 2")
-    assert (point["repeated_prompts"], point["cache_hit_rate"]) == (4, 0.25)
-    assert any("4 of 8 requests repeated" in warning and "25%" in warning for warning in point["warnings"])
-
-
+@pytest.mark.wall_clock
 def test_a_cold_start_stays_out_of_the_figures(labctl, serve):
     warmed = labctl.point(serve(cold_requests=3), f"--concurrency 2 --requests 8 {SHORT}")
     cold = labctl.point(serve(cold_requests=3), f"--concurrency 2 --requests 8 --warmup 0 {SHORT}")
     assert warmed["ttft_ms"]["max"] < 500 < cold["ttft_ms"]["max"]
 
 
+@pytest.mark.wall_clock
 def test_ttft_ends_at_reasoning_and_not_at_the_role(labctl, serve):
     server = serve(ttft_s=0.1, gap_s=0.03, reasoning_tokens=5)
     point = labctl.point(server, f"--concurrency 4 --requests 8 {SHORT}")
     assert point["ttft_ms"]["p50"] == approx(true_ms(server, last=8), abs=5)
+    assert point["ttfat_ms"]["p50"] == approx(250, rel=0.1)
 
 
+@pytest.mark.wall_clock
 def test_a_chunk_is_not_taken_for_a_token(labctl, serve):
     point = labctl.point(serve(tokens_per_chunk=3, gap_s=0.01), "--concurrency 4 --requests 8 --output-tokens 31")
     assert point["output_tokens"]["mean"] == 31
@@ -100,6 +98,7 @@ def test_a_run_with_no_success_still_reports(labctl, serve):
     )
 
 
+@pytest.mark.wall_clock
 def test_a_connection_closed_as_it_is_reused_is_no_failure_and_no_latency(labctl, serve):
     server = serve(closes_after_s=0.04)
     run = labctl.run(server, f"--concurrency 1 --requests 10 {SHORT}")
@@ -113,6 +112,7 @@ def test_a_response_that_never_ends_after_done_holds_nothing_up(labctl, serve):
     assert labctl.point(serve(ends_response=False), f"--concurrency 2 --requests 6 {SHORT}")["ok"] == 6
 
 
+@pytest.mark.wall_clock
 def test_time_in_the_servers_queue_is_timed(labctl, serve):
     server = serve(slots=1, ttft_s=0.1, gap_s=0)
     point = labctl.point(server, "--rate 100 --arrivals constant --requests 20 --output-tokens 2 --warmup 0")
@@ -136,7 +136,7 @@ def test_a_paused_client_times_from_when_requests_were_due_and_is_not_valid(labc
 
 
 def few_files(soft, hard):
-    return {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))}
+    return {"limits": {resource.RLIMIT_NOFILE: (soft, hard)}}
 
 
 @pytest.mark.parametrize("limits", [(64, 4096), (100, 100)], ids=["raised", "spread over processes"])
@@ -168,11 +168,13 @@ def test_other_lengths_or_a_buffered_stream_are_not_valid(labctl, serve, config,
     assert all(entry["body"]["ignore_eos"] for entry in server.requests())
 
 
+@pytest.mark.wall_clock
 def test_special_tokens_that_fill_a_forced_answer_are_timed(labctl, serve):
     point = labctl.point(serve(gap_s=0.02, special_from=2), "--concurrency 2 --requests 4 --output-tokens 16")
     assert point["tpot_ms"]["p50"] > 15
 
 
+@pytest.mark.wall_clock
 def test_throughput_leaves_out_ramp_up_and_drain(labctl, serve):
     server = serve(ttft_s=0.5, gap_s=0.05)
     point = labctl.point(server, "--rate 20 --arrivals constant --requests 60 --output-tokens 11 --warmup 0")
@@ -180,6 +182,7 @@ def test_throughput_leaves_out_ramp_up_and_drain(labctl, serve):
     assert (point["requests_per_s"], point["output_tokens_per_s"]) == approx((20, 220), rel=0.03)  # Not 15.2.
 
 
+@pytest.mark.wall_clock
 def test_a_rate_above_capacity_is_valid_and_saturated(labctl, serve):
     server = serve(slots=2, ttft_s=0.2, gap_s=0)
     below, above = labctl.run(server, "--rate 5,20 --arrivals constant --requests 24 --output-tokens 2")["points"]
@@ -189,7 +192,7 @@ def test_a_rate_above_capacity_is_valid_and_saturated(labctl, serve):
 
 
 def test_a_p99_of_ten_requests_is_marked(labctl, serve):
-    result = labctl(f"bench --model m --url {serve().url} --concurrency 2 --requests 10 {SHORT}", status=None)
+    result = labctl(f"bench --model m --url {serve().url} --concurrency 2 --requests 10 {SHORT}")
     assert "* Too few requests" in result.stdout
     (point,) = labctl.stored()[0]["points"]
     assert {"ttft_ms.p95", "ttft_ms.p99"} <= set(point["unsupported"])
@@ -203,6 +206,7 @@ def test_a_stream_that_never_finishes_fails_at_a_deadline(labctl, serve, fault, 
     assert (point["ok"], point["failures"][cause]["count"]) == (5, 1)
 
 
+@pytest.mark.wall_clock
 def test_arrivals_do_not_wait_for_answers(labctl, serve):
     server = serve(ttft_s=1)
     run = labctl.run(server, f"--rate 50 --requests 50 --warmup 0 {SHORT}")
@@ -211,3 +215,12 @@ def test_arrivals_do_not_wait_for_answers(labctl, serve):
     due_s = np.diff([record["start_s"] for record in records(run)])
     assert np.median(np.abs(gaps_s - due_s)) < 0.005
     assert np.std(due_s) > 0.4 * np.mean(due_s), "Poisson, not constant"
+
+
+@pytest.mark.slow
+@pytest.mark.wall_clock
+def test_by_default_a_point_is_long_enough_to_meet_a_stall_every_20_seconds(labctl, serve):
+    point = labctl.point(serve(ttft_s=0.1, stalls=(20, 2)), f"--rate 20 {SHORT}")
+    assert point["window"]["end_s"] > 59
+    assert point["ttft_ms"]["p95"] == approx(1100, rel=0.25)
+    assert any("the server stalled" in warning for warning in point["warnings"])

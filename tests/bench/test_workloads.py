@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from pytest import approx
 
 from tests.command import records
@@ -21,6 +22,24 @@ def test_later_turns_carry_the_answers_and_wait_for_the_think_time(labctl, serve
     assert messages[1]["content"] == " word word"
     assert [record["input_tokens"] for record in (first, second, third)] == [17, 29, 41]
     assert second["start_s"] - first["end_s"] >= 0.2
+
+
+def test_follow_ups_have_their_own_length_and_the_real_lengths_are_shown(labctl, serve):
+    options = "--concurrency 1 --requests 3 --turns 3 --input-tokens 50 --follow-up-tokens 5 --output-tokens 2"
+    shown = labctl(f"bench --model m --url {serve().url} {options}").stdout
+    assert labctl.stored()[0]["points"][0]["input_tokens_by_turn"] == [50, 57, 64]
+    assert "from 50 tokens in the first turn to 64 in the last" in " ".join(shown.split())
+
+
+@pytest.mark.wall_clock
+@pytest.mark.parametrize("length", ["--duration 2s", "--requests 80", "--requests 80 --workers 2"])
+def test_conversations_are_measured_in_the_steady_state_at_the_rate_asked(labctl, serve, length):
+    options = f"--rate 40 --turns 4 --think-time 400ms --input-tokens 16 --output-tokens 2 --seed 1 {length}"
+    run = labctl.run(serve(), options)
+    (point,) = run["points"]
+    assert point["ok"] == (80 if "requests" in length else approx(80, abs=2))
+    assert (point["offered_per_s"], point["requests_per_s"]) == approx((40, 40), rel=0.12)  # Not 24.
+    assert [sum(each["turn"] == turn for each in records(run)) for turn in range(4)] == approx([20] * 4, abs=3)
 
 
 def test_the_users_text_arrives_unchanged(labctl, serve, tmp_path):
@@ -48,9 +67,11 @@ def test_several_workers_send_one_schedule(labctl, serve):
     assert [record["start_s"] for record in records(three)] == [record["start_s"] for record in records(one)]
 
 
+@pytest.mark.slow
+@pytest.mark.wall_clock
 def test_with_no_length_a_point_runs_until_it_is_steady(labctl, serve):
     point = labctl.point(serve(), "--concurrency 4 --input-tokens 16 --output-tokens 4")
-    assert 9 < point["window"]["end_s"] < 119
+    assert 59 < point["window"]["end_s"] < 119
     assert "ttft_ms.p95" not in point["unsupported"]
     assert point["warnings"] == []
 

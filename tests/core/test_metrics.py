@@ -37,8 +37,7 @@ def test_the_definitions():
     assert point.e2e_ms.mean == approx(300)
     assert point.tpot_ms.mean == approx(25), "one value a request, and none for a single token"
     assert point.itl_ms.mean == approx(20), "every gap, pooled"
-    assert (point.window.steady, point.requests_per_s, point.output_tokens_per_s) == (False, approx(6), approx(36))
-    assert point.cost_per_mtok == approx(1000 / 36)
+    assert (point.window.steady, point.requests_per_s, point.cost_per_mtok) == (False, None, None)
 
 
 def test_what_was_not_measured_is_none():
@@ -53,10 +52,11 @@ def test_a_request_must_meet_every_limit():
     assert (point.slo_attainment, point.slo_met) == (0.4, True)
 
 
-@pytest.mark.parametrize("waves", [3, 4, 20])
+@pytest.mark.parametrize("waves", [2, 3, 4, 20])
 def test_streams_that_end_in_waves_give_the_true_throughput(waves):
     records = [record(wave * 0.2) for wave in range(waves) for _ in range(8)]
-    point = summarise(Columns(records), Load(concurrency=8))
+    point = summarise(Columns(records), Load(concurrency=8), price_per_hour=3.6)
+    assert point.cost_per_mtok == approx(1000 / 440)
     assert (point.window.steady, point.requests_per_s, point.output_tokens_per_s) == (True, approx(40), approx(440))
 
 
@@ -115,6 +115,7 @@ def test_figures_agree_with_plain_arithmetic(records):
         _, *levels = msgspec.structs.astuple(point.ttft_ms)
         assert levels == sorted(levels)
         assert point.ttft_ms.mean == approx(1000 * sum(ttfts_s) / len(ttfts_s))
+    if point.window and point.window.steady:
         assert 0 <= point.goodput_per_s <= point.requests_per_s + 1e-9 <= point.output_tokens_per_s + 2e-9
 
 

@@ -38,7 +38,7 @@ def test_the_stored_spec_reads_back_as_itself():
         ({"concurrency": "2"}, "exactly one of --rate, --concurrency, --trace"),
         ({"gpu": "local"}, "exactly one of --gpu, --url"),
         ({"slo": "ttft=500"}, "needs a unit"),
-        ({"slo": "latency=1s"}, "not one of ttft, tpot and e2e"),
+        ({"slo": "latency=1s"}, "not one of ttft, ttfat, tpot and e2e"),
         ({"percentile": "0.95"}, "--percentile: should be greater than 1"),
         ({"duration": "soon"}, "not a time"),
         ({"requests": "20000000"}, "--requests: should be less"),

@@ -48,6 +48,17 @@ class Config:
     special_from: int = 1 << 30
     extra_input_tokens: int = 0
     prefix_cache: bool = False
+    # Whether the field `cache_salt` divides the cache, and whether hits are in the usage or show only in the TTFT.
+    takes_salt: bool = False
+    reports_hits: bool = True
+    # The API's routes are under this path.
+    base: str = "/v1"
+    # A lower max_tokens is refused, as by some reasoning models.
+    least_max_tokens: int = 1
+    # Whether a refusal names the field that it is for.
+    names_refused: bool = True
+    # The server does nothing for the second of these many seconds, once in every first.
+    stalls: tuple[float, float] | None = None
     # Closes this long after each answer, though it advertised keep-alive.
     closes_after_s: float | None = None
     ends_response: bool = True
@@ -125,6 +136,9 @@ class Server:
                     return
                 self.read(key.data) if key.data else self.accept(listener)
             now_s = time.time()
+            if self.config.stalls and now_s % self.config.stalls[0] < self.config.stalls[1]:
+                time.sleep(0.01)
+                continue
             for _ in range(256):
                 if not self.timers or self.timers[0][0] > now_s:
                     break
@@ -165,7 +179,7 @@ class Server:
             peer.reply(200, {"requests": self.log, "most_running": self.most_running})
         elif config.api_key and peer.headers.get("authorization") != f"Bearer {config.api_key}":
             peer.reply(401, {"error": {"message": f"Incorrect key: {peer.headers.get('authorization')}"}})
-        elif path == "/v1/models" and config.list_models:
+        elif path == f"{config.base}/models" and config.list_models:
             peer.reply(200, {"data": [{"id": config.model, "owned_by": "vllm", "max_model_len": config.context}]})
         elif path in ("/health", "/version"):
             peer.reply(200, {"version": "stand-in"})
@@ -178,7 +192,7 @@ class Server:
                 "prefix_cache_hits_total": self.cache_hits,
             }
             peer.reply(200, "".join(f'vllm:{name}{{engine="0"}} {value}\n' for name, value in readings.items()))
-        elif path in ("/v1/chat/completions", "/v1/completions"):
+        elif path in (f"{config.base}/chat/completions", f"{config.base}/completions"):
             yield from self.complete(peer, json.loads(peer.body))
         else:
             peer.reply(404, {"detail": "Not Found"})
@@ -196,8 +210,12 @@ class Server:
         fault = config.fault if asked > 1 and self.served % config.fault_every == 0 else None
         input_tokens = len(words) + TEMPLATE_TOKENS * chat + config.extra_input_tokens * (asked > 1)
         if refused := [field for field in config.refuses if field in body]:
+            if not config.names_refused:
+                return peer.reply(400, {"error": {"message": "Invalid request."}})
             advice = "; use max_completion_tokens" * (refused[0] == "max_tokens")
             return peer.reply(422, {"detail": f"Unexpected fields in the request: {refused[0]}{advice}"})
+        if asked < config.least_max_tokens:
+            return peer.reply(400, {"error": {"message": "The output limit came before any message."}})
         if body["model"] != config.model:
             return peer.reply(404, {"error": {"message": f"The model `{body['model']}` does not exist."}})
         if input_tokens + asked > config.context:
@@ -216,7 +234,11 @@ class Server:
             usage = {"prompt_tokens": input_tokens, "completion_tokens": min(asked, config.stops_after or asked)}
             ttft_s = config.ttft_s + 0.5 * (0 < self.served <= config.cold_requests)
             if config.prefix_cache:
-                usage["prompt_tokens_details"] = {"cached_tokens": self.cached(words, input_tokens)}
+                hits = self.cached(words, input_tokens, body.get("cache_salt") if config.takes_salt else None)
+                if config.reports_hits:
+                    usage["prompt_tokens_details"] = {"cached_tokens": hits}
+                else:
+                    ttft_s *= 1 - hits / input_tokens
             entry["usage"] = config.usage and body.get("stream_options", {}).get("include_usage")
             yield from self.stream(peer, entry, chat, usage, begin_s + ttft_s, fault, body)
         finally:
@@ -230,9 +252,9 @@ class Server:
             peer.close()
         return None
 
-    def cached(self, words, input_tokens):
+    def cached(self, words, input_tokens, salt):
         """Like vLLM's cache, it holds whole blocks."""
-        prefixes = [hash(tuple(words[:end])) for end in range(4, len(words) + 1, 4)]
+        prefixes = [hash((salt, *words[:end])) for end in range(4, len(words) + 1, 4)]
         hits = 4 * sum(prefix in self.cache for prefix in prefixes)
         self.cache.update(prefixes)
         self.cache_queries, self.cache_hits = self.cache_queries + input_tokens, self.cache_hits + hits

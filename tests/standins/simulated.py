@@ -91,6 +91,7 @@ class Case:
         first_s, last_s = self.server.serve(*requests, np.random.default_rng(seed))
         columns = {"start_s": start_s, "first_s": first_s, "last_s": last_s, "end_s": last_s}
         columns |= {"input_tokens": inputs, "output_tokens": outputs}
+        columns |= {"first_answer_s": first_s, "hidden_tokens": np.zeros(len(start_s))}
         return Timings(np.ones(len(start_s), bool), columns.__getitem__)
 
     def true_capacity(self, count=400_000):

@@ -14,8 +14,12 @@ import httptools
 import msgspec
 from msgspec import Struct
 
+from labctl.adapters.loadgen.usage import Usage
+
 _EVENT_LIMIT_BYTES = 8 << 20
 _ERROR_LIMIT_BYTES = 16 << 10
+# A server with no reasoning parser leaves the model's reasoning in the content, between these.
+_THINK, _END_THINK = b"<think>", b"</think>"
 
 
 class _Delta(Struct, gc=False):
@@ -32,19 +36,14 @@ class _Choice(Struct, gc=False):
     finish_reason: str | None = None
 
 
-class _PromptDetails(Struct, gc=False):
-    cached_tokens: int | None = None
-
-
-class Usage(Struct, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    prompt_tokens_details: _PromptDetails | None = None
+class _LlamaCppTimings(Struct, gc=False):
+    cache_n: int | None = None
 
 
 class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: Usage | None = None
+    timings: _LlamaCppTimings | None = None
     error: Any = None
     # Only an error has one: some servers send it bare, with no `error` around it.
     message: Any = None
@@ -89,8 +88,9 @@ class Answer:
     """Feed it each read until `done`. The HTTP message may end a little later, at `complete`."""
 
     __slots__ = (
-        "_after_cr", "_data", "_failing", "_feed", "_framing", "_line", "_other", "_pieces", "cause", "content",
-        "done", "finish_reason", "message", "reasoning", "times_s", "usage",
+        "_after_cr", "_data", "_failing", "_feed", "_framing", "_line", "_other", "_pieces", "_thinking",
+        "answer_chunk", "cause", "content", "done", "finish_reason", "finish_s", "first_chunk_tokens", "message",
+        "reasoning", "times_s", "tool_calls", "usage",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -101,8 +101,16 @@ class Answer:
         self.times_s = array("d")
         self.content = bytearray()
         self.reasoning = bytearray()
+        # The pieces of the tool calls, as they came.
+        self.tool_calls: list[Any] = []
+        # The first chunk that is part of the answer and not of the reasoning, as an index into `times_s`.
+        self.answer_chunk: int | None = None
         self.finish_reason: str | None = None
+        self.finish_s: float | None = None
         self.usage: Usage | None = None
+        # The tokens generated up to the first chunk, from a server that counts in every chunk.
+        self.first_chunk_tokens: int | None = None
+        self._thinking = False
         self._pieces: list[bytes] = []
         self._framing = _Framing(self._pieces)
         self._feed: Callable[[bytes], None] = self._framing.parser.feed_data
@@ -221,7 +229,7 @@ class Answer:
         except RecursionError:
             return self.fail("malformed", "an event is nested too deeply")
         if chunk.usage is not None:
-            self.usage = chunk.usage
+            self._take_usage(chunk, chunk.usage)
         if chunk.error or not chunk.choices:
             if chunk.error or chunk.message:
                 self.fail("stream_error", _error_text(data))
@@ -230,22 +238,55 @@ class Answer:
             return None
         choice = chunk.choices[0]
         delta = choice.delta
-        if text := choice.text or (delta and (delta.content or delta.refusal)):
+        text = choice.text or (delta and (delta.content or delta.refusal))
+        if type(text) is str and text and self.answer_chunk is not None and ">" not in text:  # Nearly every chunk.
             self.times_s.append(at_s)
-            self.content += str(text).encode("utf-8", "replace")
-        elif delta and (text := delta.reasoning_content or delta.reasoning or delta.tool_calls):
-            self.times_s.append(at_s)
-            self.reasoning += str(text).encode("utf-8", "replace")
-        if choice.finish_reason:
-            self.finish_reason = choice.finish_reason
+            self.content += text.encode("utf-8", "replace")
+        elif text or delta:
+            self._take_output(text or "", delta or _Delta(), at_s)
+        if choice.finish_reason and not self.finish_reason:
+            self.finish_reason, self.finish_s = choice.finish_reason, at_s
         return None
 
+    def _take_usage(self, chunk: _Chunk, usage: Usage) -> None:
+        if not self.times_s:
+            self.first_chunk_tokens = usage.completion_tokens if chunk.choices else None
+        if chunk.timings and usage.cached is None:
+            usage.cached_tokens = chunk.timings.cache_n
+        self.usage = usage
+
+    def _take_output(self, content: str | list[Any], delta: _Delta, at_s: float) -> None:
+        """A chunk that may hold reasoning, a tool call or the beginning of the answer."""
+        text, reasoning = _split_parts(content) if isinstance(content, list) else (content, "")
+        reasoning += delta.reasoning_content or delta.reasoning or ""
+        if not (text or reasoning or delta.tool_calls):
+            return
+        self.times_s.append(at_s)
+        self.tool_calls += delta.tool_calls or ()
+        self.reasoning += reasoning.encode("utf-8", "replace")
+        (self.reasoning if self._thinking else self.content).extend(text.encode("utf-8", "replace"))
+        if ">" in text:
+            self._separate_tagged_reasoning()
+        if self.reasoning and (self.answer_chunk is None or self.content.isspace()):
+            self.content = self.content.lstrip()  # Blank lines part the reasoning from the answer.
+        if not (self.content or self.tool_calls):
+            self.answer_chunk = None
+        elif self.answer_chunk is None:
+            self.answer_chunk = len(self.times_s) - 1
+
+    def _separate_tagged_reasoning(self) -> None:
+        # Some chat templates put the opening tag in the prompt. The closing one then begins a line.
+        if not self.reasoning and (self.content.lstrip().startswith(_THINK) or b"\n" + _END_THINK in self.content):
+            self.reasoning, self.content, self._thinking, self.answer_chunk = self.content, bytearray(), True, None
+        if self._thinking:
+            thoughts, tag, answer = self.reasoning.partition(_END_THINK)
+            self.reasoning, self.content, self._thinking = thoughts + tag, answer.lstrip(), not tag
+
     def _of_triton(self, chunk: _Chunk, at_s: float) -> None:
-        if chunk.text_output:
-            self.times_s.append(at_s)
-            self.content += chunk.text_output.encode("utf-8", "replace")
+        self._take_output(chunk.text_output or "", _Delta(), at_s)
         if chunk.finish_reason:
-            self.finish_reason, self.usage = chunk.finish_reason, Usage(chunk.input_tokens, chunk.output_tokens)
+            self.finish_reason, self.finish_s = chunk.finish_reason, at_s
+            self.usage = Usage(chunk.input_tokens, chunk.output_tokens)
 
     def _keep(self, text: bytes) -> None:
         self._other = (self._other + text)[:_ERROR_LIMIT_BYTES]
@@ -267,9 +308,25 @@ class Answer:
     def _succeed(self) -> None:
         if self.finish_reason in ("error", "abort"):
             self.fail("stream_error", f"the server ended the answer with finish_reason {self.finish_reason}")
+        elif not self.times_s and self.usage and self.usage.reasoning and self.finish_reason == "length":
+            self.fail("empty", "the model spent all its tokens on hidden reasoning; raise --output-tokens")
         elif not self.times_s:
             self.fail("empty", "HTTP 200 came with no generated text")
         self.done = True
+
+
+def _split_parts(parts: list[Any]) -> tuple[str, str]:
+    """The answer and the reasoning in a content that is a list of typed parts, as Mistral sends it."""
+    text = reasoning = ""
+    for part in parts:
+        if not isinstance(part, dict):
+            text += str(part)
+        elif part.get("type") in ("thinking", "reasoning"):
+            inner = part.get("thinking") or part.get("summary") or part.get("text") or ""
+            reasoning += "".join(_split_parts(inner)) if isinstance(inner, list) else str(inner)
+        else:
+            text += str(part.get("text") or part.get("refusal") or "")
+    return text, reasoning
 
 
 def _error_text(body: bytes) -> str:

@@ -1,5 +1,6 @@
 """One request from when it is due until it has its record."""
 
+import json
 import operator
 from array import array
 from dataclasses import dataclass, field
@@ -7,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from labctl.adapters.loadgen.answer import Answer, Usage
+from labctl.adapters.loadgen.answer import Answer
+from labctl.adapters.loadgen.usage import Usage
 from labctl.core.records import Record
 from labctl.core.schedule import Arrival
 from labctl.core.workload import Conversation, Message, user
@@ -54,20 +56,17 @@ class Exchange:
 
     def finished(self, end_s: float, forced_length: bool) -> Finished:
         answer, times_s = self.answer, self.answer.times_s
-        # No answer that has text is 0 tokens long: such a usage is a placeholder.
-        usage = answer.usage if answer.usage and answer.usage.completion_tokens else Usage()
         record = Record(
             conversation=self.arrival.number,
             turn=self.turn,
             start_s=self.start_s,
             first_s=times_s[0] if times_s else None,
+            first_answer_s=None if answer.answer_chunk is None else times_s[answer.answer_chunk],
             last_s=times_s[-1] if times_s else None,
             end_s=end_s,
             gaps_s=array("f", map(operator.sub, times_s[1:], times_s)).tobytes(),
-            input_tokens=usage.prompt_tokens or None,
-            output_tokens=usage.completion_tokens,
-            cached_tokens=usage.prompt_tokens_details.cached_tokens if usage.prompt_tokens_details else None,
-            tokens_from="usage" if usage.completion_tokens else None,
+            text_bytes=len(answer.reasoning) + len(answer.content) if not answer.tool_calls else None,
+            reasoning_only=bool(times_s) and answer.answer_chunk is None,
             asked_input_tokens=None if self.turn else self.conversation.input_tokens,
             asked_output_tokens=self.conversation.output_tokens if forced_length else None,
             repeated_prompt=self.conversation.repeated and not self.turn,
@@ -79,6 +78,34 @@ class Exchange:
             read_lag_s=self.read_lag_s,
             resent=self.resent,
         )
+        # No answer that has text is 0 tokens long: such a usage is a placeholder.
+        if answer.usage and (answer.usage.completion_tokens or answer.usage.reasoning):
+            self._count(record, answer.usage)
         if record.tokens_from or record.cause:
             return Finished(record)
-        return Finished(record, (self.conversation.messages, (answer.reasoning + answer.content).decode()))
+        text = (answer.reasoning + answer.content).decode() + (
+            json.dumps(answer.tool_calls) if answer.tool_calls else ""
+        )
+        return Finished(record, (self.conversation.messages, text))
+
+    def _count(self, record: Record, usage: Usage) -> None:
+        """Takes the server's counts, and makes the record's times cover the same tokens."""
+        answer, chunks, completion = self.answer, len(self.answer.times_s), usage.completion_tokens or 0
+        extra = usage.extra_reasoning(bool(answer.reasoning))
+        record.input_tokens, record.output_tokens = usage.prompt_tokens or None, completion + extra
+        record.cached_tokens, record.reasoning_tokens = usage.cached, usage.reasoning or extra or None
+        record.tokens_from = "usage"
+        record.unexplained_tokens = usage.surplus - extra if usage.total_tokens else 0
+        if limit := self.conversation.output_tokens:
+            record.tokens_over_limit = max(0, completion - limit)
+
+        if (reasoning := record.reasoning_tokens) and answer.answer_chunk is not None:
+            # Far fewer chunks than tokens of reasoning means that it was hidden, or that only a summary was streamed.
+            tokens_in_a_chunk = max(1, (record.output_tokens - reasoning) / (chunks - answer.answer_chunk))
+            if reasoning > 2 * tokens_in_a_chunk * answer.answer_chunk:
+                record.hidden_tokens, chunks = reasoning, chunks - answer.answer_chunk
+        elif not answer.answer_chunk and 1 < (answer.first_chunk_tokens or 0) < completion:
+            record.hidden_tokens = (answer.first_chunk_tokens or 0) - 1
+        # Tokens may follow the last text, such as the end-of-sequence token. The chunk that ends the answer times them.
+        if chunks and record.output_tokens - record.hidden_tokens > chunks:
+            record.last_s = max(answer.times_s[-1], record.end_s if answer.finish_s is None else answer.finish_s)

@@ -33,7 +33,6 @@ class Job:
     timeout_s: float
     # Requests fail this long after the latest start.
     drain_s: float
-    forced_length: bool = True
 
 
 class Pacer:
@@ -47,15 +46,18 @@ class Pacer:
         self._arrivals = job.schedule.share(worker, workers)
         self._closed_loop = bool(job.schedule.load.concurrency)
         self._stop_s = job.schedule.duration_s or math.inf
+        # With a lead-in the arrivals have no end, so each worker counts its share of the requests itself.
+        requests = job.schedule.requests if job.schedule.lead_in_s else None
+        self._requests_left = len(range(worker, requests, workers)) if requests else math.inf
         # What is to start, by due time. None stands for a free slot, which takes the next arrival.
         self._due: list[tuple[float, int, Exchange | None]] = []
         self._order = itertools.count()
-        self._latest_start_s = self._checked_s = 0.0
+        self._latest_start_s = self._checked_s = -job.schedule.lead_in_s
         self._napping = False
         client.begin(origin_s, self._on_done)
         for _ in range(worker, job.schedule.load.concurrency or 0, workers):
             self._queue(-math.inf, None)
-        if not self._closed_loop:
+        if not self._closed_loop and self._requests_left:
             self._queue_arrival()
 
     @property
@@ -94,7 +96,7 @@ class Pacer:
         schedule = self._job.schedule
         self.conversations = arrival.number + 1
         talk = schedule.workload.conversation(schedule.first, arrival.number)
-        return Exchange(arrival, talk, self._job.endpoint.request(talk.messages, talk.output_tokens))
+        return Exchange(arrival, talk, self._job.endpoint.request(talk.messages, talk.output_tokens, talk.fields))
 
     def _queue_arrival(self) -> None:
         """The next request is written ahead of its time, so that writing it delays nothing."""
@@ -108,19 +110,26 @@ class Pacer:
         exchange.start_s = now_s if self._closed_loop else due_s
         exchange.send_lag_s = now_s - due_s if due_s > -math.inf else 0.0
         self.in_flight += 1
+        self._requests_left -= not self._is_lead_in(exchange)
+        if not self._requests_left:
+            self.stop()
         self._client.send(exchange)
         if not self._closed_loop and not exchange.turn:
             self._queue_arrival()
+
+    def _is_lead_in(self, exchange: Exchange) -> bool:
+        return bool(self._job.schedule.lead_in_s) and exchange.sent_s < 0
 
     def _on_done(self, exchange: Exchange, end_s: float) -> None:
         job, answer = self._job, exchange.answer
         self.in_flight -= 1
         if answer.message:
             answer.message = job.endpoint.scrubbed(answer.message)[:_MESSAGE_LIMIT]
-        self.finished.append(exchange.finished(end_s, job.forced_length))
+        if not self._is_lead_in(exchange):
+            self.finished.append(exchange.finished(end_s, job.endpoint.forces_length))
         if exchange.continue_conversation():
             talk = exchange.conversation
-            request = job.endpoint.request(talk.messages, talk.output_tokens)
+            request = job.endpoint.request(talk.messages, talk.output_tokens, talk.fields)
             self._queue(end_s + job.schedule.think_s, Exchange(exchange.arrival, talk, request, exchange.turn + 1))
         elif self._closed_loop:
             unreachable = answer.status is None and answer.cause in ("connection", CLIENT_LIMIT)

@@ -85,7 +85,7 @@ class Pool:
             self._tell([process], (job, number, workers))
         for _ in range(workers):
             self._receive()
-        self.origin_s = time.monotonic() + _LEAD_S
+        self.origin_s = time.monotonic() + _LEAD_S + job.schedule.lead_in_s
         self._tell(self._processes[:workers], self.origin_s)
         return self._reports(workers)
 

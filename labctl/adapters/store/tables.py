@@ -11,7 +11,7 @@ import pyarrow.json
 import pyarrow.parquet as pq
 
 from labctl.adapters.files import replacing
-from labctl.core.columns import Timings
+from labctl.core.columns import Floats, Timings
 from labctl.core.records import Record
 from labctl.core.telemetry import Sample
 
@@ -58,7 +58,13 @@ def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
 
 
 def timings(table: pa.Table) -> Timings:
-    return Timings(table["cause"].is_null().to_numpy(), lambda field: table[field].to_numpy().astype(np.float64))
+    def column(field: str) -> Floats:
+        """Records that an earlier release wrote lack some columns."""
+        if field not in table.column_names:
+            return np.full(len(table), np.nan)
+        return np.asarray(table[field].to_numpy(), dtype=np.float64)
+
+    return Timings(table["cause"].is_null().to_numpy(), column)
 
 
 def read_samples(path: Path) -> list[Sample]:
