@@ -9,6 +9,7 @@ from labctl.adapters.files import digest
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the folders inside the package; a checkout, beside it.
 ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
+_CODE = ("**/*.py", "**/*.j2", "adapters/**/*.json")
 # What pods read. Terraform's folder is left out: in a checkout it may hold a state.
 _FOR_PODS = ("kubernetes/**/*.*", "workflows/*.*", "notebooks/*.ipynb", "pyproject.toml", "constraints.txt")
 
@@ -16,7 +17,7 @@ _FOR_PODS = ("kubernetes/**/*.*", "workflows/*.*", "notebooks/*.ipynb", "pyproje
 @functools.cache
 def files() -> dict[str, Path]:
     """By their names in a wheel."""
-    found = {f"labctl/{path.relative_to(_PACKAGE)}": path for kind in ("*.py", "*.j2") for path in _PACKAGE.rglob(kind)}
+    found = {f"labctl/{path.relative_to(_PACKAGE)}": path for kind in _CODE for path in _PACKAGE.glob(kind)}
     for pattern in _FOR_PODS:
         found |= {f"labctl/bundled/{path.relative_to(ROOT)}": path for path in ROOT.glob(pattern)}
     return dict(sorted(found.items()))

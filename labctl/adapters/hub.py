@@ -13,7 +13,9 @@ from labctl.adapters.files import digest
 from labctl.core.checkpoints import INFO
 from labctl.core.errors import InputError, LabError
 
-_JSON_BYTES = 128 << 20
+_CONFIG_BYTES = 16 << 20
+# The index of a large mixture of experts names hundreds of thousands of tensors.
+_INDEX_BYTES = 128 << 20
 _INDEX = "model.safetensors.index.json"
 # Older checkpoints of NVIDIA's ModelOpt tell of their quantisation only here.
 _MODELOPT = "hf_quant_config.json"
@@ -57,7 +59,7 @@ class Source:
         """Of the first kind that it has, as repositories often hold them twice; with every shard that is indexed."""
         wanted = next(filter(None, (self._matching([kind]) for kind in kinds)), [])
         if _INDEX in self.files and any(file.endswith(".safetensors") for file in wanted):
-            shards = read_json(self.fetch([_INDEX]) / _INDEX).get("weight_map") or {}
+            shards = read_json(self.fetch([_INDEX]) / _INDEX, _INDEX_BYTES).get("weight_map") or {}
             # An index that names none of the files is left over from another form of the model.
             wanted = sorted(set(shards.values())) if set(wanted) & set(shards.values()) else wanted
         if missing := [file for file in wanted or kinds if file not in self.files]:
@@ -94,15 +96,20 @@ def find(name: str) -> Source:
     return Source(name, [sibling.rfilename for sibling in info.siblings or []], info.sha)
 
 
-def config_of(name: str) -> dict[str, Any]:
-    """A model's config.json. One that was fetched before is not asked for again."""
+def local_config(name: str) -> Path | None:
+    """A model's config.json or its folder, if it is on this machine or in the hub's cache."""
     if not (path := Path(name).expanduser()).exists():
         from huggingface_hub import constants
 
         cache = _cache_of(name, constants.HF_HUB_CACHE)
         with contextlib.suppress(OSError):
             path = cache / "snapshots" / (cache / "refs" / "main").read_text() / "config.json"
-    if not path.exists():
+    return path if path.exists() else None
+
+
+def config_of(name: str) -> dict[str, Any]:
+    """A model's config.json. One that was fetched before is not asked for again."""
+    if not (path := local_config(name)):
         if _is_a_path(name):
             raise InputError(f"there is no file or folder {name}")
         from huggingface_hub import hf_hub_download
@@ -122,10 +129,10 @@ def config_in(path: Path) -> dict[str, Any]:
     return config
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, most_bytes: int = _CONFIG_BYTES) -> dict[str, Any]:
     try:
-        if path.stat().st_size > _JSON_BYTES:
-            raise ValueError(f"it is over {_JSON_BYTES >> 20} MiB, and no config.json")
+        if path.stat().st_size > most_bytes:
+            raise ValueError(f"it is over {most_bytes >> 20} MiB, which is too large for a model's JSON file")
         return dict(json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error

@@ -22,8 +22,10 @@ from labctl.core.spaces import Dimension
 
 FILE = "journal.log"
 _RANDOM_TRIALS = 5
-# After this many proposals that were all tried before, the space counts as exhausted.
+# After this many proposals that were all tried before or impossible, the space counts as exhausted.
 _PROPOSALS = 100
+
+Filter = Callable[[Mapping[str, Any]], bool]
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -65,12 +67,14 @@ class Journal:
             return {name: float(share) for name, share in optuna.importance.get_param_importances(study).items()}
 
     @contextlib.contextmanager
-    def claim(self, may_begin: Callable[[list[Trial], int], bool]) -> Iterator[Claim | None]:
-        """Settings that nobody has tried or is trying: first none at all, which are the defaults."""
+    def claim(
+        self, may_begin: Callable[[list[Trial], int], bool], is_possible: Filter = lambda _: True
+    ) -> Iterator[Claim | None]:
+        """Possible settings that nobody has tried or is trying. The first claim has none: it is for the defaults."""
         with contextlib.ExitStack() as stack:
             with self._opened() as study:
                 running = self._running(study)
-                asked = self._ask(study, running) if may_begin(_results(study), len(running)) else None
+                asked = self._ask(study, running, is_possible) if may_begin(_results(study), len(running)) else None
                 if asked:
                     stack.enter_context(self._lock_of(asked.number))
 
@@ -84,7 +88,7 @@ class Journal:
 
             yield Claim(_settings(asked.params), record) if asked else None
 
-    def _ask(self, study: optuna.Study, running: list[FrozenTrial]) -> optuna.Trial | None:
+    def _ask(self, study: optuna.Study, running: list[FrozenTrial], is_possible: Filter) -> optuna.Trial | None:
         known = [(each.settings, each) for each in _results(study)] + [(_settings(t.params), None) for t in running]
         if not any(settings == {} for settings, _ in known):
             return study.ask()
@@ -95,7 +99,8 @@ class Journal:
                 n_startup_trials=_RANDOM_TRIALS if proposal < 3 else 10**9, seed=seed
             )
             asked = study.ask(self._distributions)
-            if not any(settings == _settings(asked.params) for settings, _ in known):
+            proposed = _settings(asked.params)
+            if not any(settings == proposed for settings, _ in known) and is_possible(proposed):
                 return asked
             study.tell(asked, state=TrialState.FAIL)
         return None
@@ -114,8 +119,11 @@ class Journal:
         return alive
 
     def _tell(self, study: optuna.Study, number: int, result: Trial | None) -> None:
-        """A crash scores 0, which steers the search away. The defaults have no place in the space."""
-        if result and result.settings:
+        """A crash scores 0, which steers the search away.
+
+        An invalid trial says nothing about its settings, and the defaults have no place in the space.
+        """
+        if result and result.settings and result.outcome != "invalid":
             study.tell(number, result.score)
         else:
             study.tell(number, state=TrialState.FAIL)

@@ -80,7 +80,7 @@ def _describe(job: "Batch", lab_file: Path, as_json: bool) -> None:
     if job.spec.on_cluster:
         from labctl.studies.batch import clustered
 
-        print_workflow(clustered.prepare(job, lab := lab_or_any(lab_file)).spec, lab, as_json)
+        print_workflow(job.spec, clustered.prepare(job, lab := lab_or_any(lab_file)), lab, as_json)
         return
     plan = {"rows": job.sheet.count, "models": ", ".join(job.spec.model), "output": str(job.files.output)}
     print_json({"plan": plan}) if as_json else print_fields(plan)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from labctl.core.lab import Lab
     from labctl.core.spec import Spec
     from labctl.sites.infra.cluster import Cluster
+    from labctl.studies.remote import Prepared
 
 
 def lab_or_any(lab_file: Path) -> "Lab":
@@ -23,11 +24,14 @@ def lab_or_any(lab_file: Path) -> "Lab":
     return read_lab(lab_file) if lab_file.exists() else Lab.model_construct(provider="gke")
 
 
-def print_workflow(spec: "Spec", lab: "Lab", as_json: bool) -> None:
+def print_workflow(given: "Spec", prepared: "Prepared", lab: "Lab", as_json: bool) -> None:
+    """The workflow that the command would submit, after the same checks."""
     from labctl.adapters import templates
     from labctl.sites.cluster import workflow
+    from labctl.studies import remote
 
-    rendered = workflow.workflow(spec, lab, workflow.new_name(spec.study))
+    branches, _ = remote.fitting(given, prepared, lab, complain, dry_run=True)
+    rendered = workflow.workflow(prepared.spec, lab, workflow.new_name(given.study), branches)
     print_json(rendered) if as_json else click.echo(templates.dump(rendered), nl=False)
 
 
@@ -38,7 +42,7 @@ def run_on_cluster(spec: "Spec", lab_file: Path, dry_run: bool, detach: bool, as
 
     prepared = remote.prepare(spec, lab := lab_or_any(lab_file))
     if dry_run:
-        print_workflow(prepared.spec, lab, as_json)
+        print_workflow(spec, prepared, lab, as_json)
         return 0
     branches, misfits = remote.fitting(spec, prepared, lab, complain)
     skipped = [Option(gpu=gpu, model=model, problem=reason) for model, gpu, reason in misfits]

@@ -65,7 +65,7 @@ def _on_cluster(spec: "Spec", lab_file: Path, dry_run: bool, detach: bool, as_js
 
     prepared = remote.prepare(spec, lab := lab_or_any(lab_file))
     if dry_run:
-        print_workflow(prepared.spec, lab, as_json)
+        print_workflow(spec, prepared, lab, as_json)
         return
     branches, _ = remote.fitting(spec, prepared, lab, complain)
     cluster = connect(lab_file).to_be_used(lab_file)

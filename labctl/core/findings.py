@@ -9,6 +9,7 @@ from labctl.core.sizing import Option, Sizing
 from labctl.core.wording import Table, figure
 
 _TRIALS_SHOWN = 8
+_SETBACKS = ("pruned", "crashed", "invalid", "skipped")
 
 
 class Finding(NamedTuple):
@@ -96,7 +97,7 @@ def of_tuning(run: Run) -> Finding:
     rows = [
         [
             str(trial.number + 1),
-            figure(trial.capacity.per_s if trial.capacity else None),
+            figure(trial.capacity.per_s if trial.capacity and not trial.capacity.problems else None),
             trial.outcome if trial.settings else "defaults",
             *(text_of((found.default_settings | trial.settings).get(name, "-")) for name in names),
         ]
@@ -109,25 +110,34 @@ def of_tuning(run: Run) -> Finding:
         *(name.removeprefix("max_num_").removesuffix("_size").removeprefix("gpu_") for name in names),
     ]
     outcomes = [trial.outcome for trial in found.trials]
-    counts = ", ".join(f"{outcomes.count(each)} {each}" for each in ("pruned", "crashed") if each in outcomes)
-    lines = [_gain(run), f"{len(outcomes)} trials{f' ({counts})' * bool(counts)}; the best are below.", *run.notes]
-    lines += list(dict.fromkeys(f"A crash: {each.message.splitlines()[0]}" for each in found.trials if each.message))[
-        :3
-    ]
+    counts = ", ".join(f"{outcomes.count(each)} {each}" for each in _SETBACKS if each in outcomes)
+    lines = [_gain(run), f"{len(outcomes)} trials{f' ({counts})' if counts else ''}; the best are below.", *run.notes]
+    for outcome, words in (("crashed", "A crash"), ("invalid", "An invalid trial"), ("skipped", "Not started")):
+        messages = [each.message.partition("\n")[0] for each in found.trials if each.outcome == outcome]
+        lines += [f"{words}: {message}" for message in dict.fromkeys(messages)][:3]
     return Finding(f"Tune: {run.model} on {run.gpu}, {_target(run)}", lines, Table(header, rows, (2,)))
 
 
 def _gain(run: Run) -> str:
     assert run.tuning
     found, options = run.tuning, " ".join(f"--set {each}" for each in spelt(run.tuning.best_settings))
+    if found.problem:
+        return f"Nothing can be recommended: {found.problem}."
+    if found.winner and found.winner.problems:
+        return f"Keep the defaults: the second measurement of the best trial was not valid: {found.winner.problems[0]}."
     if not (found.winner and found.winner.per_s):
         if not any(trial.score for trial in found.trials):
             return "No settings met the SLO."
         return "No trial beat the defaults." if run.status == "complete" else "The search has not finished."
+    if found.defaults and found.defaults.problems:
+        choice = f"{options} carries {_carried(found.winner)}" if found.best_settings else "Keep the defaults"
+        return (
+            f"{choice}. The gain is unknown, as the defaults' measurement was not valid: {found.defaults.problems[0]}."
+        )
     if found.gain is None or not found.defaults:
         return f"The defaults do not meet the SLO; {options} carries {_carried(found.winner)}."
     low, high = (f"{end or 0:+.0%}" for end in found.gain_interval)
-    each = " for each GPU" * (run.spec["objective"] == "cost" and "tensor_parallel_size" in run.spec["space"])
+    each = " for each GPU" if run.spec["objective"] == "cost" and "tensor_parallel_size" in run.spec["space"] else ""
     figures = f"{_carried(found.winner)} against {_carried(found.defaults)}"
     if found.improved:
         return f"{options} gains {found.gain:.0%}{each} ({low} to {high}) over the defaults: {figures}."

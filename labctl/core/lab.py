@@ -30,6 +30,8 @@ LAB_LABEL = "labctl.dev/lab"
 ROLE_LABEL = "labctl.dev/role"
 BENCHMARK_LABEL = "labctl.dev/benchmark"
 GPU_RESOURCE = "nvidia.com/gpu"
+# Of the 4 vCPUs of a cloud's system node, what Kubernetes and the lab's own pods leave.
+_SPARE_SYSTEM_MILLICORES = 2000
 
 _Label = Annotated[str, StringConstraints(pattern=r"^[a-z]([a-z0-9-]{0,22}[a-z0-9])?$")]
 _Count = Annotated[Number[int], Field(gt=0, le=1024)]
@@ -228,6 +230,15 @@ class Lab(Catalog):
             return self.load
         taint: Any = {"key": POOL_LABEL, "value": "load", "effect": "NoSchedule"}
         return Placement(node_selector={POOL_LABEL: "load"}, tolerations=[taint])
+
+    @property
+    def router_cpu(self) -> str:
+        """A router is one process, and can use one core.
+
+        In a cloud all routers share the system node, where those that can run at once must fit beside each other.
+        """
+        routers = sum(gpu.max_count // 2 for gpu in self.gpus.values()) if self.in_cloud else 1
+        return f"{max(250, min(1000, _SPARE_SYSTEM_MILLICORES // max(1, routers)))}m"
 
     def mirrored(self, address: str) -> str:
         """An image, a repository or a bare registry, with the mirror in place of its host."""

@@ -66,7 +66,7 @@ def bits_of(quantization: str) -> float:
 
 def language_model(whole: Mapping[str, Any]) -> dict[str, Any]:
     """Its own config, where there is also a vision tower."""
-    config = {**whole, **(whole.get("text_config") or {})}
+    config = {**whole, **(inner if isinstance(inner := whole.get("text_config"), dict) else {})}
     return _UNSAID.get(str(config.get("model_type")), {}) | config
 
 

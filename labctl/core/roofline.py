@@ -10,6 +10,11 @@ from labctl.core.models import Shape, bits_of
 
 # What vLLM takes on each GPU for activations and CUDA graphs, before it gives the rest to the cache.
 _WORKING_BYTES = 1.5 * 2**30
+# The settings that decide whether a model fits.
+MEMORY_SETTINGS = (
+    "tensor_parallel_size", "pipeline_parallel_size", "gpu_memory_utilization", "quantization", "dtype",
+    "kv_cache_dtype", "max_model_len", "cpu_offload_gb",
+)  # fmt: skip
 
 
 class Calibration(NamedTuple):

@@ -1,5 +1,6 @@
 """The engine settings that `tune` may try."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Self
@@ -9,6 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from labctl.core import notation
 
 USUAL_TRIALS = 20
+# Long enough for every parallel size.
+_SHORT = 32
 Value = bool | int | float | str | None
 
 
@@ -47,6 +50,14 @@ class Dimension(BaseModel):
     def ends(self) -> list[Any]:
         return self.choices or [self.low, self.high]
 
+    @property
+    def examples(self) -> list[Any]:
+        """Every value of a short range of whole numbers, and else the ends."""
+        low, high, step = self.low, self.high, self.step or 1
+        if isinstance(low, int) and isinstance(high, int) and isinstance(step, int) and high - low <= _SHORT * step:
+            return list(range(low, high + 1, step))
+        return self.ends
+
 
 def _named(given: Any) -> Any:
     return {notation.key(name): each for name, each in given.items()} if isinstance(given, dict) else given
@@ -58,6 +69,14 @@ Space = Annotated[dict[str, Dimension], BeforeValidator(_named), Field(max_lengt
 def without(space: Mapping[str, Dimension], fixed: Iterable[str]) -> dict[str, Dimension]:
     names = set(map(notation.key, fixed))
     return {name: each for name, each in space.items() if name not in names}
+
+
+def combinations(space: Mapping[str, Dimension], most: int) -> list[dict[str, Any]]:
+    """Of the dimensions' examples. Empty if there are more than `most`."""
+    examples = [each.examples for each in space.values()]
+    if math.prod(map(len, examples)) > most:
+        return []
+    return [dict(zip(space, values, strict=True)) for values in itertools.product(*examples)]
 
 
 def doubling(low: int, high: int) -> Dimension:

@@ -38,8 +38,8 @@ class Server:
     check: Callable[[], None] = lambda: None
     # The same, after requests have failed, for a site where the news of a death comes late.
     confirm: Callable[[], None] = lambda: None
-    # Once the server has stopped: for how long its GPUs were held before it was ready, and after.
-    held_s: tuple[float, float] | None = None
+    # For how long it has had requests in flight. Whoever sends them sets this, for the site's account of GPU time.
+    under_load_s: Callable[[], float] = lambda: 0
 
 
 class Site(Protocol):
@@ -72,6 +72,9 @@ class TunableSite(Site, Protocol):
         """Of the spec's budget: what this model's engines may cost while they run."""
 
     def usual_space(self) -> dict[str, Dimension]: ...
+
+    def obstacle(self, request_tokens: int, settings: Mapping[str, Any], /) -> str | None:
+        """Why the engine surely cannot start with these settings. It starts nothing."""
 
     def helm_values(self, settings: dict[str, Any]) -> str | None:
         """None for an engine that has no chart."""

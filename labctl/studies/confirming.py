@@ -11,6 +11,7 @@ from labctl.core.errors import InputError
 from labctl.core.sizing import Option, confirmation_tag, sizing
 from labctl.core.spec import Spec
 from labctl.sites.cluster import jobs, ledger, resolving, values, workflow
+from labctl.sites.cluster.metering import Meter
 from labctl.sites.cluster.site import Step
 from labctl.studies import remote
 from labctl.studies.progress import Progress
@@ -29,7 +30,7 @@ def confirm(step: Step, progress: Progress) -> None:
         if best.confirmed or note or number > _ROUNDS or not spec.rate:
             break
         try:
-            note = _measure(step, spec, best, f"{step.benchmark}-confirm-{number}", progress)
+            note = _measure(step, spec, best, _child_name(step, number), progress)
         except InputError as error:
             note = str(error)
     assert best
@@ -44,6 +45,10 @@ def confirm(step: Step, progress: Progress) -> None:
         if spec.rate and not best.confirmed:
             run.notes.append(f"Not confirmed: {note or f'{_ROUNDS} smaller set-ups missed the SLO'}.")
             folder.save()
+
+
+def _child_name(step: Step, number: int) -> str:
+    return f"{step.benchmark}-confirm-{number}"
 
 
 def _measure(step: Step, spec: Spec, option: Option, name: str, progress: Progress) -> str | None:
@@ -61,10 +66,9 @@ def _measure(step: Step, spec: Spec, option: Option, name: str, progress: Progre
     if spec.engine == "triton" and option.replicas != 1:
         return "Triton runs here only as one replica"
     if spec.budget:
-        benchmarks = step.folder.parent.glob(f"{step.benchmark}*/[!.]*.hold")
-        own["budget"] = left = spec.budget - ledger.cost(
-            [ledger.read(each, ledger.Hold) for each in benchmarks], lab.scale_down_s
-        )
+        benchmarks = [step.benchmark, *(_child_name(step, number) for number in range(1, _ROUNDS + 1))]
+        holds = [hold for each in benchmarks for hold in Meter(cluster.kube, each).holds()]
+        own["budget"] = left = spec.budget - ledger.cost(holds, lab.scale_down_s)
         if left <= 0:
             return "the budget is used up"
     if not cluster.kube.get("Workflow", name):  # An earlier attempt at this step may have made it.

@@ -4,19 +4,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from labctl.adapters import hub
-from labctl.adapters.engines import lora, triton, vllm
+from labctl.adapters.engines import lora, vllm_checks
 from labctl.core import gpus
 from labctl.core.errors import InputError, LabError
+from labctl.core.lab import Lab
 from labctl.core.models import Shape, shape_of
 from labctl.core.results import Estimate, Estimated
 from labctl.core.roofline import Deployment
 from labctl.core.spec import Spec
 from labctl.core.workload import GPU_LENGTHS
+from labctl.sites.cluster import obstacles
 
 
 def estimate(spec: Spec, model: str, catalog: Mapping[str, gpus.Card]) -> Estimate:
     cards = dict(_card(name, catalog) for name in spec.gpu or catalog)
-    settings, shape = _settings(spec), _shape(model)
+    settings, shape = obstacles.given_settings(spec), _shape(model, _config(model))
+    vllm_checks.check_names(settings)
     inputs, outputs = spec.input_tokens or GPU_LENGTHS[0], spec.output_tokens or GPU_LENGTHS[1]
     if shape.context_tokens and inputs + outputs > shape.context_tokens:
         raise InputError(f"{inputs + outputs:,} tokens are more than the {shape.context_tokens:,} that {model} holds")
@@ -44,46 +47,40 @@ def estimate(spec: Spec, model: str, catalog: Mapping[str, gpus.Card]) -> Estima
     )
 
 
-def misfits(spec: Spec, catalog: Mapping[str, gpus.Card], say: Callable[[str], None]) -> dict[tuple[int, str], str]:
-    """Why a model, by its place in the spec, surely cannot be served on a GPU."""
-    widest = {name: max(each.ends) for name, each in spec.space.items() if name in vllm.ROOMIER}
-    settings, found = _settings(spec) | widest, {}
-    if spec.space.keys() - {*widest, "max_num_seqs", "max_num_batched_tokens"}:  # Some other setting may make it fit.
-        return {}
+def misfits(spec: Spec, lab: Lab, say: Callable[[str], None], dry_run: bool = False) -> dict[tuple[int, str], str]:
+    """Why a model, by its place in the spec, surely cannot be served on a GPU.
+
+    Raises InputError if the engine refuses the settings for one of the models, whatever the GPU.
+    A dry run asks the hub for a config only if the settings cannot be checked without it.
+    """
+    found: dict[tuple[int, str], str] = {}
+    named = {*obstacles.given_settings(spec), *spec.space}
     for number, model in enumerate(spec.model):
+        if dry_run and not (named & {"max_model_len", "tensor_parallel_size"} or hub.local_config(model)):
+            continue
+        config = None
         try:
-            shape = _shape(model)
-            for name in spec.gpu:
-                if name in catalog and (
-                    reason := Deployment(shape, catalog[name], settings).obstacle(_tokens(spec), True)
-                ):
-                    found[number, name] = f"it does not fit: {reason}"
+            _shape(model, config := _config(model))
         except LabError as error:
-            say(f"Going on without knowing whether {model} fits: {error}")
+            if not dry_run or (config is None and "max_model_len" in named):
+                say(f"Going on without knowing whether {model} fits: {error}")
+        checks = obstacles.Checks(spec, lab, obstacles.fewest_tokens(spec), config)
+        found |= {(number, gpu): reason for gpu, reason in checks.misfits(model).items()}
     return found
 
 
-def _settings(spec: Spec) -> dict[str, Any]:
-    if spec.engine == "triton":
-        return triton.Settings.parse(spec.set).model_dump(exclude_none=True) | {"gpu_memory_utilization": 1}
-    return vllm.parse(spec.set)
-
-
-def _tokens(spec: Spec) -> int:
-    """The fewest that the longest request can have."""
-    if spec.prompts or spec.prompts_configmap or spec.trace:
-        return 1
-    return (spec.input_tokens or GPU_LENGTHS[0]) + (spec.output_tokens or GPU_LENGTHS[1])
-
-
-def _shape(model: str) -> Shape:
+def _config(model: str) -> dict[str, Any]:
+    """Of an adapter, that of its base."""
     try:
-        config = hub.config_of(model)
+        return hub.config_of(model)
     except InputError as error:
         try:
-            config = hub.config_of(lora.base_of(hub.find(model)))
+            return hub.config_of(lora.base_of(hub.find(model)))
         except LabError:
             raise error from None
+
+
+def _shape(model: str, config: Mapping[str, Any]) -> Shape:
     try:
         return shape_of(config)
     except InputError as error:

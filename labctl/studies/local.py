@@ -3,6 +3,7 @@
 import importlib
 import secrets
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from labctl.core.errors import InputError
 from labctl.core.spec import Spec
@@ -10,6 +11,9 @@ from labctl.sites.server import Site
 from labctl.sites.url import UrlSite
 from labctl.studies import inputs, tooling, work
 from labctl.studies.progress import Progress
+
+if TYPE_CHECKING:
+    from labctl.adapters import hub
 
 
 def study_of(spec: Spec) -> work.Study:
@@ -19,20 +23,29 @@ def study_of(spec: Spec) -> work.Study:
     return study
 
 
+def engine_of(spec: Spec, adapter: "hub.Source | None") -> str:
+    """The engine that serves a model on this machine. Only Triton loads an adapter in PEFT's format."""
+    from labctl.adapters.engines import lora
+
+    needs_peft = bool(adapter and lora.CONFIG in adapter.files)
+    if needs_peft and spec.engine == "llamacpp":
+        raise InputError("llama.cpp takes only a GGUF adapter; pass --engine triton")
+    engine = spec.engine or ("triton" if needs_peft else "llamacpp")
+    if engine == "triton":
+        tooling.check(spec.model_copy(update={"engine": "triton"}), inputs.Files())
+    return engine
+
+
 def site_of(spec: Spec, model: str, progress: Progress) -> Site:
     if spec.url:
         return UrlSite(spec, model)
     from labctl.adapters.engines import lora, weights
 
     found = lora.resolve(model, spec.adapter, weights.source_of)
-    needs_peft = bool(found.adapter and lora.CONFIG in found.adapter.files)
-    if spec.engine == "triton" or (needs_peft and not spec.engine):
+    if engine_of(spec, found.adapter) == "triton":
         from labctl.sites.local.triton import TritonSite
 
-        tooling.check(spec.model_copy(update={"engine": "triton"}), inputs.Files())
         return TritonSite(spec, model, found, progress.say)
-    if needs_peft:
-        raise InputError("llama.cpp takes only a GGUF adapter; pass --engine triton")
     from labctl.sites.local.llamacpp import LlamaCppSite
 
     return LlamaCppSite(spec, model, found, progress.say)

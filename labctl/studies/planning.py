@@ -1,27 +1,47 @@
-"""What a study would do, in words. It reads the user's files, and touches nothing else."""
+"""What a study would do, in words. It reads the user's files and lists a model's, and changes nothing."""
 
-from labctl.adapters.engines import triton
+from labctl.adapters.engines import lora, triton, weights
 from labctl.adapters.engines.llamacpp import Settings
 from labctl.adapters.store import runs
+from labctl.core import notation
+from labctl.core.errors import LabError
 from labctl.core.spec import Spec
 from labctl.core.workload import CPU_LENGTHS, GPU_LENGTHS
-from labctl.studies import inputs, tooling
+from labctl.studies import inputs, local, tooling
 
 
 def describe(spec: Spec) -> dict[str, str]:
-    engine = triton.Settings if spec.engine == "triton" else Settings
-    engine.parse(spec.set)
+    server = spec.public()["url"] or ", ".join(dict.fromkeys(_local_server(spec, model) for model in spec.model))
     files = inputs.read_files(spec, seed=0)
     tooling.check(spec, files)
     return {
         "models": ", ".join(spec.model),
-        "server": spec.public()["url"] or f"{engine.engine} on this machine",
+        "server": server,
         "points": spec.outline,
         "tool": spec.load_tool,
         "length": _length(spec),
         "requests": _requests(spec, files) + (f", up to {spec.turns} turns" if spec.turns > 1 else ""),
         "results": str(runs.root(spec.results)),
     }
+
+
+def _local_server(spec: Spec, model: str) -> str:
+    """The engine that the run would choose, once that engine has accepted the settings."""
+    try:
+        source = weights.source_of(spec.adapter or model)
+    except LabError:
+        if not spec.engine:
+            # Settings that only Triton has would be right for an adapter.
+            is_for_triton = {*map(notation.key, spec.set)} & (
+                triton.Settings.model_fields.keys() - Settings.model_fields
+            )
+            (triton.Settings if is_for_triton else Settings).parse(spec.set)
+            return "llama.cpp on this machine, or Triton for a PEFT adapter (the model's files could not be listed)"
+        source = None
+    adapter = source if source and (spec.adapter or lora.is_adapter(source)) else None
+    engine = triton.Settings if local.engine_of(spec, adapter) == "triton" else Settings
+    engine.parse(spec.set)
+    return f"{engine.engine} on this machine"
 
 
 def _length(spec: Spec) -> str:

@@ -76,11 +76,11 @@ def prepare(spec: Spec, lab: Lab) -> Prepared:
 
 
 def fitting(
-    given: Spec, prepared: Prepared, lab: Lab, say: Callable[[str], None]
+    given: Spec, prepared: Prepared, lab: Lab, say: Callable[[str], None], dry_run: bool = False
 ) -> tuple[list[workflow.Branch], list[tuple[str, str, str]]]:
     """The branches that are worth a node, and the model, the GPU and the reason of each that is not."""
     spec, models = prepared.spec, list(dict.fromkeys(given.model))
-    found = estimate.misfits(spec.model_copy(update={"model": models}), lab.cards, say) if spec.gpu else {}
+    found = estimate.misfits(spec.model_copy(update={"model": models}), lab, say, dry_run) if spec.gpu else {}
     misfits = [(models[number], gpu, reason) for (number, gpu), reason in found.items()]
     lines = [f"{model} on {gpu}: {reason}" for model, gpu, reason in misfits]
     if not (branches := [each for each in workflow.branches(spec) if (each.model, each.gpu) not in found]):

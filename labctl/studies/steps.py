@@ -1,6 +1,7 @@
 """The steps of a benchmark's workflow. They run its study, one branch at a time."""
 
 import contextlib
+import dataclasses
 import os
 import queue
 import tempfile
@@ -23,7 +24,7 @@ from labctl.core.results import Point, Run
 from labctl.core.sizing import sizing
 from labctl.core.spec import Spec
 from labctl.core.wording import figure
-from labctl.sites.cluster import jobs, ledger, releases, workflow
+from labctl.sites.cluster import jobs, ledger, obstacles, workflow
 from labctl.sites.cluster.site import ClusterSite, Step
 from labctl.sites.infra.cluster import Cluster, Say
 from labctl.sites.server import Site
@@ -81,11 +82,14 @@ def fetch(step: Step, model: int) -> None:
 
         found = lora.resolve(spec.model[model], spec.adapter, find)
         tokenizer = find(spec.tokenizer).fetch(TOKENIZER_FILES) if spec.tokenizer else None
-        ledger.write(step.folder / f"m{model}.json", found.folders(tokenizer))
+        ledger.write(step.folder / f"m{model}.json", folders := found.folders(tokenizer))
     narrowed, site = _site(step, workflow.Branch(model, spec.site))
-    if spec.study not in ("batch", "serve"):
-        _plan(narrowed, site, progress)
+    plan = None if spec.study in ("batch", "serve") else _plan(narrowed, site, progress)
     if spec.gpu:
+        tokens = plan.request_tokens if plan else obstacles.fewest_tokens(spec)
+        checks = obstacles.Checks(spec, step.cluster.lab, tokens, hub.config_in(Path(folders.base)))
+        if len(misfits := checks.misfits(spec.model[model])) == len(spec.gpu):
+            raise InputError("\n".join(f"{spec.model[model]} on {gpu}: {reason}" for gpu, reason in misfits.items()))
         found.fetch_weights()
 
 
@@ -143,8 +147,8 @@ def measure(step: Step, branch: workflow.Branch) -> work.Outcome | None:
 
     import labctl.adapters.store.tables  # noqa: F401
 
-    plan = _plan(spec, site, progress)
-    pointer = step.folder / f"{branch._replace(part=0).key}.run"
+    plan = dataclasses.replace(_plan(spec, site, progress), gpu_seconds=lambda: step.meter.gpu_seconds(branch.run_key))
+    pointer = step.folder / f"{branch.run_key}.run"
     if branch.part:
         from labctl.studies import tune
 
@@ -163,14 +167,26 @@ def measure(step: Step, branch: workflow.Branch) -> work.Outcome | None:
 
 
 def report(step: Step) -> str:
-    for release in releases.find(step.cluster.kube, f"{BENCHMARK_LABEL}={step.benchmark}"):
-        with contextlib.suppress(LabError):  # The operator may be at it too.
-            releases.remove(step.cluster, release)
+    step.remove_leftovers()
+    _complete_gpu_seconds(step)
     found = ledger.runs_of(step.benchmark)
     lines = findings.of_sizing(sizing(found)).lines[:1] if any(run.study == "size" for run in found) else []
     text = "\n".join([*lines, *filter(None, map(figures, found))])[:20_000]
     step.cluster.kube.patch("Workflow", step.benchmark, {"metadata": {"annotations": {jobs.FIGURES: text}}})
     return text
+
+
+def _complete_gpu_seconds(step: Step) -> None:
+    """Adds what a run's own pod could not store: it was killed, or other parts of its search ended after it."""
+    for pointer in step.folder.glob("[!.]*.run"):
+        run, spent = ledger.run_at(pointer), step.meter.gpu_seconds(pointer.stem)
+        if spent and spent != run.gpu_seconds and run.status != "running":
+            run.gpu_seconds = spent
+            try:
+                with runs.RunFolder(Path(MOUNT), run) as folder:
+                    folder.save()
+            except (InputError, OSError) as error:
+                step.cluster.say(f"Could not store the GPU time of run {run.id}: {error}")
 
 
 def figures(run: Run) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import shutil
@@ -14,6 +15,7 @@ from labctl.adapters.files import digest, write
 from labctl.adapters.store import runs
 from labctl.core import spaces
 from labctl.core.errors import InputError
+from labctl.core.findings import spelt
 from labctl.core.results import Capacity, Tuning
 from labctl.sites.server import TunableSite
 from labctl.studies import size
@@ -22,6 +24,7 @@ from labctl.studies.work import Study, Work
 
 # Under a time limit, a trial takes no more than this share of it.
 _TRIAL_SHARE = 1 / 16
+_REASONS_SHOWN = 3
 # What may differ when a search is resumed.
 _FREE = ("seed", "trials", "time_limit", "budget", "deadline", "parallel", "price", "tag", "prompts", "trace")
 
@@ -74,7 +77,8 @@ def _tuner(work: Work) -> tuple[Tuner, Budget]:
         gpu_seconds=3600 * site.spendable / spec.price[run.gpu] if spec.budget else math.inf,
         workers=spec.parallel or 1,
     )
-    return Tuner(_Bench(work), trials, spec.objective == "cost", work.progress.say), budget
+    obstacle = functools.partial(site.obstacle, work.plan.request_tokens)
+    return Tuner(_Bench(work), trials, spec.objective == "cost", work.progress.say, obstacle), budget
 
 
 def assist(work: Work, is_over: Callable[[], bool]) -> None:
@@ -99,6 +103,8 @@ def _measure(work: Work) -> None:
         if trials := tuner.journal.trials():
             defaults = next((each.capacity for each in trials if not each.settings), None)
             run.tuning = Tuning(trials=trials, default_settings=defaults.engine_settings if defaults else {})
+        for reason, settings in list(tuner.dropped.items())[:_REASONS_SHOWN]:
+            run.notes.append(f"Impossible settings were not tried, such as {' '.join(spelt(settings))}: {reason}.")
     assert run.tuning
     run.tuning.importance = tuner.journal.importance()
     work.folder.save()
@@ -111,6 +117,8 @@ def _measure(work: Work) -> None:
 
 
 def _chosen(found: Tuning) -> dict[str, Any]:
+    if found.problem:
+        return {}
     return found.winner.engine_settings if found.best_settings and found.winner else found.default_settings
 
 

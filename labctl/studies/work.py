@@ -54,6 +54,13 @@ class Plan:
     workload: Workload
     longest: inputs.Longest
     tool: tooling.Tool | None
+    # On the cluster: the GPU time of all of this run's engines so far, those of earlier attempts included.
+    gpu_seconds: Callable[[], dict[str, float]] = dict
+
+    @property
+    def request_tokens(self) -> int:
+        """What the server must have room for in each request."""
+        return min(self.longest.tokens, self.site.context_tokens or self.longest.tokens)
 
 
 def plan(spec: Spec, site: Site, files: inputs.Files, seed: int, progress: Progress) -> Plan:
@@ -119,9 +126,12 @@ class Work:
     def measuring(self, settings: Mapping[str, Any] | None = None) -> Iterator[Measurer]:
         """The server runs for as long as this lasts, with `settings` over the spec's."""
         plan, run = self.plan, self.folder.run
-        needed_tokens = min(plan.longest.tokens, plan.site.context_tokens or plan.longest.tokens)
-        with Pool() as pool, plan.site.serving(needed_tokens, self.folder.path / "logs", settings or {}) as server:
+        with (
+            Pool() as pool,
+            plan.site.serving(plan.request_tokens, self.folder.path / "logs", settings or {}) as server,
+        ):
             driver = Driver(plan.spec, server, pool, plan.site.tokenizer)
+            server.under_load_s = lambda: driver.under_load_s
             if run.engine_settings or run.points:  # The server may remember what an earlier attempt sent.
                 driver.synthetic_sent = secrets.randbits(24)
                 driver.prompts_sent = sum(point.ok + point.failed for point in run.points)
@@ -129,10 +139,6 @@ class Work:
             workload = probing.calibrated(driver, plan.workload, plan.longest)
             run.notes += [note for note in server.notes if note not in run.notes]
             yield Measurer(driver, workload, run.price_per_hour, self.progress)
-        if server.held_s:
-            starting_s, ready_s = server.held_s
-            spent = {"starting": starting_s, "under_load": driver.under_load_s, "idle": ready_s - driver.under_load_s}
-            run.gpu_seconds = {name: round(run.gpu_seconds.get(name, 0) + each, 1) for name, each in spent.items()}
 
     def store(self, measurement: Measurement) -> None:
         """The records go first, so that the manifest never lists a point that has none."""
@@ -163,6 +169,7 @@ def carry_out(
         with outcome.noting_errors():
             on_begin()
             study.measure(work)
+        run.gpu_seconds = plan.gpu_seconds()
         measured = work.measurements or run.tuning
         if isinstance(outcome.error, InputError) and not (earlier or measured or run.benchmark):
             folder.discard()

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -12,13 +11,14 @@ from pathlib import Path
 from typing import Self
 
 from labctl.adapters.endpoint import Endpoint
+from labctl.adapters.engines import crashes
 from labctl.core.errors import CrashError, InputError
 
 # Before it becomes the server, the shell leaves behind a watcher on a pipe from labctl. However labctl
 # ends, SIGKILL included, the pipe closes and the watcher kills the whole process group.
 _WATCHED = 'exec 3<&0 </dev/null; (trap "" TERM; read _ <&3; kill -s KILL 0) & exec "$@" 3<&-'
 _GRACE_S = 5.0
-_TAIL_BYTES = 16384
+_TAIL_BYTES = 4 << 20
 _START_TIMEOUT_S = 1800
 
 
@@ -31,6 +31,7 @@ class Process:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
         self._log = log
         with log.open("ab") as output:
+            self._log_start = output.tell()  # What is before it is an earlier server's.
             self._popen = subprocess.Popen(
                 ["/bin/sh", "-c", _WATCHED, "labctl-engine", *command],
                 env=environment,
@@ -61,16 +62,14 @@ class Process:
         return self._popen.poll()
 
     def death(self) -> str | None:
-        """How the server ended, with its last lines; None while it runs."""
+        """How the server ended, with the cause and its last lines; None while it runs."""
         if (status := self.status) is None:
             return None
         with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - _TAIL_BYTES))
+            log.seek(max(self._log_start, self._log.stat().st_size - _TAIL_BYTES))
             text = log.read().decode(errors="replace")
-        # Triton ends with tables, far below the error of its model.
-        lines = re.findall(r"failed to load '.*?: \w+Error: (.*?)(?:\\n\\nAt:|\n)", text)[-1:] or text.splitlines()[-8:]
         how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-        return "\n  ".join([f"{how}. The end of {self._log}:", *lines])
+        return f"{crashes.explained(how, text)}\n  The whole log is {self._log}"
 
 
 @contextlib.contextmanager

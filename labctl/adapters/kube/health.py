@@ -1,23 +1,20 @@
 """Why a pod or a workload is not ready, and whether waiting can still help."""
 
-import re
 import time
 from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
 
 from labctl.adapters import commands
+from labctl.adapters.engines import crashes
 from labctl.adapters.kube.api import ApiError, Kube, Object, is_leaving, labels_of, name_of
 from labctl.core.errors import LabError
 from labctl.core.lab import GPU_LABEL, GPU_RESOURCE
 
 WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet")
 _HOPELESS = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CrashLoopBackOff")
-_OUT_OF_GPU_MEMORY = re.compile(
-    # A healthy start logs the free memory too.
-    r"(CUDA out of memory|No available memory for the cache|Free memory on device .* is less than"
-    r"|To serve at least one request|exceeds available Mamba cache).*"
-)
+# When vLLM's engine dies, each request in flight logs a traceback after the cause.
+LOG_LINES = 20_000
 # An autoscaler looks every 10 s, and a pod that is being deleted keeps its place for up to 30.
 _SCHEDULING_S = 45
 _SETTING_UP_S = 120
@@ -87,12 +84,9 @@ def of_pod(kube: Kube, pod: Object) -> Trouble | None:
 
 
 def death(kube: Kube, pod: Object, container: Object, ended: Object) -> str:
-    log = kube.log(name_of(pod), container["name"], 1000, previous="running" in container["state"])
+    log = kube.log(name_of(pod), container["name"], LOG_LINES, previous="running" in container["state"])
     how = "ran out of memory" if ended.get("reason") == "OOMKilled" else f"exited with status {ended['exitCode']}"
-    # A traceback can push the cause far from the end.
-    if found := _OUT_OF_GPU_MEMORY.search(log):
-        how += f", out of GPU memory ({found[0][:400]})"
-    return f"{container['name']} {how}:\n  {commands.last_lines(log or ended.get('message', ''))}".strip(":\n ")
+    return crashes.explained(f"{container['name']} {how}", log or ended.get("message", ""))
 
 
 def _unscheduled(kube: Kube, pod: Object, message: str, said: dict[str, str]) -> Trouble:

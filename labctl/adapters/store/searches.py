@@ -44,6 +44,7 @@ def tuning(run: Run) -> Figure:
         ("measured", "o", COLOURS[0]),
         ("pruned", "v", "grey"),
         ("crashed", "x", COLOURS[5]),
+        ("invalid", "+", COLOURS[5]),
     ):
         if some := [each for each in trials if each.outcome == outcome]:
             places = [each.number + 1 for each in some], [each.score for each in some]
@@ -55,7 +56,7 @@ def tuning(run: Run) -> Figure:
     each = " for each GPU" * (run.spec["objective"] == "cost" and any(trial.gpus > 1 for trial in trials))
     history.set(title="History", xlabel="Trial", ylabel=f"Capacity (requests/s{each})", ylim=(0, 1.1 * best[-1] or 1))
     history.xaxis.set_major_locator(MaxNLocator(integer=True))
-    figure.legend(loc="outside lower center", ncols=5)
+    figure.legend(loc="outside lower center", ncols=6)
     if importance:
         weights.barh(list(importance)[::-1], [100 * share for share in importance.values()][::-1], color=COLOURS[0])
         weights.set(title="Importance", xlabel="Share (%)")

@@ -11,7 +11,6 @@ import msgspec
 from labctl.adapters.files import replacing
 from labctl.adapters.kube.share import MOUNT, OWN
 from labctl.adapters.store.runs import read_run
-from labctl.core.errors import LabError
 from labctl.core.lab import Lab
 from labctl.core.results import Run
 from labctl.core.spec import Spec
@@ -28,6 +27,12 @@ class Hold(msgspec.Struct):
     side_by_side: int
     since_s: float
     until_s: float
+    # The key of the branch whose run this counts for.
+    run_key: str = ""
+    ready_s: float | None = None
+    under_load_s: float = 0
+    # False while the engine runs, and after the pod that measured it was lost.
+    released: bool = False
 
 
 def folder_of(benchmark: str) -> Path:
@@ -63,17 +68,8 @@ def cost(holds: list[Hold], scale_down_s: float) -> float:
     return total
 
 
-def hold_of(lab: Lab, spec: Spec, count: int, since_s: float) -> Hold:
-    """Of `count` GPUs, until now. A node that is there for the lab alone is paid whole."""
-    gpu = lab.gpus[spec.site]
+def hold_of(lab: Lab, spec: Spec, count: int, run_key: str) -> Hold:
+    """Of `count` GPUs, from now. A node that is there for the lab alone is paid whole."""
+    gpu, now_s = lab.gpus[spec.site], time.time()
     paid = math.ceil(count / gpu.per_node) * gpu.per_node if lab.scale_down_s else count
-    return Hold(spec.site, spec.price[spec.site] * paid, gpu.max_count // count, since_s, time.time())
-
-
-def charge(path: Path, own: Hold, budget: float, scale_down_s: float, running: bool) -> None:
-    """Raises once the benchmark's nodes, with their scale-down still to come, have used up the budget."""
-    others = [read(each, Hold) for each in path.parent.glob("[!.]*.hold") if each != path]
-    if running:
-        write(path, own)
-    if (spent := cost([*others, own], scale_down_s)) >= budget:
-        raise LabError(f"the budget of {budget:g} is used up: the nodes come to {spent:.2f} with their scale-down")
+    return Hold(spec.site, spec.price.get(spec.site, 0) * paid, gpu.max_count // count, now_s, now_s, run_key)

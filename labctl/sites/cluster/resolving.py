@@ -3,8 +3,10 @@
 import math
 import re
 import secrets
+from collections.abc import Mapping
+from typing import Any
 
-from labctl.adapters.engines import triton, vllm
+from labctl.adapters.engines import triton, vllm, vllm_checks
 from labctl.adapters.kube.share import MOUNT
 from labctl.core import gpus, spaces
 from labctl.core.capacity import LONGEST_S
@@ -12,6 +14,7 @@ from labctl.core.errors import InputError
 from labctl.core.lab import Gpu, Lab
 from labctl.core.notation import option
 from labctl.core.spec import MAX_GPUS, MAX_SECONDS, Spec
+from labctl.sites.cluster import obstacles
 from labctl.sites.cluster.workflow import branches, gpus_of_an_engine
 
 # Over this, a workflow's status would outgrow what the API server stores.
@@ -84,8 +87,12 @@ def _check_engines(spec: Spec, lab: Lab) -> None:
         ):
             raise InputError(f"{model!r} is neither a folder nor a hub id such as Qwen/Qwen3-8B")
     if spec.engine != "triton":
-        vllm.check_quantization(vllm.parse(spec.set).get("quantization"), lab.images.has_usual_vllm)
+        _check_values("--set", spec.set, lab)
+        for name, dimension in spec.space.items():
+            for value in dimension.ends:
+                _check_values("--space", {name: value}, lab)
     each = gpus_of_an_engine(spec)
+    obstacles.Checks(spec, lab, obstacles.fewest_tokens(spec)).accepted()
     for name in spec.gpu:
         gpu = lab.gpus.get(name)
         if gpu and each > gpu.per_node:
@@ -94,6 +101,14 @@ def _check_engines(spec: Spec, lab: Lab) -> None:
             raise InputError(f"this needs {each * spec.replicas} × {name}, and the lab allows {most} (max_count)")
         if spec.budget and name not in spec.price:
             raise InputError(f"--budget needs the price of {name}: put it in lab.yaml, or pass --price {name}=AMOUNT")
+
+
+def _check_values(source: str, given: Mapping[str, Any], lab: Lab) -> None:
+    settings = vllm.parse(given)
+    try:
+        vllm_checks.check_values(settings, lab.images.has_usual_vllm)
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
 
 
 def default_deadline_s(spec: Spec, trace_s: float = _UNKNOWN_POINT_S) -> int:

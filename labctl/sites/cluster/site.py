@@ -1,13 +1,14 @@
 """An engine on one of the lab's GPUs, seen from the pod that measures it."""
 
 import contextlib
+import functools
 import math
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from labctl.adapters import dcgm, hub
 from labctl.adapters.engines import lora
@@ -15,14 +16,15 @@ from labctl.adapters.files import digest
 from labctl.adapters.kube import health
 from labctl.adapters.kube.api import ApiError, Object, labels_of, name_of, owned_by
 from labctl.adapters.tokenizer import FILES, Tokenizer
-from labctl.core import gpus, notation
-from labctl.core.errors import CrashError, InputError, LabError
+from labctl.core import gpus
+from labctl.core.errors import CrashError, LabError
 from labctl.core.lab import BENCHMARK_LABEL, GPU_LABEL, LAB_LABEL
-from labctl.core.models import context_of, shape_of
-from labctl.core.roofline import Deployment
+from labctl.core.models import context_of
 from labctl.core.spaces import Dimension
 from labctl.core.spec import Spec
-from labctl.sites.cluster import engines, ledger, releases, values, watching, workflow
+from labctl.sites.cluster import engines, ledger, obstacles, releases, values, watching, workflow
+from labctl.sites.cluster.metering import Meter
+from labctl.sites.cluster.workflow import Branch
 from labctl.sites.infra.cluster import Cluster
 from labctl.sites.server import Server
 from labctl.sites.url import endpoint_of, look_up
@@ -55,19 +57,35 @@ class Step:
     def folder(self) -> Path:
         return ledger.folder_of(self.benchmark)
 
+    @functools.cached_property
+    def meter(self) -> Meter:
+        return Meter(self.cluster.kube, self.benchmark)
+
+    def remove_leftovers(self, branch: Branch | None = None) -> None:
+        """Removes the engines that lost pods left behind. They have held their GPUs until now."""
+        selector = f"{BENCHMARK_LABEL}={self.benchmark}" + (f",{releases.BRANCH_LABEL}={branch.key}" if branch else "")
+        for release in releases.find(self.cluster.kube, selector):
+            holds_gpus = bool(releases.parts(self.cluster.kube, "Pod", release))
+            try:
+                releases.remove(self.cluster, release)
+            except LabError:
+                if branch:  # Its next engine must not start beside this one. Otherwise the operator finishes it.
+                    raise
+            if holds_gpus:
+                self.meter.close(release)
+
 
 class ClusterSite:
     on_cpu = False
 
-    def __init__(self, step: Step, spec: Spec, branch: workflow.Branch, folders: lora.Folders) -> None:
+    def __init__(self, step: Step, spec: Spec, branch: Branch, folders: lora.Folders) -> None:
         """`spec` is of this branch alone."""
         self.model, self.revision, self.fingerprint = spec.model[0], folders.revision, folders.fingerprint
         self._step, self._spec, self._branch, self._folders = step, spec, branch, folders
         self._engine = (engines.Triton if spec.engine == "triton" else engines.Vllm)(step.cluster, spec, folders)
         self._config = hub.config_in(Path(folders.base))
         own_context = context_of(self._config)
-        given = {notation.key(name): value for name, value in spec.set.items()}
-        self.context_tokens = cast(int | None, given.get("max_model_len")) or own_context
+        self.context_tokens: int | None = obstacles.given_settings(spec).get("max_model_len") or own_context
         self._own_context, tokenizer = own_context, Path(folders.tokenizer)
         self.tokenizer = Tokenizer(self.model, tokenizer) if (tokenizer / FILES[0]).exists() else None
         self._gpus_each, self._release, self._starts = 0, "", 0
@@ -89,12 +107,9 @@ class ClusterSite:
     def helm_values(self, settings: dict[str, Any]) -> str | None:
         return values.to_serve(self._step.cluster.lab, self._spec, self._folders, settings, replicas=1)
 
-    def _refuse_what_cannot_fit(self, settings: Mapping[str, Any], tokens: int) -> None:
-        card, reason = self._step.cluster.lab.cards.get(self._spec.site), None
-        with contextlib.suppress(InputError, AttributeError, TypeError):  # A model that cannot be estimated is tried.
-            reason = card and Deployment(shape_of(self._config), card, settings).obstacle(tokens, surely=True)
-        if reason:
-            raise CrashError(f"it does not fit: {reason}")
+    def obstacle(self, request_tokens: int, settings: Mapping[str, Any], /) -> str | None:
+        checks = obstacles.Checks(self._spec, self._step.cluster.lab, request_tokens, self._config)
+        return checks.refusal(settings) or checks.misfit(settings, self._spec.site)
 
     @contextlib.contextmanager
     def serving(self, request_tokens: int, logs: Path, given: Mapping[str, Any], /) -> Iterator[Server]:
@@ -103,33 +118,37 @@ class ClusterSite:
         # New for each start, so that removing what one has left cannot hit the next.
         start = digest(self._step.pod["metadata"]["uid"], str(self._starts))
         self._release = f"e-{workflow.model_slug(self.model)}-{start[:8]}"
-        streams = math.ceil(max(spec.concurrency, default=0) / spec.replicas)
-        settings = self._engine.sized(given, request_tokens, self._own_context, streams)
-        self._refuse_what_cannot_fit(settings, request_tokens)
+        if reason := self.obstacle(request_tokens, given):
+            raise CrashError(reason)
+        settings = self._engine.sized(given, request_tokens, self._own_context, obstacles.streams_of(spec))
         watch = watching.Watch(cluster.kube, self._release, spec.replicas, self._engine.health)
-        for left in releases.find(
-            cluster.kube, f"{BENCHMARK_LABEL}={self._step.benchmark},{releases.BRANCH_LABEL}={self._branch.key}"
-        ):
-            releases.remove(cluster, left)
-        asked_s = time.time()
-        self._account(asked_s, running=False)
+        self._step.remove_leftovers(self._branch)
+        meter, release = self._step.meter, self._release
+        hold = ledger.hold_of(cluster.lab, spec, self._gpus_each * spec.replicas, self._branch.run_key)
+        self._check_budget(hold)
+        meter.begin(release, hold)
+        server: Server | None = None
+
+        def account() -> None:
+            meter.extend(release, under_load_s=server.under_load_s() if server else 0)
+            self._check_budget()
+
+        def look() -> health.Trouble | None:
+            account()
+            return watch.starting()
+
         try:
             self._install(settings)
-
-            def look() -> health.Trouble | None:
-                self._account(asked_s)
-                return watch.starting()
-
             health.wait(f"the engine on {spec.site}", look, cluster.say, _START_TIMEOUT_S)
-            ready_s = time.time()
+            meter.extend(release, ready_s=time.time())
             server = self._server(watch, settings)
-            with self._watching(watch, asked_s):
+            with self._repeating(account), self._repeating(watch.look):
                 yield server
         finally:
-            self._release_gpus(watch, logs)
-            with contextlib.suppress(LabError):
-                self._account(asked_s)
-        server.held_s = ready_s - asked_s, time.time() - ready_s
+            try:
+                self._release_gpus(watch, logs)
+            finally:
+                meter.extend(release, under_load_s=server.under_load_s() if server else 0, released=True)
 
     def _install(self, settings: dict[str, Any]) -> None:
         step, cluster, lab = self._step, self._step.cluster, self._step.cluster.lab
@@ -141,7 +160,7 @@ class ClusterSite:
             releases.OWNER_LABEL: step.pod["metadata"]["uid"],
             releases.DEADLINE_LABEL: str(math.ceil(time.time() + step.left_s)),
         }
-        resources = values.resources(self._spec, self._gpus_each, Path(self._folders.base))
+        resources = values.resources(self._spec, self._gpus_each, Path(self._folders.base), settings)
         cluster.say(f"Starting {self._engine.title} on {self._gpus_each * self._spec.replicas} × {self._spec.site}")
         engine = {"release": self._release, "labels": labels, "resources": resources}
         self._engine.install(engine, settings, step.folder / self._release)
@@ -187,36 +206,35 @@ class ClusterSite:
             raise self._failure
 
     @contextlib.contextmanager
-    def _watching(self, watch: watching.Watch, asked_s: float) -> Iterator[None]:
-        """In a thread, so that a slow API server or share never holds up the measurement."""
+    def _repeating(self, check: Callable[[], None]) -> Iterator[None]:
+        """Each check has its own thread, so that a slow API server or share holds up no other, nor the measurement."""
         stopping = threading.Event()
 
-        def keep_watch() -> None:
+        def repeat() -> None:
             while not (self._failure or stopping.wait(_LOOK_EVERY_S)):
                 try:
-                    self._account(asked_s)
-                    watch.look()
-                except (ApiError, OSError):
-                    continue
-                except LabError as failure:
-                    self._failure = None if stopping.is_set() else failure  # By then it may be another engine's.
+                    check()
+                except Exception as error:
+                    is_passing = isinstance(error, ApiError) and error.passing
+                    if not (is_passing or stopping.is_set()):  # After the stop it may be another engine's.
+                        # A check that cannot go on ends the run: the GPU must not be held with nothing watching it.
+                        broken = LabError(f"cannot watch the engine any longer: {error!r}")
+                        self._failure = error if isinstance(error, LabError) else broken
 
-        threading.Thread(target=keep_watch, daemon=True).start()
+        threading.Thread(target=repeat, daemon=True).start()
         try:
             yield
         finally:
             stopping.set()
 
-    def _account(self, asked_s: float, running: bool = True) -> None:
-        spec, lab = self._spec, self._step.cluster.lab
-        if spec.budget:
-            own = ledger.hold_of(lab, spec, self._gpus_each * spec.replicas, asked_s)
-            ledger.charge(self._step.folder / f"{self._release}.hold", own, spec.budget, lab.scale_down_s, running)
+    def _check_budget(self, *planned: ledger.Hold) -> None:
+        if self._spec.budget:
+            self._step.meter.check_budget(self._spec.budget, self._step.cluster.lab.scale_down_s, planned)
 
     def _release_gpus(self, watch: watching.Watch, logs: Path) -> None:
         cluster = self._step.cluster
         texts = {
-            name_of(pod): cluster.kube.log(name_of(pod), pod["spec"]["containers"][0]["name"], 5000)
+            name_of(pod): cluster.kube.log(name_of(pod), pod["spec"]["containers"][0]["name"], health.LOG_LINES)
             for pod in watch.pods
         }
 
@@ -229,6 +247,9 @@ class ClusterSite:
             cluster.helm.uninstall(cluster.kube, self._release)
         except LabError as error:
             cluster.say(f"{error}; the operator will finish that")
-        logs.mkdir(parents=True, exist_ok=True)
-        for name, text in texts.items():
-            (logs / f"{name}.log").write_text(text, encoding="utf-8")
+        try:
+            logs.mkdir(parents=True, exist_ok=True)
+            for name, text in texts.items():
+                (logs / f"{name}.log").write_text(text, encoding="utf-8")
+        except OSError as error:  # It must not hide why the engine was stopped.
+            cluster.say(f"Could not save the engine's log in {logs}: {error.strerror}")

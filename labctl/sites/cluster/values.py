@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,17 @@ _NOT_IN_VLLM = (
 _PLAIN_BEGINNINGS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "lora_ga")
 # What vLLM takes as --max-lora-rank.
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+# The smallest usual nodes have 4 vCPUs for each GPU, and the node's own pods take part of one.
+_MOST_CORES_PER_GPU = 3
 
 
-def resources(spec: Spec, gpus_each: int, folder: Path) -> dict[str, Any]:
+def resources(spec: Spec, gpus_each: int, folder: Path, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Requests only, with no limit: they must fit the smallest node of each GPU, and never throttle."""
     # Weights pass through memory a shard at a time.
     weights_bytes = sum(file.stat().st_size for file in folder.iterdir() if file.is_file())
     memory_gib = math.ceil(min(4 + weights_bytes / 2**31, 10 * gpus_each))
-    found = {"cpu": str(1 + gpus_each), "memory": f"{memory_gib}Gi"} | spec.resources
+    cores = 1 + gpus_each if spec.engine == "triton" else vllm.processes(settings or vllm.parse(spec.set))
+    found = {"cpu": str(min(cores, _MOST_CORES_PER_GPU * gpus_each)), "memory": f"{memory_gib}Gi"} | spec.resources
     return {"cpu": found["cpu"], "memory": found["memory"], GPU_RESOURCE: gpus_each}
 
 
@@ -85,7 +89,7 @@ def to_serve(lab: Lab, spec: Spec, folders: lora.Folders, settings: dict[str, An
         return None
     own = {name: value for name, value in settings.items() if name not in _APART[2:]}
     engine = vllm_values(spec, own | for_adapter(spec, folders)) | {"replicas": replicas}
-    engine["resources"] = resources(spec, workflow.gpus_of_an_engine(spec, own), Path(folders.base))
+    engine["resources"] = resources(spec, workflow.gpus_of_an_engine(spec, own), Path(folders.base), own)
     model = folders.base_name if folders.revision else folders.base
     known = {"model": model, "name": workflow.model_slug(spec.model[0]) or "model", "revision": folders.revision}
     (values,) = render(lab, "kubernetes/6-vllm/serving", engine=engine, placement=lab.placement(spec.site), **known)

@@ -56,6 +56,11 @@ class Branch(NamedTuple):
     def key(self) -> str:
         return f"{self.place}.{self.gpu}"
 
+    @property
+    def run_key(self) -> str:
+        """The key of the first part, which has the run."""
+        return self._replace(part=0).key
+
     def task(self, spec: Spec) -> str:
         """A task's name may not begin with a digit."""
         return "-".join(

@@ -46,6 +46,9 @@ class LlamaCppSite:
             raise InputError(f"--set tensor_parallel_size: llama-server finds only {len(self._gpus)} GPUs here")
         return count
 
+    def obstacle(self, request_tokens: int, settings: Mapping[str, Any], /) -> None:
+        return None
+
     def helm_values(self, settings: dict[str, Any]) -> None:
         return None
 

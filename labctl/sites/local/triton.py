@@ -40,6 +40,9 @@ class TritonSite:
         triton.Settings.parse(settings)
         return 1
 
+    def obstacle(self, request_tokens: int, settings: Mapping[str, Any], /) -> None:
+        return None
+
     def helm_values(self, settings: dict[str, Any]) -> None:
         return None
 

@@ -1,0 +1,141 @@
+"""The budget, the watch on the engine and the account of GPU time, whatever happens to the share or to a pod."""
+
+import errno
+import json
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from labctl.adapters.engines.lora import Folders
+from labctl.core.errors import CrashError, LabError, PreemptedError
+from labctl.core.spec import parse_spec
+from labctl.sites.cluster import ledger, releases, site, watching
+from labctl.sites.cluster.metering import Meter
+from labctl.sites.cluster.workflow import Branch
+from labctl.sites.server import Server
+from tests.command import wait_until
+from tests.lab.conftest import EXISTING, lab_of
+
+
+class Workflows:
+    """An API server that has one workflow and nothing else."""
+
+    def __init__(self):
+        self.workflow = {"metadata": {"name": "b", "annotations": {}}}
+
+    def get(self, kind, name):
+        return self.workflow
+
+    def find(self, kind, labels):
+        return []
+
+    def patch(self, kind, name, change):
+        self.workflow["metadata"]["annotations"] = (
+            self.workflow["metadata"]["annotations"] | change["metadata"]["annotations"]
+        )
+
+
+@pytest.fixture(params=["room on the share", "a full share"])
+def kube(request, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(ledger, "folder_of", lambda benchmark: tmp_path / benchmark)
+    if request.param == "a full share":
+        monkeypatch.setattr(ledger, "write", full)
+    return Workflows()
+
+
+def hold(since_s, run_key="0.l4"):
+    """It costs 1 a second."""
+    return ledger.Hold("l4", 3600, 2, since_s, since_s, run_key)
+
+
+def test_the_budget_counts_the_other_branches(kube):
+    clock = SimpleNamespace(now_s=0)
+    first, second = (Meter(kube, "b", lambda: clock.now_s) for _ in range(2))
+    first.begin("e-1", hold(0))
+    second.begin("e-2", hold(0, "1.l4"))
+    clock.now_s = 60
+    first.extend("e-1")
+    second.extend("e-2")
+    second.check_budget(121, scale_down_s=0)
+    with pytest.raises(LabError, match=r"come to 120\.00"):
+        second.check_budget(120, scale_down_s=0)
+
+
+def test_gpu_seconds_include_a_crashed_start_and_an_attempt_whose_pod_was_killed(kube):
+    clock = SimpleNamespace(now_s=0)
+    killed, retry = (Meter(kube, "b", lambda: clock.now_s) for _ in range(2))
+    killed.begin("e-1", hold(0))
+    clock.now_s = 50
+    killed.extend("e-1", ready_s=30, under_load_s=15)
+    clock.now_s = 60
+    retry.close("e-1")
+    retry.begin("e-2", hold(60))
+    retry.begin("e-3", hold(60, "1.l4"))
+    clock.now_s = 100
+    retry.extend("e-2", released=True)
+    retry.extend("e-3", released=True)
+    clock.now_s = 200
+    retry.extend("e-2")
+    assert Meter(kube, "b").gpu_seconds("0.l4") == {"starting": 30 + 40, "under_load": 15, "idle": 5 + 10}
+
+
+@pytest.fixture
+def engine(kube, tmp_path, monkeypatch):
+    """A site whose engine is ready at once. The watch raises `error` once that is set."""
+    state = SimpleNamespace(error=None)
+
+    def look(_):
+        if state.error:
+            raise state.error
+
+    monkeypatch.setattr(site, "_LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr(site.ClusterSite, "_install", lambda *_: None)
+    monkeypatch.setattr(site.ClusterSite, "_server", lambda self, *_: Server(None, check=self._check))
+    monkeypatch.setattr(watching.Watch, "starting", look)
+    monkeypatch.setattr(watching.Watch, "look", look)
+    monkeypatch.setattr(releases, "free_gpus", lambda *_: setattr(state, "freed", True))
+    (tmp_path / "config.json").write_text(json.dumps({"max_position_embeddings": 4096}))
+    helm = SimpleNamespace(uninstall=lambda *_: None)
+    cluster = SimpleNamespace(kube=kube, lab=lab_of(EXISTING), say=lambda _: None, helm=helm)
+    state.step = step = site.Step(cluster, {"metadata": {"uid": "u"}}, kube.workflow)
+
+    def serving(**fields):
+        spec = parse_spec({"model": "m", "gpu": "l4", "rate": 1, "price": {"l4": 3600}} | fields)
+        folders = Folders("m", str(tmp_path), None, str(tmp_path), None, "")
+        # The logs cannot be saved either.
+        return site.ClusterSite(step, spec, Branch(0, "l4"), folders).serving(
+            640, Path(folders.base, "config.json"), {}
+        )
+
+    state.serving = serving
+    return state
+
+
+def test_the_budget_stops_a_running_engine(engine):
+    with pytest.raises(LabError, match=r"budget of 0\.3 is used up"), engine.serving(budget=0.3) as server:
+        wait_until(server.check)
+    assert engine.freed
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [(CrashError("it died"), "it died"), (PreemptedError("lost"), "lost"), (KeyError("status"), "cannot watch")],
+)
+def test_the_watch_ends_the_run_and_its_time_is_counted(engine, error, message):
+    with pytest.raises(LabError, match=message), engine.serving(budget=1000) as server:
+        server.under_load_s, engine.error = lambda: 0.2, error
+        time.sleep(0.2)
+        wait_until(server.check)
+    assert engine.freed
+    assert Meter(engine.step.cluster.kube, "b").gpu_seconds("0.l4")["under_load"] == 0.2
+
+
+def test_settings_that_cannot_start_hold_no_gpu(engine):
+    with pytest.raises(CrashError, match="above the model's context"), engine.serving(set={"max_model_len": 5000}):
+        pass
+    assert engine.step.meter.holds() == []
