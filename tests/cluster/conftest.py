@@ -1,14 +1,15 @@
 import contextlib
 
 import pytest
+import safetensors.numpy
 import yaml
 
-from labctl.adapters.hub import find
 from labctl.adapters.kube.api import Kube
-from tests.command import Labctl
+from labctl.sites.cluster import releases
+from tests.command import Labctl, wait_until
 from tests.models import MODEL
 from tests.standins.hub import Hub
-from tests.testbed import tools
+from tests.testbed import tools, vllm
 from tests.testbed.node import ADDRESS, Node, has_real_argo
 
 TOKEN = "hf_a_secret_token"
@@ -29,7 +30,9 @@ def node(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model_hub(node):
     with Hub(ADDRESS) as hub:
-        hub.add_folder(MODEL, find(MODEL).fetch(["*.json", "*.safetensors"]))
+        hub.add_folder(MODEL, vllm.small_model())
+        # vLLM reads the file's header, but the simulated GPU needs no weights.
+        hub.repositories[MODEL]["model.safetensors"] = safetensors.numpy.save({})
         # Models of known timings, whose names tell the stand-in for vLLM how to behave.
         for name in ("fast", "other", "oom", "flaky", "gated", "slots"):
             hub.repositories[f"org/{name}"] = {
@@ -62,3 +65,25 @@ class Lab(Labctl):
         yield dict(process.stdout.readline().strip().split(maxsplit=1) for _ in range(lines))
         process.terminate()
         self.finish(process)
+
+
+@pytest.fixture(scope="session")
+def installed(node, model_hub, tmp_path_factory):
+    """The lab of all the workflows' tests. It stays up, so their files sort after those that run `down`."""
+    with Lab(tmp_path_factory.mktemp("user"), node, model_hub, "bench") as lab:
+        fields = yaml.safe_load((lab.folder / "lab.yaml").read_text())
+        fields["gpus"]["h100-sxm"] = {"node_selector": {"there": "is-none"}, "max_count": 2}
+        (lab.folder / "lab.yaml").write_text(yaml.safe_dump(fields))
+        lab("up --yes")
+        yield lab
+
+
+@pytest.fixture
+def lab(installed):
+    """Whatever the test did, no engine may be left."""
+    yield installed
+    wait_until(lambda: not engines(installed) and not releases.find(installed.kube), timeout_s=45)
+
+
+def engines(lab):
+    return lab.kube.find("Pod", "labctl.dev/role=engine")

@@ -12,6 +12,8 @@ from labctl.adapters.kube.api import name_of, owned_by
 from tests.cluster.conftest import TOKEN, Lab
 from tests.command import wait_until
 
+pytestmark = pytest.mark.slow
+
 KINDS = ("Namespace", "CustomResourceDefinition", "ClusterRole", "ClusterRoleBinding", "StorageClass", "RuntimeClass")
 
 
@@ -21,6 +23,10 @@ def inventory(kube):
 
 def pods(lab):
     return {pod["metadata"]["uid"] for pod in lab.kube.within("").find("Pod") if pod["metadata"].get("ownerReferences")}
+
+
+def as_its_components_say(result):
+    return 0 if all(each["state"] == "ready" for each in json.loads(result.stdout)["components"]) else 1
 
 
 def status_code(url, token=None):
@@ -80,7 +86,7 @@ def test_a_second_up_restarts_nothing(lab):
 
 
 def test_status(lab):
-    wait_until(lambda: lab("status", status=None).returncode == 0)
+    wait_until(lambda: lab("status --json", status=as_its_components_say).returncode == 0)
     status = json.loads(lab("status --json").stdout)
     assert {each["state"] for each in status["components"]} == {"ready"}
     assert (status["cost_per_hour"], status["gpu_nodes"][0]["count"], status["engines"]) == (1, 2, [])

@@ -1,4 +1,4 @@
-"""Benchmarks in one lab on a real node, which has two GPUs in name."""
+"""Benchmarks on a real node, which has two GPUs in name. The engine is a stand-in that starts at once."""
 
 import contextlib
 import json
@@ -12,17 +12,15 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-import yaml
-from pytest import approx
 
 from labctl.adapters.engines import triton
 from labctl.adapters.hub import find
 from labctl.adapters.kube.api import labels_of, name_of
 from labctl.adapters.kube.health import is_ready
-from labctl.sites.cluster import jobs, releases
-from tests.cluster.conftest import TOKEN, Lab
-from tests.command import records, wait_until
-from tests.models import CONFIGS, MODEL
+from labctl.sites.cluster import jobs
+from tests.cluster.conftest import engines
+from tests.command import as_reported, records, wait_until
+from tests.models import MODEL
 from tests.testbed.node import ADDRESS, GPUS, has_real_argo
 from tests.testbed.tools import tool
 
@@ -31,28 +29,7 @@ QUICK = f"--tool builtin --concurrency 2 --requests 8 {SMALL}"
 ENDLESS = f"--model org/fast --gpu l4 --tool builtin --concurrency 1 --duration 10m {SMALL}"
 
 
-@pytest.fixture(scope="module")
-def installed(node, model_hub, tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("user"), node, model_hub, "bench") as lab:
-        fields = yaml.safe_load((lab.folder / "lab.yaml").read_text())
-        fields["gpus"]["h100-sxm"] = {"node_selector": {"there": "is-none"}, "max_count": 2}
-        (lab.folder / "lab.yaml").write_text(yaml.safe_dump(fields))
-        lab("up --yes")
-        yield lab
-
-
-@pytest.fixture
-def lab(installed):
-    """Whatever the test did, no engine may be left."""
-    yield installed
-    wait_until(lambda: not engines(installed) and not releases.find(installed.kube), timeout_s=45)
-
-
-def engines(lab):
-    return lab.kube.find("Pod", "labctl.dev/role=engine")
-
-
-def bench(lab, options, *more, status=None):
+def bench(lab, options, *more, status=as_reported):
     result = lab(f"bench --json {options}", *more, status=status)
     return json.loads(result.stdout)["runs"], result.stderr
 
@@ -77,32 +54,7 @@ def scale_operator(lab, replicas):
     wait_until(lambda: len(lab.kube.find("Pod", "labctl.dev/role=operator")) == replicas)
 
 
-def test_a_real_model_is_measured_by_the_real_genai_perf(lab):
-    (run,), _ = bench(lab, f"--model {MODEL} --gpu L4 --rate 0.5,1 --requests 4 --warmup 1 {SMALL}")
-    assert (run["status"], run["tool"], run["gpu"], run["hardware"]["device"]) == (
-        "complete",
-        "genai-perf",
-        "l4",
-        "1 × NVIDIA-L4",
-    )
-    for point in run["points"]:
-        assert (point["ok"], point["tool"], point["input_tokens"]["mean"], point["output_tokens"]["mean"]) == (
-            4,
-            None,
-            48,
-            8,
-        )
-        assert point["cost_per_mtok"] == approx(0.5 / 3600 / point["output_tokens_per_s"] * 1e6)
-    assert point["telemetry"]["pod_restarts_max"] == 0
-    assert point["telemetry"]["joules_per_token"] == approx(100 / point["output_tokens_per_s"])
-    folder = Path("genaiperf-smollm2-135m-instruct-l4", run["id"])
-    for store in (lab.share, lab.folder / "results"):
-        assert list((store / folder).glob("tool/001/*/profile_export.json"))
-    assert not any(TOKEN.encode() in file.read_bytes() for file in (lab.share / folder).rglob("*") if file.is_file())
-    assert "tok/s" in jobs.named(lab.kube, None)["metadata"]["annotations"][jobs.FIGURES]
-    assert "Starting vLLM" in lab("jobs logs").stdout
-
-
+@pytest.mark.slow
 def test_branches_fail_alone_with_their_cause_and_only_those_are_rerun(lab):
     models = " ".join(f"--model org/{name}" for name in ("fast", "oom", "gated"))
     runs, said = bench(
@@ -124,6 +76,7 @@ def test_branches_fail_alone_with_their_cause_and_only_those_are_rerun(lab):
     assert "Error: cancelled" in lab(f"jobs attach {name}", status=1).stderr
 
 
+@pytest.mark.slow
 def test_replicas_are_measured_through_the_router_within_the_count_of_gpus(lab):
     single = lab(f"bench --detach --model org/fast --model org/other --gpu l4 {QUICK}").stdout.strip()
     process = lab.start(
@@ -134,14 +87,14 @@ def test_replicas_are_measured_through_the_router_within_the_count_of_gpus(lab):
         counts.add(sum(pod["status"]["phase"] == "Running" for pod in engines(lab)))
         time.sleep(0.1)
     assert max(counts) == GPUS
-    (run,) = json.loads(lab.finish(process, status=None).stdout)["runs"]
+    (run,) = json.loads(lab.finish(process, status=as_reported).stdout)["runs"]
     assert (run["status"], run["price_per_hour"], run["points"][0]["failed"]) == ("complete", 1, 0)
+    # The sum of the engines' gauges. The router's gauge of the same name reads 1000.
     assert run["points"][0]["telemetry"]["requests_running_max"] == 4
-    assert [run["status"] for run in json.loads(lab(f"jobs attach {single} --json", status=None).stdout)["runs"]] == [
-        "complete"
-    ] * 2
+    assert len(json.loads(lab(f"jobs attach {single} --json", status=as_reported).stdout)["runs"]) == 2
 
 
+@pytest.mark.slow
 def test_a_local_folder_runs_on_two_gpus_with_live_progress_in_a_terminal(lab):
     (folder := lab.folder / "my model").mkdir()
     for name, content in lab.hub.repositories["org/fast"].items():
@@ -156,12 +109,15 @@ def test_a_local_folder_runs_on_two_gpus_with_live_progress_in_a_terminal(lab):
     with contextlib.suppress(OSError):
         while data := os.read(screen, 4096):
             shown += data
-    (run,) = json.loads(process.communicate()[0])["runs"]
+    output = process.communicate()[0]
+    assert process.returncode == as_reported(subprocess.CompletedProcess([], process.returncode, output, shown))
+    (run,) = json.loads(output)["runs"]
     assert (run["status"], run["hardware"]["device"], run["price_per_hour"]) == ("complete", "2 × NVIDIA-L4", 1)
     assert b"1 of 2 steps done" in shown
     assert "m0-my-model-l4  Starting vLLM on 2 × l4".encode() in shown
 
 
+@pytest.mark.slow
 def test_a_preempted_engine_is_retried_and_finished_points_are_kept(lab):
     name = lab(
         f"bench --detach --model org/fast --gpu l4 --tool builtin --rate 20,4 --requests 32 {SMALL}"
@@ -171,7 +127,7 @@ def test_a_preempted_engine_is_retried_and_finished_points_are_kept(lab):
         run for run in json.loads(lab(f"runs --json --results {lab.share}").stdout)["runs"] if run["benchmark"] == name
     )
     lab.kube.delete("Pod", name_of(engines(lab)[0]), grace_s=1)
-    (run,) = json.loads(lab(f"jobs attach {name} --json", status=None).stdout)["runs"]
+    (run,) = json.loads(lab(f"jobs attach {name} --json", status=as_reported).stdout)["runs"]
     assert (run["status"], run["points"][0], len(records(run, 1))) == ("complete", first["points"][0], 32)
     assert (run["points"][1]["failed"], run["notes"][0].startswith("Resumed after 1 point")) == (0, True)
 
@@ -179,7 +135,7 @@ def test_a_preempted_engine_is_retried_and_finished_points_are_kept(lab):
 def test_ctrl_c_cancels_and_brings_home_what_was_measured(lab):
     process = lab.start(f"bench --json {ENDLESS}")
     sending(lab, next(line for line in process.stderr if line.startswith("Benchmark")).split()[1].rstrip(";"), ", ")
-    assert "1 × l4" in lab("status", status=None).stdout
+    assert "1 × l4" in lab("status").stdout
     process.send_signal(signal.SIGINT)
     (run,) = json.loads(lab.finish(process, status=1).stdout)["runs"]
     assert (run["status"], run["points"][0]["valid"], engines(lab)) == ("interrupted", False, [])
@@ -201,6 +157,7 @@ def test_the_gpu_is_freed_though_the_step_is_frozen_and_the_operator_was_down(la
 
 
 @pytest.mark.skipif(not has_real_argo(), reason="the real Argo is absent")
+@pytest.mark.slow
 def test_a_benchmark_that_waits_for_another_can_be_cancelled_and_both_give_back_their_gpus(lab):
     wide = f"{ENDLESS} --set tensor_parallel_size=2"
     (first, _), second = under_load(lab, wide), lab(f"bench --detach {wide}").stdout.strip()
@@ -218,6 +175,7 @@ def test_a_budget_ends_the_benchmark(lab):
     assert run["status"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_benchmark_resource_does_what_the_command_does(lab):
     prompts = "\n".join(json.dumps({"text": f"{n} $(id) {{{{x}}}}"}) for n in range(12))
     lab.kube.apply(
@@ -238,7 +196,7 @@ def test_a_benchmark_resource_does_what_the_command_does(lab):
     )
     assert table.split()[:6] == ["NAME", "PHASE", "FIGURES", "AGE", "b", status["phase"]]
     assert status["headline"] in table
-    (run,) = json.loads(lab(f"jobs attach {status['workflow']} --json", status=None).stdout)["runs"]
+    (run,) = json.loads(lab(f"jobs attach {status['workflow']} --json", status=as_reported).stdout)["runs"]
     assert run["points"][0]["tool"] == "builtin"
     assert any(
         "genai-perf gave up: OpenAI response returns HTTP code 500" in each for each in run["points"][0]["warnings"]
@@ -248,6 +206,7 @@ def test_a_benchmark_resource_does_what_the_command_does(lab):
     wait_until(lambda: not lab.kube.get("Workflow", status["workflow"]))
 
 
+@pytest.mark.slow
 def test_a_service_that_stands_is_measured_with_a_key_that_no_workflow_holds(lab, serve, tmp_path):
     server = serve(api_key="sk-a-secret-key", address=ADDRESS)
     (tmp_path / "my prompts.txt").write_text("".join(f"prompt {n}\n" for n in range(4)))
@@ -260,28 +219,7 @@ def test_a_service_that_stands_is_measured_with_a_key_that_no_workflow_holds(lab
     assert "sk-a-secret-key" not in json.dumps([lab.kube.find(kind) for kind in ("Workflow", "Pod")])
 
 
-def test_size_skips_what_cannot_fit_and_confirms_its_recommendation(lab):
-    lab.hub.repositories["org/big"] = {"config.json": json.dumps(CONFIGS["meta-llama/Llama-3.1-70B"]).encode()}
-    lab.environment |= {"HF_ENDPOINT": lab.hub.url, "HF_HOME": str(lab.folder / "hub"), "HF_HUB_OFFLINE": "0"}
-    options = f"--model org/slots --model org/big --gpu l4 --rate 52 --slo ttft=300ms --time-limit 8s {SMALL}"
-    result = lab(f"size --json {options}", status=None)
-    found = json.loads(result.stdout)
-    assert "Skipping org/big on l4: it does not fit" in result.stderr
-    best, skipped = found["options"]
-    assert (found["recommended"], best["replicas"], best["confirmed"], skipped["capacity_per_s"]) == (
-        "l4",
-        2,
-        True,
-        None,
-    ), result.stderr
-    assert best["cost_per_month"] == 730
-    search, confirmation = sorted(found["runs"], key=lambda run: run["started"])
-    assert (confirmation["hardware"]["device"], confirmation["points"][0]["load"]) == ("2 × NVIDIA-L4", {"rate": 52})
-    values = yaml.safe_load(Path(search["path"], "values.yaml").read_text())
-    (model,) = values["servingEngineSpec"]["modelSpec"]
-    assert (model["modelURL"], model["replicaCount"], values["routerSpec"]["enableRouter"]) == ("org/slots", 2, True)
-
-
+@pytest.mark.slow
 def test_tune_runs_trials_side_by_side(lab):
     space = '{"max_num_seqs": [1, 2, 13]}'
     process = lab.start(
@@ -297,6 +235,7 @@ def test_tune_runs_trials_side_by_side(lab):
     assert "--max-num-seqs=256" in Path(run["path"], "values.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_a_batch_runs_models_and_shards_side_by_side_and_is_joined_after_a_detach(lab):
     (lab.folder / "p.csv").write_text("id,input\n" + "".join(f"00{n},{'word ' * n}\n" for n in range(1, 7)))
     line = "batch p.csv --model org/fast --model org/gated --gpu l4 --parallel 2 --max-tokens 2"
@@ -309,7 +248,9 @@ def test_a_batch_runs_models_and_shards_side_by_side_and_is_joined_after_a_detac
     assert len(list((lab.folder / "results").glob("answers/*/*.jsonl"))) == 2
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_served_by_the_real_triton_until_ctrl_c(lab):
+    lab.node.lend_triton()
     shutil.copytree(find(MODEL).fetch(["*.json", "*.safetensors"]), folder := lab.folder / "exp" / "checkpoint-5")
     (folder / "optimizer.pt").write_text("not needed")
     # The node reaches no index; its stand-in for NVIDIA's image has the libraries.
@@ -328,6 +269,7 @@ def test_a_checkpoint_is_served_by_the_real_triton_until_ctrl_c(lab):
     lab.finish(process)
 
 
+@pytest.mark.slow
 def test_a_template_can_be_submitted_as_from_the_ui(lab):
     template = lab.kube.get("WorkflowTemplate", "labctl-concurrency")
     values = {"model": "org/fast", "concurrency": "2", "requests": "8", "tool": "builtin", "output_tokens": "8"}

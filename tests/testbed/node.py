@@ -1,26 +1,28 @@
 """A real one-node cluster. It must run inside `tests.testbed.sandbox`."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import yaml
 
-from labctl.adapters import programs
-from labctl.adapters.engines import triton, weights
+from labctl.adapters import hub, programs
+from labctl.adapters.engines import triton
 from labctl.adapters.kube import health
 from labctl.core.lab import Images
 from tests.models import MODEL
-from tests.testbed import images
+from tests.testbed import images, vllm
 from tests.testbed.controlplane import ControlPlane
 from tests.testbed.tools import STANDINS, tool, upstream
 
 ADDRESS = "10.244.0.1"
 GPUS = 2
-_IN_PODS = ("helm", "argo", "prometheus", "llama-server", "genai-perf")
+_IN_PODS = ("genai-perf", "helm", "argo", "prometheus")
 _DAEMONS = ("etcd", "kube-apiserver", "kubelet", "coredns", "kubectl")
 
 _CONTAINERD = """
@@ -38,17 +40,14 @@ path = "{folder}/opt"
 """
 
 
-def fetch_all():
-    for name in (*_IN_PODS, *_DAEMONS):
-        tool(name)
-    weights.find(MODEL).gguf("q8_0", print)
-    triton.installed(False, print)
-
-
-def _triton():
-    """The command of the Triton from NVIDIA's wheel, and the variables that it needs."""
-    command, environment = triton.installed(False, print)
-    return command, {name: environment[name] for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONNOUSERSITE")}
+def fetch_all(with_triton):
+    """All that the cluster's tests run. Each install mostly waits or uses one core, so they go side by side."""
+    installs = [vllm.warm_up, *(functools.partial(tool, name) for name in (*_IN_PODS, *_DAEMONS))]
+    if with_triton:
+        installs += [lambda: triton.installed(False, print), lambda: hub.find(MODEL).fetch(["*.json", "*.safetensors"])]
+    with ThreadPoolExecutor(4) as pool:
+        for install in [pool.submit(each) for each in installs]:
+            install.result()
 
 
 def has_real_argo():
@@ -60,6 +59,8 @@ class Node(ControlPlane):
         assert os.environ.get("LABCTL_TEST_SANDBOX"), "run this through `make test-cluster`"
         super().__init__(folder, ADDRESS)
         self.exports = folder / "exports"
+        # Every container can write here, as /opt/exchange. The real vLLM leaves its simulated GPU's step log in it.
+        self.exchange = folder / "exchange"
 
     def boot(self):
         self._start_runtime()
@@ -120,14 +121,19 @@ class Node(ControlPlane):
             {"type": "bind", "source": str(source), "destination": str(place), "options": ["rbind", "ro"]}
             for source, place in lent.items()
         ]
+        self.exchange.mkdir()
+        self.exchange.chmod(0o1777)
+        writable = {"source": str(self.exchange), "destination": "/opt/exchange", "options": ["rbind", "rw"]}
+        spec["mounts"].append(writable | {"type": "bind"})
         (folder / "spec.json").write_text(json.dumps(spec))
         (folder / "containerd.toml").write_text(_CONTAINERD.format(folder=folder))
         self.start("/usr/bin/containerd", f"--config={folder}/containerd.toml")
         self.wait(Path("/run/containerd/containerd.sock").exists)
 
         path = f"/opt/standins/bin:/opt/tools:/opt/upstream:{sys.base_prefix}/bin:/usr/bin"
-        environment = [f"PATH={path}", "PYTHONUSERBASE=/opt/libraries", f"STANDIN_CACHE={programs.cache_folder()}"]
-        environment.append(f"STANDIN_TRITON={json.dumps(_triton())}")
+        environment = [f"PATH={path}", "PYTHONUSERBASE=/opt/libraries", "OPENBLAS_NUM_THREADS=1"]
+        real_vllm = [str(vllm.python().with_name("vllm")), vllm.variables() | {"PYTHONPATH": "/opt/standins/gpu"}]
+        environment.append(f"STANDIN_VLLM={json.dumps(real_vllm)}")
         argo = [f"quay.io/argoproj/{name}:v4.0.6" for name in ("workflow-controller", "argoexec", "argocli")]
         for archive in (
             images.archive_of(["localhost/pause:1"], images.pause, Entrypoint=["/usr/bin/sleep", "infinity"]),
@@ -136,6 +142,12 @@ class Node(ControlPlane):
         ):
             command = ["ctr", "--namespace=k8s.io", "images", "import", "-"]
             subprocess.run(command, input=archive, check=True, stdout=subprocess.DEVNULL)
+
+    def lend_triton(self):
+        """From now on, NVIDIA's image runs the real Triton from NVIDIA's wheel."""
+        command, environment = triton.installed(False, print)
+        variables = {name: environment[name] for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONNOUSERSITE")}
+        (self.exchange / "triton.json").write_text(json.dumps([command, variables]))
 
     def signal_step(self, number):
         """To the process of the step that is measuring. The sandbox holds no process but the tests' own."""

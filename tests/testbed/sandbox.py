@@ -28,6 +28,8 @@ _SYSCTLS = {
     "kernel/keys/root_maxkeys": 1000000,
     "kernel/keys/root_maxbytes": 25000000,
 }
+# On a busy machine a cgroup gets the CPU time of one process, 1024 shares. This one holds a whole cluster.
+_CPU_SHARES = 8 * 1024
 _SET_UP = """
 set -e
 mount --make-rshared /
@@ -58,7 +60,7 @@ def main():
         sys.exit("This needs root, cgroup v1, and Debian's containerd, runc, containernetworking-plugins and iptables")
     if programs.cache_folder().is_relative_to(MOUNT):  # Pods are lent the cache, and the share would hide it there.
         os.environ["LABCTL_CACHE"] = str(Path(tempfile.gettempdir(), "labctl-test-cache"))
-    node.fetch_all()
+    node.fetch_all(with_triton="not slow" not in sys.argv)  # Only a slow test runs Triton, which is a long install.
     groups = {names: folder / f"labctl-test-{os.getpid()}" for names, folder in hierarchies().items()}
     with tempfile.TemporaryDirectory(prefix="labctl-node-") as scratch:
         mounts = []
@@ -66,6 +68,8 @@ def main():
             group.mkdir()
             for name in ("cpuset.cpus", "cpuset.mems") if names == "cpuset" else ():
                 (group / name).write_text((group.parent / name).read_text())
+            if "cpu" in names.split(","):
+                (group / "cpu.shares").write_text(str(_CPU_SHARES))
             place, options = _CGROUPS / names.removeprefix("name="), names.replace("name=", "none,name=")
             mounts.append(f"mkdir {place}; mount -t cgroup -o {options} cgroup {place}")
         for name, value in _SYSCTLS.items():

@@ -1,6 +1,6 @@
 """The real vLLM, unpatched, on a simulated GPU that computes nothing and takes a known time for each step.
 
-Its argument parser, API server, scheduler, prefix cache and metrics all run. A start takes about 20 seconds.
+Its argument parser, API server, scheduler, prefix cache and metrics all run. A start takes about 10 seconds.
 """
 
 import contextlib
@@ -26,6 +26,8 @@ OFFLINE = {
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_OFFLINE": "1",
 }
+# By default the engine core is spawned, and imports everything again. Only CUDA needs that.
+_QUICK_START = {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "OMP_NUM_THREADS": "1", "PYTHONNOUSERSITE": "1"}
 _REQUIREMENTS = Path(__file__).with_name("vllm-requirements.txt")
 # PyPI's torch is built for CUDA, and is many times the size.
 _FROM_CONDA = ("python 3.13.*", "pytorch ==2.14.1 cpu*", "numpy 2.5.*", "pip")
@@ -46,7 +48,19 @@ def environment(**simgpu_settings: object) -> dict[str, str]:
     """The settings are those of tests/standins/gpu, in lower case: `step_ms=20`, `eos_after=16`."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "VLLM_"))}
     settings = {f"SIMGPU_{name.upper()}": str(value) for name, value in simgpu_settings.items()}
-    return inherited | OFFLINE | settings | {"PYTHONPATH": str(PLUGIN), "PYTHONNOUSERSITE": "1"}
+    return inherited | variables() | settings
+
+
+def variables() -> dict[str, str]:
+    """What every vLLM of the tests runs with, in a pod too."""
+    return OFFLINE | _QUICK_START | {"PYTHONPATH": str(PLUGIN), "VLLM_CACHE_ROOT": str(python().parents[1] / "cache")}
+
+
+def warm_up() -> None:
+    """Starts it once, which leaves bytecode and the model's description in the cache. Pods cannot write those."""
+    if not (marker := python().parents[1] / ".warmed-up").exists():
+        with serving(small_model()):
+            marker.touch()
 
 
 def small_model() -> Path:
@@ -55,7 +69,7 @@ def small_model() -> Path:
 
 
 def read_steps(step_log: Path) -> list[dict]:
-    """Each step's `start` and `end` on the monotonic clock, its `prefill` and `decode` tokens, and `new` requests."""
+    """What the simulated GPU did in each step. tests/standins/gpu/simgpu/worker.py lists the fields."""
     return [json.loads(line) for line in step_log.read_text().splitlines(keepends=True) if line.endswith("\n")]
 
 
@@ -78,6 +92,6 @@ def serving(model_folder: Path, *arguments: object, **simgpu_settings: object) -
     command += arguments if named else ("--served-model-name=m", *arguments)
     with tempfile.TemporaryDirectory(prefix="vllm-") as folder:
         step_log, log = Path(folder, "steps.jsonl"), Path(folder, "vllm.log")
-        variables = environment(log=step_log, **simgpu_settings) | {"VLLM_CACHE_ROOT": folder}
-        with started_server("vLLM", list(map(str, command)), variables, log, port, "/health") as (url, _):
+        own = environment(log=step_log, **simgpu_settings)
+        with started_server("vLLM", list(map(str, command)), own, log, port, "/health") as (url, _):
             yield Server(url, step_log, log)

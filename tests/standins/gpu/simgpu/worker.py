@@ -1,4 +1,15 @@
-"""step ms = STEP_MS + PREFILL_MS * prompt tokens + DECODE_MS * decoding sequences + CONTEXT_MS * context tokens"""
+"""A vLLM worker that answers with random words, and takes a known time for each step.
+
+    step ms = STEP_MS + PREFILL_MS * prompt tokens + DECODE_MS * decoding sequences + CONTEXT_MS * context tokens
+
+Each setting is a variable that begins with SIMGPU_. With EOS_AFTER, the model stops by itself at that token.
+LOG names a file that gets one JSON line for each step:
+
+    start, end                  seconds on the monotonic clock
+    prefill, decode, context    tokens
+    new                         the id, prompt tokens and cached tokens of each request that begins
+    tokens                      the requests that get a token, each with whether it is the end-of-sequence token
+"""
 
 import json
 import os
@@ -127,6 +138,7 @@ class SimWorker(WorkerBase):
         if self.log:
             step = {"start": start, "end": self.free_at, "prefill": prefill, "decode": decode, "context": context}
             step["new"] = [[n.req_id, n.prompt_len, n.num_computed_tokens] for n in plan.scheduled_new_reqs]
+            step["tokens"] = {name: ids == [self.eos] for name, ids in zip(names, tokens, strict=True) if ids}
             self.log.write(json.dumps(step) + "\n")
         output = ModelRunnerOutput(names, {name: n for n, name in enumerate(names)})
         if self.pooling:
