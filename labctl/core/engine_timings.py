@@ -6,7 +6,7 @@ end falls behind. The front end stamps the TTFT and the end-to-end latency, so t
 SGLang and NIM 1 stamp everything in the front end, where only the delay of a router or a proxy shows.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,21 @@ class Gap(NamedTuple):
     metric: str
     client_s: float
     engine_s: float
+
+
+def matching_start_s(counts: Sequence[tuple[float, float]], columns: Columns) -> float | None:
+    """The time of the first reading after which the engine finished the point's requests and no others.
+
+    `counts` are the times and values of its count of finished requests. The first reading fits, unless it was missed
+    or requests from before the point were still running, as they are with conversations.
+    """
+    for time_s, count in counts:
+        later = np.count_nonzero(columns.ok & (columns.end_s > time_s))
+        if not later or 2 * later < columns.ok.sum():
+            break
+        if _agree(counts[-1][1] - count, int(later)):
+            return time_s
+    return None
 
 
 def means_s(growth: Mapping[str, float], columns: Columns) -> dict[str, float]:

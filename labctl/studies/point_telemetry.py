@@ -27,7 +27,7 @@ def add_telemetry(point: Point, columns: Columns, server: Server, samples: list[
 
     figures = telemetry.digest(samples, point.window)
     growth = {name: figures.pop(name) for name in engine_timings.COUNTERS if name in figures}
-    engine_s = engine_timings.means_s(growth, columns)
+    engine_s, compared = _engine_means_s(samples, columns)
     point.telemetry = figures | {f"engine_{name}_ms": mean_s * 1000 for name, mean_s in engine_s.items()}
     if "engine_e2e_count" in growth:
         point.telemetry["engine_requests"] = growth["engine_e2e_count"]
@@ -36,7 +36,7 @@ def add_telemetry(point: Point, columns: Columns, server: Server, samples: list[
     if point.cache_hit_rate is None:
         point.cache_hit_rate = point.telemetry.get("prefix_cache_hit_rate")
 
-    if gap := engine_timings.find_gap(engine_s, columns, point.load, remote=server.external):
+    if gap := engine_timings.find_gap(engine_s, compared, point.load, remote=server.external):
         # With --url the figures are still what that endpoint's users get. Otherwise they would be taken for the GPU's.
         (warnings if server.external else problems).append(_describe_gap(gap, point, server))
     elif growth and not engine_s and not server.external and point.ok >= engine_timings.FEWEST_REQUESTS:
@@ -45,6 +45,17 @@ def add_telemetry(point: Point, columns: Columns, server: Server, samples: list[
             f"{growth.get('engine_e2e_count', 0):.0f} finished requests, and {point.ok} succeeded here"
         )
     return TelemetryCheck(samples, problems, warnings)
+
+
+def _engine_means_s(samples: list[telemetry.Sample], columns: Columns) -> tuple[dict[str, float], Columns]:
+    """The engine's mean latencies, and the requests that they are of."""
+    counts = [(each.time_s, each.value) for each in samples if each.metric == "engine_e2e_count"]
+    if (start_s := engine_timings.matching_start_s(counts, columns)) is None:
+        return {}, columns
+    if columns.end_s.min() <= start_s:
+        columns = Columns(record for record in columns.records if record.end_s > start_s)
+    growth = telemetry.digest((each for each in samples if each.time_s >= start_s), window=None)
+    return engine_timings.means_s(growth, columns), columns
 
 
 def _missing(server: Server, samples: list[telemetry.Sample]) -> Iterator[str]:

@@ -63,7 +63,7 @@ def judged(requests, load=STREAMS, others=(), histograms=None, workers=1, **serv
     samples = []
     for name in histograms or seen[0]:
         for part, growth in {"sum_s": sum(each[name] for each in seen), "count": len(seen)}.items():
-            samples += [Sample(0, f"engine_{name}_{part}", 1000), Sample(9, f"engine_{name}_{part}", 1000 + growth)]
+            samples += [Sample(0, f"engine_{name}_{part}", 1000), Sample(99, f"engine_{name}_{part}", 1000 + growth)]
     _, problems, warnings = add_telemetry(point, columns, Server(Endpoint("http://e", "m"), **server), samples)
     return point.telemetry, problems, warnings
 
@@ -138,3 +138,19 @@ def test_means_over_other_requests_are_not_stored_as_the_points():
     telemetry, problems, (warning,) = judged([HEALTHY] * 100, others=[HEALTHY] * 50)
     assert (telemetry, problems) == ({"engine_requests": 150}, [])
     assert "counted 150 finished requests, and 100 succeeded" in warning
+
+
+def test_requests_from_before_the_point_are_left_out_of_the_comparison():
+    starts_s = [n / 10 for n in range(-30, 100)]
+    columns = Columns(SLOWED.record(start_s) for start_s in starts_s if start_s >= 0)
+    # The earlier ones were much faster, so counting them would lower the engine's mean.
+    requests = [(SLOWED if start_s >= 0 else Request(tpot_s=0.001), SLOWED.record(start_s)) for start_s in starts_s]
+    samples = []
+    for time_s in range(14):
+        seen = [request.observations() for request, record in requests if record.end_s <= time_s]
+        for name in seen[0]:
+            samples.append(Sample(time_s, f"engine_{name}_sum_s", sum(each[name] for each in seen)))
+            samples.append(Sample(time_s, f"engine_{name}_count", len(seen)))
+    point = metrics.summarise(columns, RATE)
+    _, (problem,), _ = add_telemetry(point, columns, Server(Endpoint("http://e", "m")), samples)
+    assert (point.telemetry["engine_tpot_ms"], "TPOT was 18.2 ms" in problem) == (approx(13.4), True)
