@@ -28,6 +28,7 @@ _NEEDS = {
     "speed": ("trace",),
     "max_output_tokens": ("trace",),
     "max_input_tokens": ("trace", "prompts", "prompts_configmap"),
+    "encoding": ("trace", "prompts"),
     "in_cluster": ("url",),
     "think_time": ("turns",),
     "follow_up_tokens": ("turns",),

@@ -66,6 +66,7 @@ class Schedule:
         if count > _SCALED_UP_TO:
             return (gap_s * total - self.lead_in_s for total in itertools.accumulate(self._gaps(), initial=0.0))
         count = max(1, round(count))
+        times: Iterator[float]
         if self.lead_in_s:
             # The same arrivals before and after time 0: the turns that miss the point's end are made up at its start.
             pattern = list(itertools.islice(self._scaled_times(count), count))

@@ -129,6 +129,7 @@ class Spec(Targets):
     think_time: Pause = 0.0
     follow_up_tokens: Tokens | None = None
     prompts: Path | None = None
+    encoding: Name = "utf-8"
     prompts_configmap: Annotated[Name, AfterValidator(_configmap)] | None = None
     max_input_tokens: Tokens | None = None
     max_output_tokens: Tokens | None = None

@@ -56,9 +56,10 @@ def _streaming_spans(columns: Columns, longest_gap_s: float) -> tuple[Floats, Fl
         gaps_s = np.frombuffer(ok[index].gaps_s, dtype=np.float32)
         long = gaps_s > longest_gap_s
         resumed_s = begins_s[index] + np.cumsum(gaps_s, dtype=np.float64)[long]
-        ends_s[index], *later_ends_s = *(resumed_s - gaps_s[long]), ends_s[index]
+        paused_s = resumed_s - gaps_s[long]
         begins_s += list(resumed_s)
-        ends_s += later_ends_s
+        ends_s += [*paused_s[1:], ends_s[index]]
+        ends_s[index] = paused_s[0]
     order = np.argsort(begins_s)
     return np.array(begins_s)[order], np.array(ends_s)[order]
 
