@@ -6,6 +6,10 @@ from collections.abc import Mapping
 
 import click
 
+force_option = click.option(
+    "--force", is_flag=True, help="Replace an output file that labctl did not write, or that was edited since."
+)
+
 
 def printable(text: str) -> str:
     """Names and messages come from files and servers, and must not steer the terminal."""
