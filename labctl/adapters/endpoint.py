@@ -12,12 +12,12 @@ from urllib.parse import SplitResult, urlsplit
 import msgspec
 
 from labctl import __version__
+from labctl.core import redaction
 from labctl.core.notation import short_name
 from labctl.core.workload import Message, plain_text
 
 _PAGE_LIMIT_BYTES = 32 << 20
-# Shorter values are not secrets, and hiding them would garble messages.
-_SHORTEST_SECRET = 6
+_MESSAGE_LIMIT = 500
 # What labctl adds to OpenAI's bare request, and what is lost when a server refuses it.
 _OPTIONAL_FIELDS = {
     "ignore_eos": "The server refuses ignore_eos, so answers are as long as the model makes them, up to the limit.",
@@ -179,9 +179,9 @@ class Endpoint:
         return self.page(path, timeout_s=1) is not None
 
     def scrubbed(self, message: str) -> str:
-        """A server's message without the credentials that it may have echoed."""
-        values = [*self.headers.values(), *re.findall(r"=([^&]+)", self.parts.query)]
-        for secret in sorted({word for value in values for word in value.split()[-1:]}, key=len, reverse=True):
-            if len(secret) >= _SHORTEST_SECRET:
-                message = message.replace(secret, "<hidden>")
-        return message
+        """The beginning of a server's message, without terminal escapes or the secrets that it may have echoed."""
+        return redaction.clean(message[: 4 * _MESSAGE_LIMIT], self._secrets)[:_MESSAGE_LIMIT]
+
+    @cached_property
+    def _secrets(self) -> list[str]:
+        return redaction.secrets_in(self.url, self.headers, self.body)

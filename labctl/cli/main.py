@@ -15,10 +15,31 @@ from labctl.cli.report import report
 from labctl.cli.runs import runs
 from labctl.cli.steps import step
 from labctl.cli.terminal import complain
-from labctl.core.errors import LabError
+from labctl.core.errors import InputError, LabError
+
+
+def _refuse_repeated_options(command: click.Command, context: click.Context, arguments: list[str]) -> None:
+    """click would silently keep the last value."""
+    try:
+        _, rest, given = command.make_parser(click.Context(command, context)).parse_args(list(arguments))
+    except click.UsageError:  # The command's own parsing reports it.
+        return
+    for option in given:
+        if isinstance(option, click.Option) and not (option.multiple or option.is_flag) and given.count(option) > 1:
+            raise InputError(f"{option.opts[-1]} is given more than once; keep one value")
+    if isinstance(command, click.Group) and rest and (inner := command.get_command(context, rest[0])):
+        _refuse_repeated_options(inner, context, rest[1:])
 
 
 class _Labctl(click.Group):
+    def resolve_command(
+        self, context: click.Context, arguments: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(context, arguments)
+        if command and not context.resilient_parsing:
+            _refuse_repeated_options(command, context, rest)
+        return name, command, rest
+
     def invoke(self, context: click.Context) -> Any:
         # Being told to end, or losing the terminal, is handled as Ctrl-C is: stop the engine, keep the results.
         for number in (signal.SIGTERM, signal.SIGHUP):

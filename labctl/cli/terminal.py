@@ -1,10 +1,11 @@
 """Plain output: JSON on standard output, messages on standard error."""
 
 import contextlib
-import re
 from collections.abc import Mapping
 
 import click
+
+from labctl.core import redaction
 
 force_option = click.option(
     "--force", is_flag=True, help="Replace an output file that labctl did not write, or that was edited since."
@@ -12,13 +13,12 @@ force_option = click.option(
 
 
 def printable(text: str) -> str:
-    """Names and messages come from files and servers, and must not steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+    return redaction.without_escapes(text)
 
 
 def complain(message: str) -> None:
     with contextlib.suppress(OSError):  # A closed terminal must not cost the results.
-        click.echo(printable(message), err=True)
+        click.echo(redaction.clean(message), err=True)
 
 
 def print_json(document: object) -> None:

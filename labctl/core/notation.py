@@ -6,6 +6,7 @@ passes through untouched, for the spec to refuse.
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 _UNITS_S = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
@@ -40,31 +41,33 @@ def comma_listed(value: Any) -> list[Any]:
     return items
 
 
-def pairs(value: Any) -> dict[Any, Any]:
-    """A mapping, or `KEY=VALUE` texts, as a mapping."""
-    found: dict[Any, Any] = {}
+def pairs(value: Any, read: Callable[[str], Any] = str) -> dict[Any, Any]:
+    """A mapping, or `KEY=VALUE` texts, as a mapping. `read` converts a typed value."""
+    found: list[tuple[Any, Any]] = []
     for item in listed(value):
         if isinstance(item, dict):
-            found |= item
+            found += item.items()
         elif isinstance(item, str) and "=" in item:
             key, _, text = item.partition("=")
-            found[key.strip()] = text.strip()
-        else:
-            raise ValueError(f"{item!r} is not of the form KEY=VALUE")
-    return found
+            found.append((key.strip(), read(text.strip())))
+        else:  # What follows the name may be a secret.
+            raise ValueError(f"write {re.split(r'[: ]', str(item))[0][:40]!r} in the form KEY=VALUE")
+    return _without_repeats(found)
 
 
 def json_pairs(value: Any) -> dict[Any, Any]:
     """Like `pairs`, but a typed value is read as JSON if it is JSON; so is a whole `{…}` object."""
-    found: dict[Any, Any] = {}
-    for item in listed(value):
-        if isinstance(item, str) and item.lstrip().startswith("{"):
-            found |= json.loads(item)
-        elif isinstance(item, str):
-            found |= {key: _json_or_text(text) for key, text in pairs(item).items()}
-        else:
-            found |= pairs(item)
-    return found
+    items = [json.loads(each) if isinstance(each, str) and each.lstrip()[:1] == "{" else each for each in listed(value)]
+    return pairs(items, _json_or_text)
+
+
+def _without_repeats(items: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    seen = set()
+    for name, _ in items:
+        if (plain := key(name).replace("_", "")) in seen:
+            raise ValueError(f"{name} is given more than once; keep one value")
+        seen.add(plain)
+    return dict(items)
 
 
 def _json_or_text(text: str) -> Any:
@@ -74,20 +77,20 @@ def _json_or_text(text: str) -> Any:
         return json.loads(text)
     except ValueError as error:
         if text.startswith(("{", "[")):
-            raise ValueError(f"{text!r} is not valid JSON: {error}") from None
+            raise ValueError(f"a value is not valid JSON: {error}") from None
         return text
 
 
 def headers(value: Any) -> dict[str, str]:
     """`Name: value` or `Name=value` texts, or a mapping. No error repeats a value: it may be a secret."""
-    found = {}
+    found = []
     for item in listed(value):
         for line in [f"{k}:{v}" for k, v in item.items()] if isinstance(item, dict) else [str(item)]:
             match = re.fullmatch(r"\s*([\w!#$%&'*+.^`|~-]+)\s*[:=]([\t -~]*)", line, re.ASCII)
             if not match:
                 raise ValueError("write a header as 'Name: value', on one line, in ASCII")
-            found[match[1]] = match[2].strip()
-    return found
+            found.append((match[1], match[2].strip()))
+    return _without_repeats(found)
 
 
 def option(field: str) -> str:

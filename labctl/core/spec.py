@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from labctl.core import notation, rules
+from labctl.core import notation, redaction, rules
 from labctl.core.errors import InputError, reworded, suggestion
 from labctl.core.fields import Choice, Name, Number, Quantity, Url, Values
 from labctl.core.notation import option
@@ -29,9 +29,6 @@ MAX_TOKENS = 4_000_000
 MAX_SECONDS = 7 * 24 * 3600
 # Of one model on one kind of GPU.
 MAX_GPUS = 32
-HIDDEN = "<hidden>"
-
-_SECRET_FIELD = re.compile(r"(^|[_-])(api-?key|key|token|secret|password|authorization)$", re.IGNORECASE)
 
 
 def _configmap(name: str) -> str:
@@ -216,24 +213,10 @@ class Spec(Targets):
 
     def public(self) -> dict[str, Any]:
         """As a spec file would hold it, less whatever may be a secret."""
-        fields = self.as_file()
-        fields["header"] = {
-            name: value if re.fullmatch(r"(Bearer |Basic )?\$\{\w+\}", value) else HIDDEN
-            for name, value in self.header.items()
-        }
-        fields["body"], fields["set"] = _without_secrets(self.body), _without_secrets(self.set)
-        for name in ("url", "metrics_url"):
-            fields[name] = fields[name] and re.sub(r"\?.+", f"?{HIDDEN}", fields[name])
-        return fields
+        return redaction.public_fields(self.as_file())
 
 
 T = TypeVar("T", bound=Targets)
-
-
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {k: HIDDEN if _SECRET_FIELD.search(k) else _without_secrets(v) for k, v in value.items()}
-    return [_without_secrets(item) for item in value] if isinstance(value, list) else value
 
 
 def field_schemas() -> dict[str, dict[str, Any]]:

@@ -18,7 +18,7 @@ from labctl.adapters.tools.aiperf import AiPerf
 from labctl.adapters.tools.genaiperf import GenAiPerf
 from labctl.adapters.tools.tool import AbortedError, Order, Planned, Sent
 from labctl.adapters.tools.tool import Tool as Tool
-from labctl.core import stopping
+from labctl.core import redaction, stopping
 from labctl.core.errors import InputError, LabError
 from labctl.core.records import Record
 from labctl.core.results import Load
@@ -38,6 +38,11 @@ def check(spec: Spec, files: Files) -> None:
     """Refuses what the spec's tool cannot do."""
     if spec.load_tool == "builtin":
         return
+    if redaction.arguments_hold_a_secret(spec.tool_arg):
+        raise InputError(
+            f"--tool-arg holds a key or a header, which {spec.load_tool} would show on its command line and in its "
+            "files; pass --tool builtin with --api-key-env NAME or --header 'Name: ${NAME}'"
+        )
     needed = max(spec.requests or 0, max(spec.rate, default=0) * (0 if spec.requests else spec.duration or 0))
     obstacles = {
         "hold conversations (--turns)": spec.turns > 1,

@@ -40,7 +40,7 @@ def test_completions_with_extra_headers_and_fields(labctl, serve):
 def test_https_is_verified(labctl, serve, tmp_path):
     server = serve()
     with terminating(server.port, tmp_path / "ca.pem") as server.url:
-        assert labctl.point(server, f"{FEW} --ca-cert ca.pem --input-tokens 20000")["ok"] == 4
+        assert labctl.point(server, FEW.replace("48", "20000"), "--ca-cert=ca.pem")["ok"] == 4
         assert "--ca-cert" in labctl.refusal(f"bench --model m --url {server.url} {FEW}", status=1)
     with terminating(server.port, tmp_path / "ca.pem", name="other.example") as url:
         assert "mismatch" in labctl.refusal(f"bench --model m --url {url} --ca-cert ca.pem {FEW}", status=1)

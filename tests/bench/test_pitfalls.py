@@ -89,7 +89,7 @@ def test_failures_are_counted_by_cause_and_miss_the_slo(labctl, serve, fault, ca
 
 def test_a_run_with_no_success_still_reports(labctl, serve):
     result = labctl(f"bench --model m --url {serve(fault='always_500').url} --rate 50 --requests 5", status=1)
-    assert "5 failed with http_500: out of \ufffd[31mluck" in result.stdout
+    assert "5 failed with http_500: out of luck" in result.stdout
     (point,) = labctl.stored()[0]["points"]
     assert (point["problems"], point["ttft_ms"]["p50"], point["requests_per_s"]) == (
         ["no request succeeded"],

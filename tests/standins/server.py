@@ -220,6 +220,8 @@ class Server:
             return peer.reply(404, {"error": {"message": f"The model `{body['model']}` does not exist."}})
         if input_tokens + asked > config.context:
             return peer.reply(400, {"error": {"message": f"Maximum context length is {config.context} tokens."}})
+        if fault == "echo":
+            return peer.reply(500, {"error": {"message": f"{peer.headers.get('cookie')} sent {body.get('api_key')}"}})
         if fault == "http_500" or config.fault == "always_500":
             return peer.reply(500, {"error": {"message": "out of \x1b[31mluck"}})
 

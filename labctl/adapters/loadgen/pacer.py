@@ -22,7 +22,6 @@ _NAP_FROM_READS_PER_S = 2000
 _STARTS_AT_ONCE = 16
 # A slot whose server cannot be reached tries again after this, rather than spin.
 _UNREACHABLE_PAUSE_S = 0.1
-_MESSAGE_LIMIT = 500
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ class Pacer:
         job, answer = self._job, exchange.answer
         self.in_flight -= 1
         if answer.message:
-            answer.message = job.endpoint.scrubbed(answer.message)[:_MESSAGE_LIMIT]
+            answer.message = job.endpoint.scrubbed(answer.message)
         if not self._is_lead_in(exchange):
             self.finished.append(exchange.finished(end_s, job.endpoint.forces_length))
         if exchange.continue_conversation():

@@ -17,6 +17,7 @@ from typing import Self
 import msgspec
 
 from labctl.adapters.files import replacing
+from labctl.core import redaction
 from labctl.core.errors import InputError
 from labctl.core.results import FORMAT_VERSION, Run
 
@@ -90,6 +91,8 @@ def read_run(folder: Path) -> Run:
         run = _decode((folder / MANIFEST).read_bytes())  # It may have finished since the first read.
         if run.status == "running":
             run.status = "interrupted"
+    if run.spec.get("tool_arg"):  # Release 0.2 stored it whatever it held.
+        run.spec = redaction.public_fields(run.spec)
     run.path = str(folder)
     return run
 
