@@ -27,6 +27,7 @@ ACCEPTED = [
     {"quantization": "FP8", "attention_backend": "flash_attn"},
     {"allowed_origins": ["*"], "cudagraph_capture_sizes": [1, 2], "limit_mm_per_prompt": {"video": 0}},
     {"compilation_config": {"cudagraph_mode": "NONE"}, "scheduling_policy": "priority"},
+    {"enable_lora": True, "max_lora_rank": 32, "lora_modules": [{"name": "a", "path": "/a"}]},
     {"tensor_parallel_size": 3},
 ]
 # Each with a part of labctl's message.

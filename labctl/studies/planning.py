@@ -52,7 +52,8 @@ def _length(spec: Spec) -> str:
             else "until the answer is precise, or its usual time is up"
         )
     if spec.runs_until_steady:
-        return f"each until its figures are steady, at most {spec.max_duration:g} s"
+        longer = "" if spec.given_max_duration else ", or longer if the requests are long"
+        return f"each until its figures are steady, at most {spec.max_duration:g} s{longer}"
     limits = [spec.requests and f"{spec.requests} requests", spec.duration and f"{spec.duration:g} s"]
     return " or ".join(limit for limit in limits if limit) or "the whole trace"
 

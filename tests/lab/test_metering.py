@@ -9,12 +9,15 @@ from types import SimpleNamespace
 import pytest
 
 from labctl.adapters.engines.lora import Folders
-from labctl.core.errors import CrashError, LabError, PreemptedError
+from labctl.adapters.store import runs
+from labctl.core.errors import CrashError, InputError, LabError, PreemptedError
+from labctl.core.results import Run
 from labctl.core.spec import parse_spec
-from labctl.sites.cluster import ledger, releases, site, watching
+from labctl.sites.cluster import ledger, releases, site, watching, workflow
 from labctl.sites.cluster.metering import Meter
 from labctl.sites.cluster.workflow import Branch
 from labctl.sites.server import Server
+from labctl.studies import steps
 from tests.command import wait_until
 from tests.lab.conftest import EXISTING, lab_of
 
@@ -139,3 +142,26 @@ def test_settings_that_cannot_start_hold_no_gpu(engine):
     with pytest.raises(CrashError, match="above the model's context"), engine.serving(set={"max_model_len": 5000}):
         pass
     assert engine.step.meter.holds() == []
+
+
+@pytest.mark.parametrize("kube", ["room on the share"], indirect=True)
+def test_the_fetch_step_refuses_a_context_that_is_too_long_before_it_downloads_weights(engine, kube, tmp_path):
+    fields = {"model": str(tmp_path), "gpu": "l4", "rate": 1, "tool": "builtin", "set": {"max_model_len": 5000}}
+    kube.workflow["metadata"]["annotations"][workflow.SPEC] = json.dumps(fields)
+    engine.step.pod["metadata"]["name"] = "p"
+    with pytest.raises(InputError, match="above the model's context of 4096 tokens"):
+        steps.fetch(engine.step, 0)
+
+
+@pytest.mark.parametrize("kube", ["room on the share"], indirect=True)
+def test_the_report_step_stores_the_gpu_time_of_a_run_whose_pod_was_killed(engine, kube, tmp_path, monkeypatch):
+    for module in (steps, ledger):
+        monkeypatch.setattr(module, "MOUNT", tmp_path)
+    run = Run(model="m", gpu="l4", engine="vllm", tool="builtin", seed=1, spec={})
+    with runs.RunFolder(tmp_path, run) as folder:
+        ledger.write(engine.step.folder / "0.l4.run", str(folder.path.relative_to(tmp_path)))
+    killed = Meter(kube, "b", lambda: 50)
+    killed.begin("e-1", hold(0))
+    killed.extend("e-1", ready_s=30, under_load_s=15)
+    steps.report(engine.step)
+    assert runs.read_run(folder.path).gpu_seconds == {"starting": 30, "under_load": 15, "idle": 5}

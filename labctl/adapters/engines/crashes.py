@@ -19,11 +19,14 @@ _HARMLESS = ("DEBUG", "INFO", "WARNING")
 _TRACEBACK = "Traceback (most recent call last):"
 # What vLLM logs before the traceback of an error that ends it.
 _FATAL = re.compile(r"(WorkerProc|EngineCore) (failed to start|hit an exception|encountered a fatal error)")
-# Causes that come with no traceback: Triton's about its model, and vLLM's about a worker that was killed.
-_STATED = (r"failed to load '.*?: (\w+Error: .*?)(?:\\n\\nAt:|$)", r"(Worker proc .* died unexpectedly[^,]*)")
+# Causes that come with no traceback: Triton's about its model, and vLLM's about its flags or a worker that was killed.
+_STATED = (
+    r"failed to load '.*?: (\w+Error: .*?)(?:\\n\\nAt:|$)",
+    r"^vllm[\w ]*: error: (.*)",
+    r"(Worker proc .* died unexpectedly[^,]*)",
+)
 # Those that count only at the end of a log, the most telling first.
 _STATED_LAST = (
-    r"^[\w .-]+: error: (.*)",  # argparse.
     r"(GGML_ASSERT.*|\S+ failed: out of memory|failed to allocate .*)",
     r"(error loading model.*|error while handling argument.*|^error: .*)",  # llama.cpp.
     r"^\s*what\(\):\s+(.*)",  # An exception of C++.

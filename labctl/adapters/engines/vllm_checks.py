@@ -82,7 +82,7 @@ def _check_speculation(settings: Mapping[str, Any]) -> None:
             if key in config:
                 raise InputError(f"give either {flag} or speculative_config.{key}, not both")
             config[key] = settings[flag]
-    if not config:
+    if not config and settings.get("speculative_config") != {}:
         return
     method, model = str(config.get("method", "")), config.get("model")
     # The layers for multi-token prediction come with the model itself.

@@ -8,7 +8,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -20,6 +20,8 @@ from labctl.sites.cluster.ledger import Hold
 _ANNOTATION = "hold.labctl.dev/"
 # Each change of a workflow makes work for Argo's controller.
 _ANNOTATE_EVERY_S = 5
+# How often the budget's check reads the holds of other steps. A step's own are always up to date.
+_READ_EVERY_S = 2
 
 
 class Meter:
@@ -29,7 +31,7 @@ class Meter:
         self._kube, self._benchmark, self._clock = kube, benchmark, clock
         self._folder = ledger.folder_of(benchmark)
         self._holds: dict[str, Hold] = {}
-        self._annotated_s = -math.inf
+        self._annotated_s = self._read_s = -math.inf
         self._lock = threading.RLock()
 
     def holds(self) -> list[Hold]:
@@ -68,9 +70,14 @@ class Meter:
         self.holds()
         self.extend(release, released=True)
 
-    def check_budget(self, budget: float, scale_down_s: float, planned: Iterable[Hold] = ()) -> None:
+    def check_budget(self, budget: float, scale_down_s: float, planned: Sequence[Hold] = ()) -> None:
         """Raises once the benchmark's nodes, with their scale-down still to come, have used up the budget."""
-        if (spent := ledger.cost([*self.holds(), *planned], scale_down_s)) >= budget:
+        if planned or self._clock() - self._read_s >= _READ_EVERY_S:
+            self._read_s = self._clock()
+            self.holds()
+        with self._lock:
+            spent = ledger.cost([*self._holds.values(), *planned], scale_down_s)
+        if spent >= budget:
             raise LabError(f"the budget of {budget:g} is used up: the nodes come to {spent:.2f} with their scale-down")
 
     def gpu_seconds(self, run_key: str) -> dict[str, float]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from labctl.adapters.engines import triton, vllm, vllm_checks
 from labctl.adapters.kube.share import MOUNT
-from labctl.core import gpus, spaces
+from labctl.core import gpus, spaces, stopping
 from labctl.core.capacity import LONGEST_S
 from labctl.core.errors import InputError
 from labctl.core.lab import Gpu, Lab
@@ -116,7 +116,7 @@ def default_deadline_s(spec: Spec, trace_s: float = _UNKNOWN_POINT_S) -> int:
 
     def point_s(rate: float | None, speed: float | None) -> float:
         if spec.runs_until_steady:
-            return spec.max_duration
+            return stopping.time_limit_s(math.inf, spec.given_max_duration)
         return spec.duration or (
             trace_s / speed if speed else (spec.requests or 0) / rate if rate else _UNKNOWN_POINT_S
         )
