@@ -1,10 +1,13 @@
 """A lab in a cloud, whose cluster is the real node and whose NFS export is a folder on it."""
 
+import pytest
+
 from labctl.adapters.kube import health
 from labctl.sites.infra import cloud, down, up
 from tests.lab.conftest import SELECTEL, lab_of, stand_in_cloud
 
 
+@pytest.mark.slow
 def test_down_copies_the_share_home_before_the_cloud_is_destroyed(node, tmp_path, monkeypatch):
     lab, lab_file = lab_of(SELECTEL, name="cloud"), stand_in_cloud(node, tmp_path, monkeypatch)
     (export := node.exports / "shares" / "one").mkdir(parents=True)

@@ -114,10 +114,9 @@ def test_size_finds_the_capacity_and_confirms_two_replicas_through_the_router(la
     assert (found["recommended"], best["replicas"], best["confirmed"], best["cost_per_month"]) == ("l4", 2, True, 730)
     assert skipped["capacity_per_s"] is None
 
-    # No rate can be served above the one that keeps every slot busy, and this SLO allows a queue of several rounds.
     searched, *replicas = requests_by_engine()
-    saturation_per_s = slots / fmean(each.tokens_s[-1] - each.start_s for each in searched if len(each.tokens_s) > 1)
-    assert 0.6 * saturation_per_s < best["capacity_per_s"] < saturation_per_s
+    true_per_s = truth.capacity_per_s([each for each in searched if len(each.tokens_s) == 8], slots, ttft_s=0.6)
+    assert best["capacity_per_s"] == approx(true_per_s, rel=0.2)  # A search of 15 s sees only about 250 requests.
 
     search, confirmation = sorted(found["runs"], key=lambda run: run["started"])
     (point,) = confirmation["points"]

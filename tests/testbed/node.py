@@ -40,11 +40,12 @@ path = "{folder}/opt"
 """
 
 
-def fetch_all(with_triton):
+def fetch_all(for_slow_tests):
     """All that the cluster's tests run. Each install mostly waits or uses one core, so they go side by side."""
     installs = [vllm.warm_up, *(functools.partial(tool, name) for name in (*_IN_PODS, *_DAEMONS))]
-    if with_triton:
+    if for_slow_tests:
         installs += [lambda: triton.installed(False, print), lambda: hub.find(MODEL).fetch(["*.json", "*.safetensors"])]
+        installs.append(functools.partial(tool, "tofu"))
     with ThreadPoolExecutor(4) as pool:
         for install in [pool.submit(each) for each in installs]:
             install.result()

@@ -60,7 +60,7 @@ def main():
         sys.exit("This needs root, cgroup v1, and Debian's containerd, runc, containernetworking-plugins and iptables")
     if programs.cache_folder().is_relative_to(MOUNT):  # Pods are lent the cache, and the share would hide it there.
         os.environ["LABCTL_CACHE"] = str(Path(tempfile.gettempdir(), "labctl-test-cache"))
-    node.fetch_all(with_triton="not slow" not in sys.argv)  # Only a slow test runs Triton, which is a long install.
+    node.fetch_all(for_slow_tests="not slow" not in sys.argv)
     groups = {names: folder / f"labctl-test-{os.getpid()}" for names, folder in hierarchies().items()}
     with tempfile.TemporaryDirectory(prefix="labctl-node-") as scratch:
         mounts = []

@@ -4,6 +4,8 @@ Nothing here uses labctl's code, so that a fault there cannot hide itself.
 """
 
 import dataclasses
+import heapq
+import random
 import urllib.request
 from collections import Counter
 from statistics import fmean
@@ -67,3 +69,22 @@ def tokens_per_s(requests, window):
     start_s, end_s = (requests[0].start_s + window[edge] for edge in ("start_s", "end_s"))
     made = sum(start_s <= time_s < end_s for request in requests for time_s in request.tokens_s)
     return made / (end_s - start_s)
+
+
+def capacity_per_s(requests, slots, ttft_s):
+    """The highest Poisson rate at which 95% of such requests meet `ttft_s`, by a long simulation of their queue."""
+    # vLLM schedules one step ahead, so a slot is given to the next request one step after its last token.
+    hold_s = fmean(each.tokens_s[-1] - each.start_s + each.tpot_ms / 1000 for each in requests)
+    allowed_wait_s = ttft_s - fmean(each.prefill_ms + each.tpot_ms for each in requests) / 1000
+
+    def share_in_time(rate, count=50_000):
+        arrivals, now_s, free_s, in_time = random.Random(0), 0, [0] * slots, 0
+        for _ in range(count):
+            now_s += arrivals.expovariate(rate)
+            start_s = max(now_s, free_s[0])
+            heapq.heapreplace(free_s, start_s + hold_s)
+            in_time += start_s - now_s <= allowed_wait_s
+        return in_time / count
+
+    rates = (slots / hold_s * percent / 100 for percent in range(100, 0, -1))
+    return next(rate for rate in rates if share_in_time(rate) >= 0.95)
