@@ -188,6 +188,10 @@ class Checkpoint(Struct, kw_only=True):
     metrics: dict[str, float] = {}
     # Why it is taken to be half-written.
     incomplete: str | None = None
+    # Why labctl cannot load it or tell whether it is complete.
+    unknown_layout: str | None = None
+    # For the metric by which the trainer picked its best checkpoint: whether it looked for the lowest or highest value.
+    trainer_directions: dict[str, Literal["min", "max"]] = {}
 
 
 class Run(Struct, kw_only=True):
