@@ -36,22 +36,29 @@ def list_checkpoints(folder: Path, as_json: bool) -> None:
     """
     from labctl.adapters import checkpoints
     from labctl.cli.tables import print_table
+    from labctl.core import metric_direction
+    from labctl.core.checkpoints import metric_names
     from labctl.core.wording import Table
 
     found = checkpoints.find(folder)
+    rankings = [metric_direction.infer(name, found) for name in metric_names(found)]
     rows = [
         [
             *(each.path.removeprefix(f"{folder}/"), "-" if each.round is None else str(each.round), str(each.step)),
             f"INCOMPLETE: {each.incomplete}"
             if each.incomplete
+            else f"UNKNOWN LAYOUT: {each.unknown_layout}"
+            if each.unknown_layout
             else " ".join(f"{k}={v:g}" for k, v in each.metrics.items()),
         ]
         for each in found
     ]
     if as_json:
-        print_json({"checkpoints": found})
+        print_json({"checkpoints": found, "metrics": rankings})
     elif found:
         print_table(Table(["checkpoint", "round", "step", "metrics"], rows, (0, 3)))
+        for ranking in rankings:
+            click.echo(printable(f"{ranking}."))
     else:
         complain(f"No checkpoints in {folder}")
 
@@ -103,13 +110,21 @@ def annotate(folder: Path, round_number: int | None, metric: tuple[str, ...]) ->
 
 @checkpoints_group.command()
 @_folder_argument
-@click.option("--keep", type=click.IntRange(1), required=True, metavar="N", help="Spare each experiment's newest N.")
-@click.option("--best", "--metric", multiple=True, metavar="METRIC", help="And its best by this. [by every metric]")
-@click.option("--incomplete", is_flag=True, help="Also remove half-written ones. Be sure that no training runs.")
+@click.option("--keep", type=click.IntRange(1), required=True, metavar="N", help="Keep the newest N of each series.")
+@click.option(
+    "--best",
+    "--metric",
+    multiple=True,
+    metavar="METRIC",
+    help="Also keep the best by NAME, min:NAME or max:NAME. Repeatable. [every metric]",
+)
+@click.option("--incomplete", is_flag=True, help="Also delete half-written ones. Be sure that no training runs.")
 @click.option("-y", "--yes", is_flag=True, help="Delete them. Without this it only shows what it would free.")
 @json_option
 def prune(folder: Path, keep: int, best: tuple[str, ...], incomplete: bool, yes: bool, as_json: bool) -> None:
     """Delete all but the newest and the best.
+
+    It keeps any checkpoint that it does not fully understand, and says why each one is kept.
 
     \b
     Example:
@@ -117,21 +132,43 @@ def prune(folder: Path, keep: int, best: tuple[str, ...], incomplete: bool, yes:
     """
     import shutil
 
-    from labctl.adapters import checkpoints
-    from labctl.core.checkpoints import surplus
+    from labctl.adapters import checkpoint_protection, checkpoints
+    from labctl.core import pruning
 
-    doomed = checkpoints.removable(surplus(checkpoints.find(folder), keep, best, incomplete, str(folder)), folder)
-    sizes = {each.path: checkpoints.size_of(Path(each.path)) for each in doomed}
+    found = checkpoints.find(folder)
+    rankings = pruning.rankings(best, found, str(folder))
+    kept = pruning.reasons_to_keep(found, keep, rankings, incomplete, checkpoint_protection.not_understood(found))
+    kept = checkpoint_protection.add_referenced(kept, found, folder)
+    sizes = {each.path: checkpoint_protection.size_of(Path(each.path)) for each in found if each.path not in kept}
+
+    def show(line: str) -> None:
+        if not as_json:
+            click.echo(printable(line))
+
+    for ranking in rankings:
+        advice = f", so both ends are kept. To choose, pass --best min:{ranking.metric} or --best max:{ranking.metric}"
+        show(f"{ranking}{'' if ranking.direction else advice}.")
+    for path, reasons in kept.items():
+        show(f"keep    {path}: {'; '.join(reasons)}")
     for path, size in sizes.items():
         try:
             if yes:
                 shutil.rmtree(path)
         except OSError as error:
-            raise LabError(f"cannot delete {error.filename}: {error.strerror}") from error
-        if not as_json:
-            click.echo(printable(f"{size / 1e6:12,.1f} MB  {path}"))
-    if as_json:
-        print_json({"deleted": yes, "paths": list(sizes), "bytes": sum(sizes.values())})
+            raise LabError(f"cannot delete {path}: {error.strerror or error}") from error
+        show(f"delete  {path} ({size / 1e6:,.1f} MB)")
+    total = f"{sum(sizes.values()) / 1e6:,.1f} MB in {len(sizes)} checkpoint(s)"
+    if not sizes:
+        show("There is nothing to delete.")
     else:
-        total = f"{sum(sizes.values()) / 1e6:,.1f} MB in {len(sizes)} checkpoint(s)"
-        click.echo(f"Freed {total}." if yes else f"This would free {total}; --yes deletes them.")
+        show(f"Freed {total}." if yes else f"This would free {total}; --yes deletes them.")
+    if as_json:
+        print_json(
+            {
+                "deleted": yes,
+                "paths": list(sizes),
+                "bytes": sum(sizes.values()),
+                "kept": [{"path": path, "reasons": reasons} for path, reasons in kept.items()],
+                "metrics": rankings,
+            }
+        )

@@ -1,16 +1,18 @@
-"""Which of a training's checkpoints is meant, and which may go."""
+"""The names and the order of a training's checkpoints, and which of them a selector such as @latest means."""
 
 import re
 from collections.abc import Sequence
+from pathlib import PurePath
 
+from labctl.core import metric_direction
 from labctl.core.errors import InputError
+from labctl.core.metric_direction import Direction, Ranking
 from labctl.core.results import Checkpoint
 
 INFO = "checkpoint_info.json"
 NAME = re.compile(r"(checkpoint[-_]|actor_checkpoint_|model_)(\d{1,18})")
 ROUND = re.compile(r"(.+)_round_(\d{1,9})")
 SELECTOR = re.compile(r"(.+)@(latest|all|best:.+|round:\d{1,9})", re.IGNORECASE)
-_LOWER_IS_BETTER = {"loss", "error", "err", "perplexity", "ppl", "wer", "cer", "mse", "mae", "rmse", "nll", "kl"}
 
 
 def in_order(found: Sequence[Checkpoint]) -> list[Checkpoint]:
@@ -23,53 +25,75 @@ def in_order(found: Sequence[Checkpoint]) -> list[Checkpoint]:
     return sorted(found, key=place)
 
 
-def best(found: Sequence[Checkpoint], metric: str) -> Checkpoint | None:
-    """`metric` may begin with min: or max:. Of equals, the latest."""
-    direction, name = match.groups() if (match := re.fullmatch(r"(min|max):(.+)", metric)) else (None, metric)
-    lower = direction == "min" if direction else bool(_LOWER_IS_BETTER & set(re.split(r"[\W_]+", name.lower())))
-    rated = [each for each in reversed(found) if name in each.metrics and not each.incomplete]
-    return (min if lower else max)(rated, key=lambda each: each.metrics[name], default=None)
+def by_series(found: Sequence[Checkpoint]) -> list[list[Checkpoint]]:
+    """A series has one name prefix and one folder. The round folders of an experiment count as one folder."""
+    series: dict[tuple[PurePath, bool, str, str], list[Checkpoint]] = {}
+    for each in found:
+        path = PurePath(each.path)
+        in_round = bool(ROUND.fullmatch(path.parent.name))
+        folder = path.parent.parent if in_round else path.parent
+        series.setdefault((folder, in_round, each.experiment, name_prefix(each)), []).append(each)
+    return list(series.values())
 
 
-def chosen(found: Sequence[Checkpoint], selector: str, where: str) -> list[Checkpoint]:
-    """`found` is in order. One that is half-written is never chosen."""
-    kind, _, argument = selector.partition(":")
-    if not (whole := [each for each in found if not each.incomplete]):
-        raise InputError(
-            f"{where} holds no whole checkpoint" + (f" ({found[-1].path}: {found[-1].incomplete})" if found else "")
-        )
-    if (kind := kind.lower()) == "all":
-        return whole
-    if kind == "best":
-        if not (winner := best(whole, argument)):
-            raise _unknown(argument, whole, where)
-        return [winner]
-    if kind == "round" and not (whole := [each for each in whole if each.round == int(argument)]):
-        raise InputError(f"{where} holds no whole checkpoint of round {argument}")
-    if len(experiments := sorted({each.experiment for each in whole})) > 1:
-        raise InputError(
-            f"{where} holds the experiments {', '.join(experiments)}; name one, as {where}/{experiments[-1]}"
-        )
-    return whole[-1:]
+def name_prefix(checkpoint: Checkpoint) -> str:
+    return PurePath(checkpoint.path).name.rstrip("0123456789")
 
 
-def surplus(
-    found: Sequence[Checkpoint], keep: int, metrics: Sequence[str], incomplete: bool, where: str
-) -> list[Checkpoint]:
-    """All but each experiment's newest and its best: by `metrics`, or with none by every metric that it has."""
-    if unknown := [metric for metric in metrics if not best(found, metric)]:
-        raise _unknown(unknown[0], found, where)
-    spared: list[Checkpoint | None] = [each for each in found if each.incomplete and not incomplete]
-    for experiment in {each.experiment for each in found}:
-        own = [each for each in found if each.experiment == experiment and not each.incomplete]
-        spared += [*own[-keep:], *(best(own, metric) for metric in metrics or _metrics(own))]
-    return [each for each in found if each not in spared]
+def problem(checkpoint: Checkpoint) -> str | None:
+    """Why it cannot be used as a model."""
+    return checkpoint.incomplete or checkpoint.unknown_layout
 
 
-def _metrics(found: Sequence[Checkpoint]) -> list[str]:
+def metric_names(found: Sequence[Checkpoint]) -> list[str]:
     return sorted({name for each in found for name in each.metrics})
 
 
-def _unknown(metric: str, found: Sequence[Checkpoint], where: str) -> InputError:
-    known = f"they have {', '.join(names)}" if (names := _metrics(found)) else "`labctl checkpoints annotate` adds one"
-    return InputError(f"no checkpoint in {where} has the metric {metric}; {known}")
+def best(found: Sequence[Checkpoint], metric: str, direction: Direction) -> Checkpoint | None:
+    """Of equals, the latest."""
+    rated = [each for each in reversed(found) if metric in each.metrics]
+    return (min if direction == "min" else max)(rated, key=lambda each: each.metrics[metric], default=None)
+
+
+def requested_ranking(request: str, found: Sequence[Checkpoint], where: str, option: str) -> Ranking:
+    """Refuses a metric that no checkpoint has, or whose direction is not certain. `option` precedes it in a command."""
+    ranking = metric_direction.parse(request, found)
+    if ranking.metric not in (names := metric_names(found)):
+        known = f"they have {', '.join(names)}" if names else "`labctl checkpoints annotate` adds one"
+        raise InputError(f"no checkpoint in {where} has the metric {ranking.metric}; {known}")
+    if not ranking.direction:
+        raise InputError(f"{ranking}. Use {option}min:{ranking.metric} or {option}max:{ranking.metric}")
+    return ranking
+
+
+def chosen(found: Sequence[Checkpoint], selector: str, where: str) -> tuple[list[Checkpoint], list[str]]:
+    """The checkpoints that `selector` means, and notes for the user on how they were chosen. `found` is in order."""
+    kind, _, argument = selector.partition(":")
+    if (kind := kind.lower()) == "round":
+        found = [each for each in found if each.round == int(argument)]
+    if not (usable := [each for each in found if not problem(each)]):
+        of_round = f" of round {argument}" if kind == "round" else ""
+        example = f" ({found[-1].path}: {problem(found[-1])})" if found else ""
+        raise InputError(f"{where} holds no whole checkpoint{of_round} that labctl can load{example}")
+    notes = []
+    if unknown := [each for each in found if each.unknown_layout]:
+        notes.append(
+            f"Skipped {len(unknown)} checkpoint(s) in a layout that labctl cannot load, "
+            f"such as {unknown[-1].path}: {unknown[-1].unknown_layout}."
+        )
+    if kind == "all":
+        return usable, notes
+    if kind == "best":
+        ranking = requested_ranking(argument, usable, where, f"{where}@best:")
+        assert ranking.direction
+        winner = best(usable, ranking.metric, ranking.direction)
+        assert winner
+        notes.append(f"{ranking}. The best is {winner.path}, with {winner.metrics[ranking.metric]:g}.")
+        return [winner], notes
+    if len(experiments := sorted({each.experiment for each in usable})) > 1:
+        raise InputError(
+            f"{where} holds the experiments {', '.join(experiments)}; name one, as {where}/{experiments[-1]}"
+        )
+    if len(prefixes := sorted({f"{name_prefix(each)}N" for each in usable})) > 1:
+        notes.append(f"{where} holds the series {', '.join(prefixes)}. The latest of them all is {usable[-1].path}.")
+    return usable[-1:], notes

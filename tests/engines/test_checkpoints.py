@@ -94,11 +94,12 @@ def test_annotate_adds_to_what_is_there(labctl, exp):
 
 
 def test_prune_deletes_only_when_told_and_spares_the_newest_the_best_and_the_half_written(labctl, exp):
+    save(exp / "checkpoint-8")
     before = names(exp)
     assert "would free 0.0 MB in 1 checkpoint" in labctl("checkpoints prune exp --keep 1").stdout
     assert names(exp) == before
     labctl("checkpoints prune exp --keep 1 --best eval_loss --yes")
-    assert names(exp) == ["actor_checkpoint_80", "checkpoint-2000", "model_1000"]
+    assert names(exp) == ["actor_checkpoint_80", "checkpoint-2000", "checkpoint-8", "checkpoint_900", "model_1000"]
 
 
 def test_prune_follows_no_link_and_breaks_none(labctl):
