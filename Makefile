@@ -28,7 +28,7 @@ test-triton: .venv/.development
 	$(BIN)/pytest tests/triton_engine
 
 test-all: .venv/.development
-	$(PYTEST)
+	LABCTL_TEST_EXAMPLES=200 $(PYTEST)
 	$(BIN)/pytest tests/triton_engine
 	$(CLUSTER_PYTEST)
 

@@ -15,12 +15,14 @@ leave out two things unless the test asks for them: see `draws_plots` and `check
 import json
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import pytest
 
 from tests import forking
 
@@ -53,13 +55,18 @@ class Labctl:
     def start(self, line, *more, **options):
         """`line` is split as a shell would split it, each of `more` is one argument, and `options` go to `Popen`."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        command = [sys.executable, "-m", "labctl", *_arguments(line, more)]
+        command = [sys.executable, "-X", "faulthandler", "-m", "labctl", *_arguments(line, more)]
         process = subprocess.Popen(command, cwd=self.folder, env=self.environment, text=True, **pipes | options)
         self._processes.append(process)
         return process
 
     def finish(self, process, status=0):
-        stdout, stderr = process.communicate()
+        try:
+            stdout, stderr = process.communicate()
+        except pytest.fail.Exception:  # The test has timed out: show where the command hangs.
+            process.send_signal(signal.SIGABRT)
+            print(*process.communicate(timeout=10))
+            raise
         return _checked(subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr), status)
 
     def __call__(self, line, *more, status=0, limits=None, **options):

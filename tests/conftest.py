@@ -8,6 +8,8 @@ import pytest
 from hypothesis import settings
 
 from tests.command import Labctl
+from tests.models import MODEL
+from tests.standins import llama_server
 from tests.standins.hub import Hub
 from tests.standins.server import Running
 
@@ -15,7 +17,7 @@ from tests.standins.server import Running
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # A command under a limit on file size would write truncated bytecode, so only `pytest_sessionstart` writes any.
 os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
-# OpenBLAS would start a spinning thread for each core in each process.
+# OpenBLAS would start a spinning thread, and reserve memory, for each core in each process.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -49,6 +51,18 @@ def serve():
     """Starts servers of known timings, which end with the test."""
     with contextlib.ExitStack() as stack:
         yield lambda **config: stack.enter_context(Running(**config))
+
+
+@pytest.fixture(params=["stand-in", pytest.param("llama.cpp", marks=pytest.mark.slow)])
+def local_model(request, labctl):
+    """A GGUF file to run with `--gpu local`: once on a stand-in for llama-server, and once on the real one."""
+    if request.param == "llama.cpp":
+        from labctl.adapters.engines import weights
+
+        return weights.find(MODEL).gguf("q8_0", print)
+    labctl.environment["PATH"] = f"{llama_server.install(labctl.folder / 'bin')}:{labctl.environment['PATH']}"
+    (model := labctl.folder / "m.gguf").touch()
+    return model
 
 
 @pytest.fixture

@@ -1,4 +1,6 @@
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# llama.cpp's threads spin while they wait for each other, so on a busy machine one thread is fastest.
+LOCAL = "--gpu local --set threads=1"
 
 
 def _config(hidden, layers, heads, kv_heads, width, vocabulary, **more):

@@ -13,10 +13,11 @@ from labctl.core.errors import LabError
 from labctl.operator import benchmarks, locks, sweeping
 from labctl.sites.infra.cluster import Cluster
 
-_ROUND_S = 3
 
-
-def run(cluster: Cluster, health_url: str | None = None, stop: threading.Event | None = None) -> None:
+def run(
+    cluster: Cluster, health_url: str | None = None, stop: threading.Event | None = None, round_s: float = 3
+) -> None:
+    """Checks the cluster every `round_s`, and whenever a Benchmark changes."""
     changed, stopping = threading.Event(), stop or threading.Event()
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
     # Its role allows neither a look at the cluster's namespaces and CRDs, nor events.
@@ -35,7 +36,7 @@ def run(cluster: Cluster, health_url: str | None = None, stop: threading.Event |
         while not stopping.is_set():
             changed.clear()
             _round(cluster)
-            changed.wait(_ROUND_S)
+            changed.wait(round_s)
             time.sleep(0.1)
 
     threading.Thread(target=keep_order, daemon=True).start()

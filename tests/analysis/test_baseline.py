@@ -9,7 +9,7 @@ from tests.analysis.stores import add_run
 from tests.core.queues import poisson_queue
 
 
-@pytest.mark.parametrize("count", [40, 400])
+@pytest.mark.parametrize("count", [40, pytest.param(400, marks=pytest.mark.slow)])
 def test_an_unchanged_server_raises_at_most_one_false_alarm_in_twenty(count):
     def points(seed):
         return [
@@ -23,6 +23,19 @@ def test_an_unchanged_server_raises_at_most_one_false_alarm_in_twenty(count):
     assert sum(any(each.verdict == "worse" for each in one) for one in found) <= 5
 
 
+def test_a_slower_run_fails_and_the_same_one_passes(labctl, tmp_path):
+    def run(slots, seed):
+        return add_run(tmp_path / "results", slots=slots, rates=[7], count=2000, seed=seed)
+
+    baseline = run(slots=8, seed=0)
+    run(slots=8, seed=1)
+    assert not json.loads(labctl(f"report --json --baseline {baseline.id}").stdout)["regression"]
+    run(slots=2, seed=2)
+    lines = labctl(f"report --baseline {baseline.path}", status=1).stdout.splitlines()
+    assert [line.split()[-1] for line in lines if "ttft_ms.p95" in line or "tpot_ms.p50" in line] == ["WORSE", "same"]
+
+
+@pytest.mark.slow
 @pytest.mark.wall_clock
 def test_a_slower_server_fails_and_the_same_one_passes(labctl, serve):
     options = "--concurrency 8 --requests 80 --input-tokens 16 --output-tokens 6"

@@ -14,8 +14,16 @@ NOTEBOOKS = sorted((bundle.ROOT / "notebooks").glob("*.ipynb"))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_is_kept_bare_and_runs(path, store, monkeypatch):
+def test_a_notebook_is_kept_without_outputs(path):
     assert not any(cell.get("outputs") for cell in json.loads(path.read_text())["cells"])
+
+
+@pytest.mark.parametrize(
+    "path",
+    [NOTEBOOKS[0], *(pytest.param(path, marks=pytest.mark.slow) for path in NOTEBOOKS[1:])],
+    ids=lambda path: path.stem,
+)
+def test_a_notebook_runs(path, store, monkeypatch):
     add_searches(store)
     monkeypatch.setenv("LABCTL_RESULTS", str(store))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

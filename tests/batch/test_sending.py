@@ -7,7 +7,7 @@ import time
 
 from tests.batch.conftest import table
 from tests.command import wait_until
-from tests.models import MODEL
+from tests.models import LOCAL, MODEL
 
 
 def numbers(count):
@@ -128,7 +128,7 @@ def test_after_a_kill_it_goes_on_and_a_change_begins_anew(labctl, batch, echo):
 def test_the_real_engine_answers_and_a_missing_model_is_passed_over(labctl):
     (labctl.folder / "in.csv").write_text("input\nWhat is the capital of France?\n" + "very " * 9000 + "\n")
     result = labctl(
-        f"batch in.csv --model ./none --model {MODEL} --gpu local --max-tokens 16 --set max_model_len=512", status=1
+        f"batch in.csv --model ./none --model {MODEL} {LOCAL} --max-tokens 16 --set max_model_len=512", status=1
     )
     assert "Paris" in table(labctl.folder / "in-answers.csv")[1][2]
     assert "./none: there is no file or folder" in result.stderr

@@ -1,4 +1,4 @@
-"""The real llama.cpp, serving a real model."""
+"""The real llama.cpp, serving a real model. Tests that take `local_model` also run on a stand-in."""
 
 import contextlib
 import json
@@ -15,10 +15,12 @@ from labctl.adapters.endpoint import Endpoint
 from labctl.adapters.engines import llamacpp, weights
 from labctl.adapters.tokenizer import Tokenizer
 from tests.command import wait_until
-from tests.models import MODEL
+from tests.models import LOCAL, MODEL
+from tests.standins import llama_server
 from tests.standins.hub import COMMIT
 
-FEW = "--gpu local --concurrency 2 --requests 2 --warmup 0 --input-tokens 40 --output-tokens 4"
+SHORT = "--warmup 0 --input-tokens 40 --output-tokens 4"
+FEW = f"{LOCAL} --concurrency 2 --requests 2 {SHORT}"
 
 
 @pytest.fixture(scope="module")
@@ -34,26 +36,27 @@ def is_gone(process):
 
 def under_load(labctl, gguf):
     """labctl in the middle of a long point, and its engine."""
-    process = labctl.start(f"bench --model {gguf} --gpu local --concurrency 1 --duration 5m --warmup 0")
+    process = labctl.start(f"bench --model {gguf} {LOCAL} --concurrency 1 --duration 5m {SHORT}")
     wait_until(lambda: any(log.read_text().count("launch_slot") > 3 for log in labctl.folder.rglob("engine.log")))
-    return process, next(child for child in psutil.Process(process.pid).children() if "llama" in child.name())
+    (engine,) = llama_server.children_of(process)
+    return process, engine
 
 
 def test_a_hub_model_is_measured_at_exact_lengths(labctl):
     labctl.draws_plots = True
-    result = labctl(f"bench --json --model {MODEL} --gpu local --rate 2,4 --requests 4 --warmup 1")
+    result = labctl(f"bench --json --model {MODEL} {LOCAL} --rate 2 --requests 2 --warmup 0")
     (run,) = json.loads(result.stdout)["runs"]
     assert (run["status"], run["engine"], run["notes"], len(run["model_revision"])) == ("complete", "llamacpp", [], 40)
     lengths = (64, 32) if "CPU" in run["hardware"]["device"] else (512, 128)
     for point in run["points"]:
-        assert (point["ok"], point["input_tokens"]["mean"], point["output_tokens"]["mean"]) == (4, *lengths)
+        assert (point["ok"], point["input_tokens"]["mean"], point["output_tokens"]["mean"]) == (2, *lengths)
         assert 0 < point["ttft_ms"]["p50"] < point["e2e_ms"]["p50"]
         assert "requests_running_max" in point["telemetry"]
     assert (Path(run["path"]) / "plots" / "summary.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_converted_model_talks_sense_and_tokenises_as_the_original(gguf, tmp_path):
-    options = llamacpp.arguments(llamacpp.Settings().sized(200, 1, on_gpu=False), [])
+    options = llamacpp.arguments(llamacpp.Settings(threads=1).sized(200, 1, on_gpu=False), [])
     with llamacpp.serving(programs.find("llama-server", print), gguf, "m", options, tmp_path / "log") as (url, _):
 
         def ask(question):
@@ -75,8 +78,8 @@ def test_one_file_of_a_gguf_repository_is_fetched(labctl, hub, gguf):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
-def test_the_engine_does_not_outlive_labctl(labctl, gguf, number):
-    process, engine = under_load(labctl, gguf)
+def test_the_engine_does_not_outlive_labctl(labctl, local_model, number):
+    process, engine = under_load(labctl, local_model)
     process.send_signal(number)
     labctl.finish(process, status=-number if number == signal.SIGKILL else 1)
     wait_until(lambda: is_gone(engine), timeout_s=10)
@@ -90,8 +93,8 @@ def test_the_engine_is_stopped_after_success_and_after_an_error(labctl, gguf):
     assert (engines, [run["status"] for run in labctl.stored()]) == ([], ["complete"])
 
 
-def test_an_engine_that_dies_fails_the_run(labctl, gguf):
-    process, engine = under_load(labctl, gguf)
+def test_an_engine_that_dies_fails_the_run(labctl, local_model):
+    process, engine = under_load(labctl, local_model)
     engine.kill()
     assert "llama-server was killed by signal 9" in labctl.finish(process, status=1).stderr
     assert labctl.stored()[0]["status"] == "failed"
@@ -138,7 +141,17 @@ def test_slots_and_context_come_from_the_workload():
     assert "--device CUDA0 --n-gpu-layers 999" in options
 
 
-def test_serve_prints_its_address_and_an_adapter_changes_the_answers(labctl):
+def test_serve_prints_its_address_and_stops_its_engine(labctl, local_model):
+    process = labctl.start(f"serve --model {local_model} {LOCAL}")
+    endpoint = Endpoint(process.stdout.readline().strip(), str(local_model))
+    assert endpoint.answers("/health")
+    process.send_signal(signal.SIGINT)
+    labctl.finish(process)
+    assert not endpoint.answers("/health")
+
+
+@pytest.mark.slow
+def test_an_adapter_changes_the_answers(labctl):
     writer, noise = GGUFWriter(labctl.folder / 'my, "lora".gguf', "llama"), np.random.default_rng(0)
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
@@ -151,13 +164,12 @@ def test_serve_prints_its_address_and_an_adapter_changes_the_answers(labctl):
     writer.close()
 
     def continuation(*options):
-        process = labctl.start(f"serve --model {MODEL} --gpu local", *options)
+        process = labctl.start(f"serve --model {MODEL} {LOCAL}", *options)
         endpoint = Endpoint(process.stdout.readline().strip(), MODEL)
         request = json.dumps({"prompt": "The capital of France is", "temperature": 0, "max_tokens": 1}).encode()
         text = json.loads(endpoint.fetch("/v1/completions", 60, request)[1])["choices"][0]["text"]
         process.send_signal(signal.SIGINT)
         labctl.finish(process)
-        assert not endpoint.answers("/health")
         return text
 
     assert continuation() == " Paris" != continuation("--adapter", 'my, "lora".gguf')

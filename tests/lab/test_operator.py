@@ -31,7 +31,7 @@ from labctl.adapters.kube.api import Kube
 from labctl.operator.main import run
 from labctl.sites.infra.cluster import Cluster, installed_lab
 kube = Kube("operated", "test")
-run(Cluster(installed_lab(kube), kube, print))
+run(Cluster(installed_lab(kube), kube, print), round_s=0.5)
 """
 
 

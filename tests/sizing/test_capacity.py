@@ -22,10 +22,11 @@ def search(case, seed=0, **goal):
     ],
     ids=["46 a second", "2 a second", "batching"],
 )
-def test_nine_of_ten_are_within_5_percent_and_hold_the_truth(case, binding):
-    truth, found = case.true_capacity(100_000), [search(case, seed) for seed in range(10)]
-    assert sum(each.per_s == approx(truth, rel=0.05) for each in found) >= 9
-    assert sum(each.interval[0] <= truth <= each.interval[1] for each in found) >= 9
+@pytest.mark.parametrize("searches", [3, pytest.param(10, marks=pytest.mark.slow)])
+def test_all_but_one_search_are_within_5_percent_and_hold_the_truth(case, binding, searches):
+    truth, found = case.true_capacity(100_000), [search(case, seed) for seed in range(searches)]
+    assert sum(each.per_s == approx(truth, rel=0.05) for each in found) >= searches - 1
+    assert sum(each.interval[0] <= truth <= each.interval[1] for each in found) >= searches - 1
     assert {each.binding for each in found} == {binding}
 
 

@@ -47,8 +47,9 @@ def test_a_confirmation_that_misses_adds_a_replica(tmp_path):
 
 @pytest.mark.wall_clock
 def test_a_server_is_sized_in_real_time_and_reported(labctl, serve):
-    server = serve(slots=6, keep_bodies=False)  # 60 a second at saturation, and 56 within the SLO.
-    options = f"--model m --url {server.url} {LENGTHS} --slo ttft=400ms --rate 140 --price url=2 --time-limit 15s"
+    # 60 a second at saturation, and 56 within the SLO. With many slow slots, a busy machine costs it little of that.
+    server = serve(slots=18, ttft_s=0.2, gap_s=0.01, keep_bodies=False)
+    options = f"--model m --url {server.url} {LENGTHS} --slo ttft=550ms --rate 140 --price url=2 --time-limit 15s"
     found = json.loads(labctl(f"size --json {options}").stdout)
     (option,) = found["options"]
     assert (option["capacity_per_s"], option["binding"]) == (approx(56, rel=0.12), "ttft")
@@ -65,11 +66,11 @@ def test_an_slo_out_of_reach_fails_after_a_few_requests(labctl, serve):
     assert len(server.requests()) < 10
 
 
-def test_prompts_that_come_again_begin_otherwise(labctl, serve):
+def test_prompts_that_come_again_get_another_cache_salt(labctl, serve):
     server = serve(slots=2)
     (labctl.folder / "p.txt").write_text("one prompt\nanother prompt\n")
     labctl(f"size --model m --url {server.url} --prompts p.txt --output-tokens 4 {BRIEF}", status=as_recommended)
-    sent = [" ".join(each["words"]) for each in server.requests() if "prompt" in each["words"]]
+    sent = [(each["body"]["cache_salt"], *each["words"]) for each in server.requests() if "prompt" in each["words"]]
     assert len(sent) == len(set(sent)) > 10
 
 

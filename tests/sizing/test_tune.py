@@ -9,8 +9,7 @@ from labctl.core.errors import CrashError, PreemptedError
 from labctl.core.results import Tuning
 from labctl.core.spaces import Dimension
 from labctl.studies.searching import Budget, Tuner
-from tests.models import MODEL
-from tests.standins import llama_server
+from tests.models import LOCAL
 from tests.standins.simulated import Case, Slots, VirtualBench
 
 SPACE = {"slots": Dimension(choices=[2, 4, 16, 64])}
@@ -74,31 +73,27 @@ def test_workers_never_hold_the_same_settings(tmp_path):
         assert (first.settings, second.settings, third) == ({}, {"slots": 1}, None)
 
 
-@pytest.mark.parametrize("limit", ["seconds", "gpu_seconds"])
+@pytest.mark.parametrize("limit", ["gpu_seconds", pytest.param("seconds", marks=pytest.mark.slow)])
 def test_a_budget_covers_the_rematch(tmp_path, limit):
     found = tuned(tuner := tuner_of(tmp_path, space={"slots": Dimension(low=1, high=40)}), **{limit: 900})
     assert len(found.trials) > 3
     assert tuner.bench.now_s <= 900
 
 
-@pytest.mark.parametrize("engine", ["stand-in", pytest.param("real", marks=pytest.mark.slow)])
-def test_an_engine_is_tuned_across_a_kill(labctl, engine):
-    model, trial_time = MODEL, "8s"
-    if engine == "stand-in":
-        model, trial_time = "m.gguf", "2s"
-        (labctl.folder / model).touch()
-        labctl.environment["PATH"] = f"{llama_server.install(labctl.folder / 'bin')}:{labctl.environment['PATH']}"
+def test_an_engine_is_tuned_across_a_kill(labctl, local_model):
+    trial_time = "8s" if local_model.stat().st_size else "2s"  # The real engine is slower than the stand-in.
     (labctl.folder / "space.yaml").write_text("Max-Num-Seqs: [1, 2]\n")
-    line = f"tune --model {model} --gpu local --slo ttft=2s --input-tokens 40 --output-tokens 4"
+    line = f"tune --model {local_model} {LOCAL} --slo ttft=2s --input-tokens 40 --output-tokens 4"
     process = labctl.start(line := f"{line} --trial-time {trial_time} --space space.yaml --json")
     next(each for each in process.stderr if each.startswith("Trial 1, the defaults"))
     process.send_signal(signal.SIGKILL)
     process.wait()
+    labctl.draws_plots = True
     result = labctl(line)
     assert "Going on after 1 trial" in result.stderr
     (run,) = json.loads(result.stdout)["runs"]
     assert (run["status"], len(run["tuning"]["trials"])) == ("complete", 3)
-    assert json.loads(Path(run["path"], "best.json").read_text()) == run["tuning"]["best_settings"]
-    assert Path(run["path"], "plots", "tuning.png").exists()
+    assert json.loads(Path(run["path"], "best.json").read_text()) == run["spec"]["set"] | run["tuning"]["best_settings"]
+    assert Path(run["path"], "plots", "tuning.png").read_bytes().startswith(b"\x89PNG")
     assert not list((labctl.folder / "results" / ".tuning").iterdir())
     assert "3 trials" in labctl("report --output report.md").stdout

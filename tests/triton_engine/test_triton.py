@@ -100,7 +100,7 @@ def test_a_bad_request_gets_an_error(base, prompt, fields, message):
 def test_bench_size_and_batch_speak_to_it(base, labctl):
     where = f"--model {MODEL} --url {base.url} --json"
     lengths = "--input-tokens 40 --output-tokens 4"
-    (run,) = json.loads(labctl(f"bench {where} --concurrency 2 --requests 4 {lengths}", status=None).stdout)["runs"]
+    (run,) = json.loads(labctl(f"bench {where} --concurrency 2 --requests 4 {lengths}").stdout)["runs"]
     (point,) = run["points"]
     assert (run["engine"], point["ok"], point["input_tokens"]["mean"], point["output_tokens"]["mean"]) == (
         "triton",
@@ -129,7 +129,7 @@ def test_an_adapter_without_its_new_embeddings_says_so(trained, labctl):
 
 def test_int8_and_int4_load_and_are_smaller(trained, labctl):
     def measured(options):
-        (run,) = json.loads(labctl(f"bench {options} --engine triton {SMALL}", status=None).stdout)["runs"]
+        (run,) = json.loads(labctl(f"bench {options} --engine triton {SMALL}").stdout)["runs"]
         assert run["points"][0]["ok"] == 2
         return run
 
@@ -148,5 +148,5 @@ def test_a_models_own_code_runs_only_when_trusted(labctl):
     (folder / "mine.py").write_text("raise RuntimeError('my code ran')\n")
     labctl.environment["HF_MODULES_CACHE"] = str(labctl.folder / "modules")
     line = "serve --model custom --engine triton --gpu local"
-    assert "--trust-remote-code" in labctl.refusal(line, status=None)
+    assert "--trust-remote-code" in labctl.refusal(line, status=1)
     assert "my code ran" in labctl.refusal(f"{line} --trust-remote-code", status=1)

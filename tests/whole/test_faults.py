@@ -1,6 +1,7 @@
 """Kills at random moments, a full disk and many writers. Afterwards nothing finished is lost, and nothing is left."""
 
 import contextlib
+import functools
 import json
 import random
 import resource
@@ -11,7 +12,8 @@ import psutil
 
 from tests.batch.conftest import table
 from tests.command import records, wait_until
-from tests.models import MODEL
+from tests.models import LOCAL
+from tests.standins import llama_server
 from tests.standins.echo import Echo
 
 
@@ -50,19 +52,14 @@ def test_a_benchmark_killed_at_any_moment_keeps_each_point_that_it_announced(lab
     assert labctl.run(server, "--concurrency 1 --requests 2")["status"] == "complete"
 
 
-def test_a_batch_whose_labctl_or_engine_is_killed_at_any_moment_goes_on(labctl):
-    (labctl.folder / "in.csv").write_text("input\n" + "".join(f"Count from {n}.\n" for n in range(120)))
-    line, chance, kept = (
-        f"batch in.csv --model {MODEL} --gpu local --max-tokens 4 --concurrency 2",
-        random.Random(2),
-        {},
-    )
+def test_a_batch_whose_labctl_or_engine_is_killed_at_any_moment_goes_on(labctl, local_model):
+    (labctl.folder / "in.csv").write_text("input\n" + "".join(f"Count from {n}.\n" for n in range(200)))
+    line = f"batch in.csv --model {local_model} {LOCAL} --max-tokens 4 --concurrency 2"
+    chance, kept = random.Random(2), {}
     for victim in ("labctl", "llama-server") * 2:
         process = labctl.start(line)
         next(each for each in process.stderr if each.startswith("Starting"))
-        children = wait_until(
-            lambda pid=process.pid: [c for c in psutil.Process(pid).children() if c.name() == "llama-server"]
-        )
+        children = wait_until(functools.partial(llama_server.children_of, process))
         time.sleep(chance.uniform(0, 1.5))
         (process if victim == "labctl" else children[0]).kill()
         labctl.finish(process, status=-9 if victim == "labctl" else 1)
@@ -70,7 +67,7 @@ def test_a_batch_whose_labctl_or_engine_is_killed_at_any_moment_goes_on(labctl):
         assert kept.items() <= (kept := saved(labctl)).items()
     labctl(line)
     answers = [row[1].removeprefix("'") for row in table(labctl.folder / "in-answers.csv")[1:]]
-    assert (len(answers), all(answers), {row: answers[row] for row in kept}) == (120, True, kept)
+    assert (len(answers), all(answers), {row: answers[row] for row in kept}) == (200, True, kept)
 
 
 def test_a_batch_that_fills_the_disk_says_so_and_goes_on_when_there_is_room(labctl):

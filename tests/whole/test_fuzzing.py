@@ -23,7 +23,7 @@ from labctl.studies import estimate
 from labctl.studies.batch import snapshot
 from tests.models import CONFIGS
 
-many = settings(max_examples=int(os.environ.get("LABCTL_TEST_EXAMPLES", 200)), suppress_health_check=list(HealthCheck))
+many = settings(max_examples=int(os.environ.get("LABCTL_TEST_EXAMPLES", 50)), suppress_health_check=list(HealthCheck))
 SCRAPS = [
     b"",
     b",",

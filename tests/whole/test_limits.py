@@ -14,7 +14,7 @@ def refusal(labctl):
     def capped():
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
 
-    labctl.environment["OPENBLAS_NUM_THREADS"] = "1"  # It sets memory aside for each core.
+    # Not a forked command, because the libraries that it inherits have reserved more than this already.
     return lambda line: labctl(line, status=2, preexec_fn=capped).stderr
 
 
@@ -55,9 +55,9 @@ def test_too_large_a_file(labctl, refusal, command, limit):
 
 
 @pytest.mark.parametrize("command", [PROMPTS, TRACE, BATCH, "bench --file", "up --lab"])
-def test_too_deep_a_nesting(labctl, refusal, command):
+def test_too_deep_a_nesting(labctl, command):
     (labctl.folder / "deep.jsonl").write_text('{"input": ' + "[" * 100_000 + "]" * 100_000 + "}")
-    assert "recursion" in refusal(f"{command} deep.jsonl")
+    assert "recursion" in labctl.refusal(f"{command} deep.jsonl")
 
 
 @pytest.mark.parametrize("options", ["--rate 1e6", "--concurrency 1000000", "--rate 1e5 --duration 1h"])
