@@ -1,8 +1,9 @@
 """Counts tokens on this side, for sizing an engine and for servers that report no usage."""
 
+import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ import tokenizers
 from labctl.adapters import hub
 from labctl.core.errors import InputError
 from labctl.core.words import WORDS
-from labctl.core.workload import Message, plain_text
+from labctl.core.workload import Message, plain_text, text_of_message
 
 if TYPE_CHECKING:
     import jinja2
@@ -54,12 +55,24 @@ class Tokenizer:
     def count(self, text: str, special_tokens: bool = False) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=special_tokens, padding=None, truncation=None))
 
-    def count_prompt(self, messages: Sequence[Message], chat: bool) -> int:
-        """As the server would: with the chat template, or with the start token of a bare prompt."""
+    def count_prompt(self, messages: Sequence[Message], chat: bool, fields: Mapping[str, Any] | None = None) -> int:
+        """As the server would: with the chat template, or with the start token of a bare prompt.
+
+        The `tools` among the request's `fields` count too. Images, audio and video do not.
+        """
         if not chat or not self._template:
             return self.count(plain_text(messages), special_tokens=True)
+        fields = fields or {}
+        tools = fields.get("tools")
+        template = (self._tool_template if tools else None) or self._template
         try:
-            return self.count(self._template.render(messages=messages, add_generation_prompt=True))
+            variables = {
+                "add_generation_prompt": fields.get("add_generation_prompt", True),
+                **fields.get("chat_template_kwargs", {}),
+                "messages": [_for_template(message) for message in messages],
+                "tools": tools,
+            }
+            return self.count(template.render(variables))
         except Exception as error:  # A template may raise anything.
             raise InputError(f"the chat template of {self._name} refuses a prompt: {error}") from error
 
@@ -72,6 +85,14 @@ class Tokenizer:
 
     @cached_property
     def _template(self) -> "jinja2.Template | None":
+        return self._compiled("default")
+
+    @cached_property
+    def _tool_template(self) -> "jinja2.Template | None":
+        """Some models have a second template for requests with tools."""
+        return self._compiled("tool_use")
+
+    def _compiled(self, name: str) -> "jinja2.Template | None":
         """Compiled as transformers does it; in a sandbox, for a template is a stranger's code."""
         from jinja2 import TemplateError
         from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -79,7 +100,7 @@ class Tokenizer:
         file = self.folder / FILES[2]
         source = file.read_text(encoding="utf-8") if file.exists() else self._config.get("chat_template")
         if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+            source = {entry["name"]: entry["template"] for entry in source}.get(name)
         if not source:
             return None
 
@@ -94,8 +115,25 @@ class Tokenizer:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
+        sandbox.filters["tojson"] = _to_json
         source = _GENERATION.sub(lambda tag: tag[1] + ("if" if tag[2] else "if 1"), source)
         try:
             return sandbox.from_string(source, globals=names)
         except TemplateError as error:
             raise InputError(f"cannot read the chat template of {self._name}: {error}") from error
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which gives other tokens than the server sees."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _for_template(message: Message) -> Message:
+    """Templates expect text as the content, and an object as the arguments of a tool call."""
+    message = message | {"content": text_of_message(message)}
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [call | {"function": dict(call["function"])} for call in calls]
+        for call in message["tool_calls"]:
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message

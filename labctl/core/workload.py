@@ -48,6 +48,7 @@ class Trace:
     input_tokens: Sequence[int]
     output_tokens: Sequence[int]
     blocks: Sequence[Sequence[int]] = ()
+    block_tokens: int = BLOCK_TOKENS
 
 
 @dataclass(slots=True)
@@ -130,12 +131,15 @@ class Workload:
         salt, messages = f"{self.cache_salt}-{lap}", list(prompt.messages)
         if self.marks_prompts:
             messages[0] = with_lead(messages[0], " ".join(random.Random(salt).choices(self.words, k=_LEAD_WORDS)))
+        fields = dict(prompt.fields or {})
+        # A salt in the file keeps its own requests apart. It must not let them find those of an earlier point.
+        fields["cache_salt"] = f"{salt}-{fields['cache_salt']}" if "cache_salt" in fields else salt
         return Conversation(
             messages,
             prompt.followups,
             prompt.output_tokens or output_tokens,
             repeated=prompt.duplicate or lap > 0,
-            fields={"cache_salt": salt, **(prompt.fields or {})},
+            fields=fields,
         )
 
     def _traced(self, trace: Trace, first: int, index: int) -> Conversation:
@@ -144,7 +148,7 @@ class Workload:
         words: list[str] = []
         for block in trace.blocks[row] if trace.blocks else ():
             if len(words) < count:
-                words += self._words(f"block {first}" + f" lap {lap}" * bool(lap), block, BLOCK_TOKENS)
+                words += self._words(f"block {first}" + (f" lap {lap}" if lap else ""), block, trace.block_tokens)
         words = words[:count] + self._words("own", first + index, count - len(words))
         return Conversation([user(" ".join(words))], (), trace.output_tokens[row], count + self.template_tokens)
 
@@ -170,7 +174,18 @@ def with_lead(message: Message, words: str) -> Message:
 
 def plain_text(messages: Sequence[Message]) -> str:
     """The messages as a completions prompt."""
-    return "\n".join(str(message.get("content") or "") for message in messages)
+    return "\n".join(map(text_of_message, messages))
+
+
+def text_of_message(message: Message) -> str:
+    """Its content, less any images, audio or video."""
+    if isinstance(content := message.get("content") or "", list):
+        return "\n".join(part if isinstance(part, str) else part["text"] for part in content if is_text_part(part))
+    return str(content)
+
+
+def is_text_part(part: Any) -> bool:
+    return isinstance(part, str) or (isinstance(part, dict) and isinstance(part.get("text"), str))
 
 
 def _drawn(lengths: random.Random, mean: int, stddev: float, least: int) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from labctl.adapters.readers.prompts import read_prompts
+from labctl.adapters.readers.prompts import check_endpoint, read_prompts
 from labctl.adapters.readers.traces import read_trace
 from labctl.adapters.tokenizer import Tokenizer
 from labctl.core.errors import InputError
@@ -27,6 +27,8 @@ _MARK_TOKENS = 4
 class Files:
     prompts: Sequence[Prompt] = ()
     trace: Trace | None = None
+    # For the user: how the file was understood, and what of it is left out.
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -50,22 +52,50 @@ class Longest:
 
 
 def read_files(spec: Spec, seed: int) -> Files:
+    notes: list[str] = []
     if spec.trace:
-        trace = read_trace(spec.trace)
-        return Files(trace=_cut(trace, spec) if spec.study == "bench" else _lengths_of(trace, spec, seed))
+        trace = read_trace(spec.trace, spec.encoding, notes.append)
+        if spec.study != "bench":
+            return Files(trace=_lengths_of(trace, spec, seed), notes=notes)
+        trace = _cut(trace, spec)
+        return Files(trace=trace, notes=[_trace_timing(trace, spec.speed), *notes])
     if not spec.prompts:
         return Files()
-    prompts = read_prompts(spec.prompts, spec.turns)
-    if spec.endpoint != "chat" and (chat := next((p for p in prompts if len(p.messages) > 1), None)):
-        raise InputError(f"{chat.where} has several messages, which needs --endpoint chat")
+    prompts = read_prompts(spec.prompts, spec.turns, spec.encoding, notes.append)
+    if spec.endpoint != "chat":
+        for prompt in prompts:
+            check_endpoint(prompt, spec.endpoint)
     # Files are often sorted by length or topic, and a point may use only their beginning.
     random.Random(seed).shuffle(prompts)
     seen = set()
     for index, prompt in enumerate(prompts):
-        if (text := hash(msgspec.json.encode(prompt.messages))) in seen:
+        if (text := hash(msgspec.json.encode([prompt.messages, _tools(prompt)]))) in seen:
             prompts[index] = dataclasses.replace(prompt, duplicate=True)
         seen.add(text)
-    return Files(prompts=prompts)
+    return Files(prompts=prompts, notes=notes)
+
+
+def notes_on(files: Files, workload: Workload) -> list[str]:
+    """What a run says about its files."""
+    too_long = len(files.prompts) - len(workload.prompts)
+    return [*files.notes, *([f"Left out {too_long:,} prompt(s) longer than --max-input-tokens."] if too_long else [])]
+
+
+def _trace_timing(trace: Trace, speeds: Sequence[float]) -> str:
+    count, duration_s = len(trace.offsets_s), trace.offsets_s[-1]
+    if not duration_s:
+        return f"The trace has {count:,} request(s), all at the same moment."
+
+    def timing(speed: float) -> str:
+        rate = (count - 1) * speed / duration_s
+        return f"{duration_s / speed:,.3f} s, {f'{rate:,.0f}' if rate >= 100 else f'{rate:.3g}'} requests/s"
+
+    others = "".join(f" At --speed {speed:g}: {timing(speed)}." for speed in speeds if speed != 1)
+    return f"The trace has {count:,} requests over {timing(1)} on average.{others}"
+
+
+def _tools(prompt: Prompt) -> object:
+    return prompt.fields.get("tools") if prompt.fields else None
 
 
 def build_workload(spec: Spec, files: Files, seed: int, on_cpu: bool, tokenizer: Tokenizer | None) -> Workload:
@@ -145,7 +175,9 @@ def _longest_prompt(workload: Workload, tokenizer: Tokenizer | None, chat: bool)
                 break
             prompt = workload.prompts[candidate]
             later = sum(tokenizer.count(str(text)) for text in prompt.followups)
-            count = tokenizer.count_prompt(prompt.messages, chat) + _MARK_TOKENS + later + answers(prompt)
+            count = (
+                tokenizer.count_prompt(prompt.messages, chat, prompt.fields) + _MARK_TOKENS + later + answers(prompt)
+            )
             tokens, index = max((tokens, index), (count, candidate))
     prompt = workload.prompts[index]
     # A word in front keeps the trial from putting the real prompt in the server's cache.
@@ -158,7 +190,10 @@ def _longest_prompt(workload: Workload, tokenizer: Tokenizer | None, chat: bool)
 
 def _bound(prompt: Prompt) -> int:
     """No tokenizer makes more tokens of a text than it has bytes."""
-    return len(msgspec.json.encode([prompt.messages, prompt.followups])) + _TEMPLATE_TOKENS
+    text_bytes = len(msgspec.json.encode([prompt.messages, prompt.followups]))
+    # A template may indent the tools, and adds instructions on how to call them.
+    tool_tokens = 2 * len(msgspec.json.encode(tools)) + _TEMPLATE_TOKENS if (tools := _tools(prompt)) else 0
+    return text_bytes + tool_tokens + _TEMPLATE_TOKENS
 
 
 def _short_enough(prompts: Sequence[Prompt], spec: Spec, tokenizer: Tokenizer | None) -> Sequence[Prompt]:
@@ -167,7 +202,9 @@ def _short_enough(prompts: Sequence[Prompt], spec: Spec, tokenizer: Tokenizer | 
     if not tokenizer:
         raise InputError("--max-input-tokens needs --tokenizer to count the prompts' tokens")
     chat = spec.endpoint == "chat"
-    if kept := [p for p in prompts if _bound(p) <= limit or tokenizer.count_prompt(p.messages, chat) <= limit]:
+    if kept := [
+        p for p in prompts if _bound(p) <= limit or tokenizer.count_prompt(p.messages, chat, p.fields) <= limit
+    ]:
         return kept
     raise InputError(f"every prompt in {spec.prompts} is longer than --max-input-tokens {limit}")
 
@@ -179,7 +216,7 @@ def _lengths_of(trace: Trace, spec: Spec, seed: int) -> Trace:
     if not trace.blocks:
         random.Random(seed).shuffle(rows)
     inputs, outputs = (array("l", (each[row] for row in rows)) for each in (trace.input_tokens, trace.output_tokens))
-    return Trace((), inputs, outputs, trace.blocks)
+    return Trace((), inputs, outputs, trace.blocks, trace.block_tokens)
 
 
 def _cut(trace: Trace, spec: Spec) -> Trace:
@@ -196,4 +233,5 @@ def _cut(trace: Trace, spec: Spec) -> Trace:
         clipped(trace.input_tokens, spec.max_input_tokens),
         clipped(trace.output_tokens, spec.max_output_tokens),
         trace.blocks[:count],
+        trace.block_tokens,
     )

@@ -6,11 +6,9 @@ from typing import Any
 
 import yaml
 
-from labctl.adapters.readers import rows
+from labctl.adapters.readers.text import SETTINGS_LIMITS, TextFile
 from labctl.core import notation
 from labctl.core.errors import InputError
-
-_MAX_BYTES = 1 << 20
 
 
 class _Loader(yaml.SafeLoader):
@@ -34,7 +32,7 @@ _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node
 
 def read_mapping(path: Path) -> dict[str, Any]:
     try:
-        document = yaml.load(rows.Text(path, _MAX_BYTES).opened().read(), _Loader)
+        document = yaml.load(TextFile(path, SETTINGS_LIMITS).read(), _Loader)
     except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a secret.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}") from None

@@ -1,72 +1,112 @@
-"""Recorded traffic, in the formats of Azure, Mooncake and BurstGPT."""
+"""Recorded traffic, in the formats of Azure, Mooncake, Qwen-Bailian and BurstGPT."""
 
 import re
 from array import array
-from collections.abc import Collection, Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from labctl.adapters.readers import rows
+from labctl.adapters.readers import rows, timestamps
+from labctl.adapters.readers.headers import Wanted
+from labctl.adapters.readers.tables import Table
+from labctl.adapters.readers.text import Limits
 from labctl.core.errors import InputError
 from labctl.core.rules import MAX_REQUESTS
 from labctl.core.spec import MAX_TOKENS
-from labctl.core.workload import Trace
+from labctl.core.workload import BLOCK_TOKENS, Trace
+
+_LIMITS = Limits(max_bytes=1 << 30, max_entries=MAX_REQUESTS, entries="requests")
 
 
 class _Format(NamedTuple):
-    input_column: str
-    output_column: str
+    # The columns of the input and output lengths, and any other that only this format has.
+    columns: tuple[str, ...]
     # What a timestamp of 1 stands for; None if timestamps are dates.
     unit_s: float | None
+    block_tokens: int = BLOCK_TOKENS
 
 
+_MOONCAKE = _Format(("inputlength", "outputlength"), 0.001)
 _FORMATS = (
-    _Format("contexttokens", "generatedtokens", None),
-    _Format("inputlength", "outputlength", 0.001),
-    _Format("requesttokens", "responsetokens", 1.0),
+    _Format(("contexttokens", "generatedtokens"), None),
+    _Format(("inputlength", "outputlength", "chatid", "parentchatid"), 1.0, block_tokens=16),
+    _MOONCAKE,
+    _Format(("requesttokens", "responsetokens"), 1.0),
 )
+# A column with one of the last two names states its own unit.
+_TIME_COLUMNS = {"timestamp": None, "timestamps": 1.0, "timestampms": 0.001}
 _WANTED = (
-    "TIMESTAMP, ContextTokens, GeneratedTokens (Azure); timestamp, input_length, output_length (Mooncake); "
+    "TIMESTAMP, ContextTokens, GeneratedTokens (Azure); timestamp, input_length, output_length (Mooncake, Bailian); "
     "or Timestamp, Request tokens, Response tokens (BurstGPT)"
 )
 
 
-def read_trace(path: Path) -> Trace:
+class _Layout(NamedTuple):
+    """A format, with its keys as a file spells them."""
+
+    format: _Format
+    time: str
+    input: str
+    output: str
+    blocks: str
+
+
+def read_trace(path: Path, encoding: str = "utf-8", note: Callable[[str], None] = lambda _: None) -> Trace:
     """Rows with no input or no output are left out: that is how BurstGPT marks a failed request."""
-    if (text := rows.Text(path, most=MAX_REQUESTS, of="requests")).is_json:
-        items: Iterator[tuple[str, Any]] = ((where, rows.named(item)) for where, item in text.json_items())
-    else:
-        items = text.table_rows(lambda header: _format(header) is not None, f"the columns {_WANTED}")
-    layout = None
+    wanted = Wanted(lambda names: _layout(names) is not None, f"the columns {_WANTED}")
+    first = layout = keys = None
     stamps: list[str] = []
-    inputs, outputs = array("l"), array("l")
+    inputs, outputs, failed = array("l"), array("l"), 0
     blocks: list[Sequence[int]] = []
-    for where, row in items:
-        if not (layout := layout or _format(row)) or not {"timestamp", *layout[:2]} <= row.keys():
+    for where, row in Table(path, encoding, _LIMITS).records(wanted):
+        if not isinstance(row, dict):
             raise InputError(f"{where} lacks one of {_WANTED}")
-        lengths = rows.count(row[layout.input_column], where), rows.count(row[layout.output_column], where)
-        if max(lengths) > MAX_TOKENS:
+        if row.keys() != keys:
+            keys, layout = row.keys(), _layout(row)
+            first = first or layout
+            if first and layout and (first.format, rows.name(first.time)) != (layout.format, rows.name(layout.time)):
+                raise InputError(f"{where} is in another trace format than the rows before it")
+        if not layout:
+            raise InputError(f"{where} lacks one of {_WANTED}")
+        input_tokens, output_tokens = rows.count(row[layout.input], where), rows.count(row[layout.output], where)
+        if input_tokens > MAX_TOKENS or output_tokens > MAX_TOKENS:
             raise InputError(f"{where} is over the limit of {MAX_TOKENS:,} tokens")
-        if all(lengths):
-            stamps.append(str(row["timestamp"]).strip())
-            inputs.append(lengths[0])
-            outputs.append(lengths[1])
-            blocks.append(_blocks(row.get("hashids"), where))
-    if not layout or not stamps:
+        if input_tokens and output_tokens:
+            stamps.append(str(row[layout.time]).strip())
+            inputs.append(input_tokens)
+            outputs.append(output_tokens)
+            blocks.append(_blocks(row.get(layout.blocks), where))
+        else:
+            failed += 1
+    if not first or not stamps:
         raise InputError(f"{path} holds no request")
-    times_s = _times_s(stamps, layout.unit_s, path)
+    if failed:
+        note(f"Left out {failed:,} request(s) of the trace with 0 input or output tokens, which marks a failure.")
+    block_tokens = _block_tokens(inputs, blocks, first.format.block_tokens)
+    if block_tokens != first.format.block_tokens:
+        note(f"By the trace's lengths, each of its hash_ids stands for {block_tokens} tokens.")
+    times_s = _times_s(stamps, first, path)
     order = sorted(range(len(stamps)), key=times_s.__getitem__)
     return Trace(
         offsets_s=array("d", (round(times_s[row] - times_s[order[0]], 6) for row in order)),
         input_tokens=array("l", (inputs[row] for row in order)),
         output_tokens=array("l", (outputs[row] for row in order)),
         blocks=[blocks[row] for row in order] if any(blocks) else (),
+        block_tokens=block_tokens,
     )
 
 
-def _format(names: Collection[str]) -> _Format | None:
-    return next((f for f in _FORMATS if all(name in names for name in ("timestamp", *f[:2]))), None)
+def _layout(keys: Collection[str]) -> _Layout | None:
+    by_name = {rows.name(key): key for key in keys}
+    time = next((by_name[name] for name in _TIME_COLUMNS if name in by_name), None)
+    # Without its underscore, timestamp_s would be a plural that says nothing about the unit.
+    if not time or time.strip().lower() == "timestamps":
+        return None
+    for each in _FORMATS:
+        if all(name in by_name for name in each.columns):
+            input_, output = (by_name[name] for name in each.columns[:2])
+            return _Layout(each, time, input_, output, by_name.get("hashids", "hash_ids"))
+    return None
 
 
 def _blocks(ids: Any, where: str) -> Sequence[int]:
@@ -75,60 +115,40 @@ def _blocks(ids: Any, where: str) -> Sequence[int]:
     return [rows.count(id_, where) for id_ in (ids if isinstance(ids, list) else re.findall(r"\d+", str(ids)))]
 
 
-def _times_s(stamps: Sequence[str], unit_s: float | None, path: Path) -> list[float]:
-    if unit_s and re.fullmatch(r"[\d\s.,'eE+]+", stamps[0]):
-        return [number * unit_s for number in _numbers(stamps, path)]
-    # A spreadsheet that shows only minutes and seconds, or only minutes, saves no more than that.
-    whole = re.compile(r"\d:\d\d:\d\d|T\d{6}")
-    if (coarse := next((stamp for stamp in stamps if not whole.search(stamp)), None)) is not None:
-        raise InputError(f"{path}: the timestamp {coarse[:40]!r} is not a date with hours, minutes and seconds")
-    try:
-        return _since_first([datetime.fromisoformat(stamp) for stamp in stamps])
-    except ValueError:
-        pass
-    month_first, day_first = (_spelt_dates(stamps, path, day_first) for day_first in (False, True))
-    if month_first and day_first and month_first != day_first:
-        raise InputError(f"{path}: in {stamps[0]!r} either day or month could come first; write YYYY-MM-DD")
-    if not (month_first or day_first):
-        raise InputError(f"{path}: some dates have the day first and some the month; write YYYY-MM-DD")
-    return month_first or day_first
+def _block_tokens(inputs: Sequence[int], blocks: Sequence[Sequence[int]], usual: int) -> int:
+    """The format's block size, unless the prompts are too short to have that many blocks of it."""
+    counts = {(length, len(ids)) for length, ids in zip(inputs, blocks, strict=True) if ids}
+    if all((count - 1) * usual <= length for length, count in counts):
+        return usual
+    for size in (256, 128, 64, 32, 16, 8):
+        if all(length // size <= count <= length // size + 1 for length, count in counts):
+            return size
+    # Spare ids do no harm, as when the lengths of a trace were cut afterwards.
+    return usual
 
 
-def _numbers(stamps: Sequence[str], path: Path) -> list[float]:
-    """Commas and points mean one thing in the whole file: the only thing that fits every value."""
-    if all(stamp.isdecimal() for stamp in stamps):
-        return [float(stamp) for stamp in stamps]
-    readings = []
-    for point, group in (".,", ",."):
-        spelling = re.compile(rf"(\d+|[1-9]\d{{0,2}}([{group}'\s]\d{{3}})+)([{point}]\d*)?([eE][-+]?\d{{1,2}})?")
-        if (odd := next((stamp for stamp in stamps if not spelling.fullmatch(stamp)), None)) is None:
-            readings.append([float(re.sub(rf"[{group}'\s]", "", stamp).replace(point, ".")) for stamp in stamps])
-    if not readings:
-        raise InputError(f"{path}: the timestamp {str(odd)[:40]!r} is not a number like the others")
-    # A trace is in order of time, which tells 950 before 1,020 from 0.95 before 1.02.
-    readings = [numbers for numbers in readings if numbers == sorted(numbers)] or readings
-    if readings[0] != readings[-1] and (comma := next((stamp for stamp in stamps if "," in stamp), None)):
-        raise InputError(f"{path}: the comma in {comma} could mark decimals or thousands; write plain numbers")
-    return readings[0]
+def _times_s(stamps: Sequence[str], layout: _Layout, path: Path) -> list[float]:
+    stated_unit_s = _TIME_COLUMNS[rows.name(layout.time)]
+    if not (unit_s := stated_unit_s or layout.format.unit_s) or not timestamps.are_numbers(stamps):
+        return timestamps.read_dates(stamps, path)
+    numbers = timestamps.read_numbers(stamps, path)
+    if layout.format is _MOONCAKE and not stated_unit_s and _look_like_seconds(numbers):
+        span = max(numbers) - min(numbers)
+        raise InputError(
+            f"{path}: Mooncake's timestamps are milliseconds, but these look like seconds: the {len(numbers):,} "
+            f"requests would arrive within {span / 1000:,.3f} s instead of {span:,.1f} s. "
+            f"Rename `{layout.time}` to `timestamp_s` for seconds, or to `timestamp_ms` for milliseconds"
+        )
+    return [number * unit_s for number in numbers]
 
 
-def _spelt_dates(stamps: Sequence[str], path: Path, day_first: bool) -> list[float]:
-    """Empty if the dates cannot all be read in that order."""
-    from dateutil import parser
-
-    moments = []
-    for stamp in stamps:
-        leading = re.match(r"(\d{1,2})[-./](\d{1,2})[-./]", stamp)
-        if leading and int(leading[2 if day_first else 1]) > 12:
-            return []
-        try:
-            moments.append(parser.parse(stamp, dayfirst=day_first and bool(leading)))
-        except (ValueError, OverflowError):
-            raise InputError(f"{path}: the timestamp {stamp[:40]!r} is not a date") from None
-    return _since_first(moments)
-
-
-def _since_first(moments: Sequence[datetime]) -> list[float]:
-    if len({moment.tzinfo is None for moment in moments}) > 1:
-        moments = [moment if moment.tzinfo else moment.replace(tzinfo=UTC) for moment in moments]
-    return [(moment - moments[0]).total_seconds() for moment in moments]
+def _look_like_seconds(numbers: Sequence[float]) -> bool:
+    """Unix time in seconds, or steps so small that as milliseconds they would be an unusually high rate."""
+    if len(distinct := set(numbers)) < 2:
+        return False
+    mean_step = (max(distinct) - min(distinct)) / (len(distinct) - 1)
+    if 1.5e9 < min(distinct) < 2.5e9:
+        return True
+    if all(number.is_integer() for number in distinct):
+        return mean_step < 2 and len(distinct) >= 5
+    return mean_step < 50
