@@ -21,6 +21,8 @@ def describe(spec: Spec) -> dict[str, str]:
         "tool": spec.load_tool,
         "length": _length(spec),
         "requests": _requests(spec, files) + (f", up to {spec.turns} turns" if spec.turns > 1 else ""),
+        **({"trace": files.trace_timing} if files.trace_timing else {}),
+        **({"notes": " ".join(files.notes)} if files.notes else {}),
         "results": str(runs.root(spec.results)),
     }
 
