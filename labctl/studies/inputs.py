@@ -29,6 +29,8 @@ class Files:
     trace: Trace | None = None
     # For the user: how the file was understood, and what of it is left out.
     notes: Sequence[str] = ()
+    # The duration and rate of a trace that is replayed, as a sentence.
+    trace_timing: str = ""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ def read_files(spec: Spec, seed: int) -> Files:
         if spec.study != "bench":
             return Files(trace=_lengths_of(trace, spec, seed), notes=notes)
         trace = _cut(trace, spec)
-        return Files(trace=trace, notes=[_trace_timing(trace, spec.speed), *notes])
+        return Files(trace=trace, notes=notes, trace_timing=_trace_timing(trace, spec.speed))
     if not spec.prompts:
         return Files()
     prompts = read_prompts(spec.prompts, spec.turns, spec.encoding, notes.append)
@@ -84,14 +86,14 @@ def notes_on(files: Files, workload: Workload) -> list[str]:
 def _trace_timing(trace: Trace, speeds: Sequence[float]) -> str:
     count, duration_s = len(trace.offsets_s), trace.offsets_s[-1]
     if not duration_s:
-        return f"The trace has {count:,} request(s), all at the same moment."
+        return f"Replaying {count:,} request(s) of the trace, all at the same moment."
 
     def timing(speed: float) -> str:
         rate = (count - 1) * speed / duration_s
-        return f"{duration_s / speed:,.3f} s, {f'{rate:,.0f}' if rate >= 100 else f'{rate:.3g}'} requests/s"
+        return f"{duration_s / speed:,.3f} s at {f'{rate:,.0f}' if rate >= 100 else f'{rate:.3g}'} requests/s"
 
     others = "".join(f" At --speed {speed:g}: {timing(speed)}." for speed in speeds if speed != 1)
-    return f"The trace has {count:,} requests over {timing(1)} on average.{others}"
+    return f"Replaying {count:,} requests of the trace, recorded over {timing(1)}.{others}"
 
 
 def _tools(prompt: Prompt) -> object:

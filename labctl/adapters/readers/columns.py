@@ -32,7 +32,7 @@ class Columns:
     media: tuple[tuple[str, str], ...]
     fields: tuple[tuple[str, str], ...]
     unused: tuple[str, ...]
-    # The column of the text, if no other is used.
+    # The column of the text, if no other is used but that of the output length.
     only_text: str | None
     is_alpaca: bool
     is_sharegpt: bool
@@ -67,8 +67,8 @@ def find_columns(keys: Collection[str], column: str | None, prefer: str, is_body
         for each, key in by_name.items()
         if each in FIELDS and (is_request or each not in ONLY_IN_REQUESTS)
     ]
-    others = {instruction, *messages, system, history, *length, body, *dict(media), *dict(fields)} - {None}
-    unused = [key for key in keys if key not in others and key not in text[:1]]
+    others = {instruction, *messages, system, history, body, *dict(media), *dict(fields)} - {None}
+    unused = [key for key in keys if key not in others and key not in (*text[:1], *length)]
     if is_body:
         fields += [(key, key) for key in unused if name(key) not in SET_BY_LABCTL]
         unused = [key for key in unused if name(key) in SET_BY_LABCTL]

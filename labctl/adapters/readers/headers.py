@@ -19,11 +19,19 @@ class Wanted(NamedTuple):
 
 def find_header(top: Sequence[Sequence[str]], wanted: Wanted) -> int | None:
     """The index of the header in a table's first rows."""
+    if top and _is_plain_header(top, wanted):
+        return 0
     names = [[name(cell) for cell in row if cell.strip()] for row in top]
     matching = [index for index, row in enumerate(names) if wanted.matches(row)]
     if not matching or _is_data(names, matching):
         return None
     return matching[1] if len(matching) > 1 and _is_title(top, names, *matching[:2]) else matching[0]
+
+
+def _is_plain_header(top: Sequence[Sequence[str]], wanted: Wanted) -> bool:
+    """The usual case: the first row matches, names several columns, and no row is wider."""
+    names = [name(cell) for cell in top[0] if cell.strip()]
+    return len(names) > 1 and len(top[0]) == max(map(len, top)) and wanted.matches(names)
 
 
 def _is_data(names: Sequence[list[str]], matching: Sequence[int]) -> bool:

@@ -26,6 +26,10 @@ def read_messages(items: Any, where: str) -> list[Message]:
 
 
 def _message(item: Any, where: str) -> Message:
+    if type(item) is dict and len(item) == 2:  # Nearly every message, and several times quicker.
+        role, content = item.get("role") or item.get("from"), item.get("content") or item.get("value")
+        if type(content) is str and type(role) is str and role in _ROLES:
+            return {"role": _ROLES[role], "content": content}
     fields = rows.named(item)
     written = fields.get("role", fields.get("from"))
     if not (role := _ROLES.get(str(written).strip().lower())):

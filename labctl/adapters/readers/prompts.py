@@ -113,7 +113,8 @@ class PromptReader:
             row = {"text" if isinstance(row, str) else "messages": row}
         columns = self._layouts.get((False, *row)) or self._columns(row)
         if columns.only_text and isinstance(text := row[columns.only_text], str):
-            return Prompt([user(text)], where=where) if text.strip() else None
+            length = _output_length(rows.first_value(row, columns.length), where) if columns.length else None
+            return Prompt([user(text)], (), length, where) if text.strip() else None
         try:
             if columns.body and rows.has_value(row[columns.body]):
                 row = _request_body(row, columns.body, where)
@@ -151,8 +152,7 @@ class PromptReader:
         asking = [index for index, each in enumerate(messages) if each["role"] == "user" and each["content"]]
         if not asking:
             return None
-        given = {field: value for key, field in columns.fields if (value := self._sent_value(row, key)) is not None}
-        fields = _as_plain_json(read_fields(given, where)) if given else {}
+        fields = self._fields(row, columns, where) if columns.fields else {}
         followups: Sequence[str] = ()
         if self._turns == 1 and not is_sharegpt:  # A chat request is sent whole, less any answer to it.
             while messages[-1]["role"] in ("assistant", "function_call") and not fields.get("continue_final_message"):
@@ -192,6 +192,10 @@ class PromptReader:
             elif instruction.strip() and (columns.is_alpaca or instruction not in text):
                 text = f"{instruction}\n\n{text}"
         return [user(text)] if text.strip() else [], False
+
+    def _fields(self, row: Mapping[str, Any], columns: Columns, where: str) -> dict[str, Any]:
+        given = {field: value for key, field in columns.fields if (value := self._sent_value(row, key)) is not None}
+        return _as_plain_json(read_fields(given, where))
 
     def _sent_value(self, row: Mapping[str, Any], key: str) -> Any:
         if not rows.has_value(value := row[key]):

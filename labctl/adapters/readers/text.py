@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import io
 import re
+import stat
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -106,11 +107,12 @@ class TextFile:
         return beginning, lines
 
     @cached_property
-    def _piped(self) -> bytes | None:
-        """A pipe can be read only once, so what came through it is kept. None for a regular file."""
-        if self.path.is_file():
-            check_size(self.path, self.limits.max_bytes)
-            return None
+    def _held(self) -> bytes | None:
+        """The content of a pipe, which can be read only once, or of a small file. None for any other."""
+        if stat.S_ISREG((status := self.path.stat()).st_mode):
+            if status.st_size > self.limits.max_bytes:
+                raise too_large(self.path, self.limits.max_bytes)
+            return self.path.read_bytes() if status.st_size <= _CHUNK else None
         most = min(self.limits.max_bytes, 1 << 30)
         with self.path.open("rb") as pipe:
             if len(data := pipe.read(most + 1)) > most:
@@ -126,7 +128,7 @@ class TextFile:
         except (LookupError, ValueError):
             raise InputError(f"--encoding {encoding} is not known; try euc-kr, cp1252 or utf-16") from None
         try:
-            with self.path.open("rb") if self._piped is None else io.BytesIO(self._piped) as raw:
+            with self.path.open("rb") if self._held is None else io.BytesIO(self._held) as raw:
                 unpacked = gzip.GzipFile(fileobj=raw) if self.path.suffix.lower() == ".gz" else raw
                 with io.TextIOWrapper(unpacked, codec, newline="" if keep_line_ends else None) as file:
                     yield file
