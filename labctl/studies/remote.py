@@ -35,6 +35,8 @@ class Prepared:
 
     spec: Spec
     uploads: dict[PurePosixPath, dict[str, Path]]
+    # How the prompts file or the trace was understood.
+    notes: tuple[str, ...] = ()
 
 
 def prepare(spec: Spec, lab: Lab) -> Prepared:
@@ -72,13 +74,16 @@ def prepare(spec: Spec, lab: Lab) -> Prepared:
     update["copies"] = copies
     if files.trace and files.trace.offsets_s and not spec.deadline:
         update["deadline"] = resolving.default_deadline_s(spec, files.trace.offsets_s[-1])
-    return Prepared(resolving.resolved(spec.model_copy(update=update), lab), uploads)
+    notes = tuple(filter(None, (files.trace_timing, *files.notes)))
+    return Prepared(resolving.resolved(spec.model_copy(update=update), lab), uploads, notes)
 
 
 def fitting(
     given: Spec, prepared: Prepared, lab: Lab, say: Callable[[str], None], dry_run: bool = False
 ) -> tuple[list[workflow.Branch], list[tuple[str, str, str]]]:
     """The branches that are worth a node, and the model, the GPU and the reason of each that is not."""
+    for note in prepared.notes:
+        say(note)
     spec, models = prepared.spec, list(dict.fromkeys(given.model))
     found = estimate.misfits(spec.model_copy(update={"model": models}), lab, say, dry_run) if spec.gpu else {}
     misfits = [(models[number], gpu, reason) for (number, gpu), reason in found.items()]
