@@ -4,7 +4,7 @@ import json
 import operator
 from array import array
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -22,10 +22,12 @@ class Finished(Struct, array_like=True):
     record: Record
     # What was asked and answered, for a tokenizer to count when the server has not.
     uncounted: tuple[list[Message], str] | None = None
+    # The request's own fields, of which `tools` add to its length.
+    fields: dict[str, Any] | None = None
 
     def count(self, tokenizer: "Tokenizer", chat: bool) -> None:
         if self.uncounted:
-            self.record.input_tokens = tokenizer.count_prompt(self.uncounted[0], chat)
+            self.record.input_tokens = tokenizer.count_prompt(self.uncounted[0], chat, self.fields)
             self.record.output_tokens = max(1, tokenizer.count(self.uncounted[1]))
             self.record.tokens_from = "tokenizer"
 
@@ -86,7 +88,7 @@ class Exchange:
         text = (answer.reasoning + answer.content).decode() + (
             json.dumps(answer.tool_calls) if answer.tool_calls else ""
         )
-        return Finished(record, (self.conversation.messages, text))
+        return Finished(record, (self.conversation.messages, text), dict(self.conversation.fields))
 
     def _count(self, record: Record, usage: Usage) -> None:
         """Takes the server's counts, and makes the record's times cover the same tokens."""
