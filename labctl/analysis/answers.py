@@ -2,13 +2,14 @@
 
 import json
 import shlex
-from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
 import msgspec
 
-from labctl.analysis.comparisons import Comparison, Entry
+from labctl.analysis import conclusions
+from labctl.analysis.comparisons import Comparison
+from labctl.analysis.evidence import Entry
 from labctl.core.notation import listed, option
 from labctl.core.results import Run
 from labctl.core.spec import Spec
@@ -18,66 +19,44 @@ from labctl.core.wording import Table, figure, share, verdict
 
 def answer(comparison: Comparison) -> list[str]:
     """The winner, then what the reader must know to trust that."""
-    series, best = comparison.ranking[0]
-    limits = ", ".join(f"{name} ≤ {limit}" for name, limit in comparison.slo.items())
-    under = f"With {comparison.percentile:g}% of requests within {limits}" if limits else "With no SLO"
-    if not best:
-        why = "misses the SLO" if limits else "fails over 1% of its requests"
-        return [
-            f"{under}, no GPU carries any load: each point {why}, is saturated, too short or not valid.",
-            *_caveats(comparison),
-        ]
-    point, bests = best.point, [entry for _, entry in comparison.ranking if entry]
-    by_cost = comparison.by_cost
-    merit = "" if len(comparison.series) == 1 else " is the cheapest: it" if by_cost else " is the fastest per GPU: it"
-    cost = f", at {figure(point.cost_per_mtok)} a million tokens" if point.cost_per_mtok else ""
-    lines = [f"{under}, {series.label}{merit} carries {figure(point.requests_per_s)} requests/s{cost}."]
-    if not by_cost and len(bests) > 1:
-        lines.append("Not every GPU has a price, so cost was not compared: pass --price GPU=AMOUNT.")
-    if limits and (point.intervals["slo_attainment"][0] or 0) * 100 < comparison.percentile:
-        lines.append(f"Its {point.ok + point.failed} requests are too few to be sure that it meets the SLO there.")
-    if len(bests) > 1 and _too_close(bests[0], bests[1], by_cost):
-        lines.append(f"{comparison.ranking[1][0].label} is within the uncertainty of that.")
-    if untested := [each.label for each, entry in comparison.ranking if entry and entry is each.curve[-1]]:
-        lines.append(f"No higher load was measured on {', '.join(untested)}, which may carry more.")
-    return [*lines, *_caveats(comparison)]
-
-
-def _too_close(first: Entry, second: Entry, by_cost: bool) -> bool:
-    def ends(entry: Entry) -> list[float]:
-        each = (entry.run.price_per_hour or 1) if by_cost else entry.run.gpu_count
-        return [
-            (end or entry.point.requests_per_s or 0) / each
-            for end in entry.point.intervals.get("requests_per_s", (0, 0))
-        ]
-
-    return ends(first)[0] <= ends(second)[1]
-
-
-def _caveats(comparison: Comparison) -> Iterator[str]:
-    if len(comparison.targets) > 1:
-        yield "These runs had different SLOs, so none was applied: pass --slo."
-    if comparison.differences:
-        yield f"These runs differ in {', '.join(comparison.differences)}."
+    return [conclusions.headline(comparison), *conclusions.qualifications(comparison)]
 
 
 def ranking(comparison: Comparison) -> Table:
-    rows = [[series.label, *(_cells(best) if best else ["none", *["-"] * 5])] for series, best in comparison.ranking]
-    return Table(["GPU", "carries", "req/s", "tok/s", "TTFT p95", "TPOT p95", "cost/Mtok"], rows, (0, 1))
+    names = _latencies(comparison)
+    header = ["GPU", "carries", "req/s", "tok/s", *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
+    if comparison.rate:
+        header = [*header[:3], *header[4:-1], "replicas", "cost/month"]
+    rows = []
+    for series, best in comparison.ranking:
+        cells = _cells(best, names) if best else [conclusions.in_place_of_a_load(comparison, series)]
+        if serving := comparison.serving(best):
+            cells = [*cells[:2], *cells[3:-1], str(serving.replicas), figure(serving.cost_per_month)]
+        rows.append([series.label, *cells, *["-"] * (len(header) - 1 - len(cells))])
+    return Table(header, rows, (0, 1))
 
 
-def _cells(entry: Entry) -> list[str]:
+def _latencies(comparison: Comparison) -> list[str]:
+    """TTFT and TPOT, and any other that the SLO limits."""
+    return [name for name in ("ttft", "ttfat", "tpot", "e2e") if name in ("ttft", "tpot", *comparison.slo)]
+
+
+def _cells(entry: Entry, names: list[str]) -> list[str]:
     point = entry.point
     latencies = [
-        figure(getattr(point, name).p95) + "*" * (f"{name}.p95" in point.unsupported) for name in ("ttft_ms", "tpot_ms")
+        figure(point.figure(f"{name}_ms.p95")) + ("*" if f"{name}_ms.p95" in point.unsupported else "")
+        for name in names
     ]
-    rates = [figure(point.requests_per_s), figure(point.output_tokens_per_s)]
-    return [str(point.load), *rates, *latencies, figure(point.cost_per_mtok)]
+    *rates, cost = (
+        figure(value if point.steady else None)
+        for value in (point.requests_per_s, point.output_tokens_per_s, point.cost_per_mtok)
+    )
+    return [str(point.load), *rates, *latencies, cost]
 
 
 def points(comparison: Comparison) -> Table:
     """Every point, also those that a later run has replaced."""
-    rows = []
+    rows, names = [], _latencies(comparison)
     for series in comparison.series:
         for entry in sorted(series.entries, key=lambda entry: entry.point.load.value):
             point = (
@@ -86,24 +65,13 @@ def points(comparison: Comparison) -> Table:
                 else msgspec.structs.replace(entry.point, slo_met=None, slo_attainment=None)
             )
             replaced = point.valid and not any(entry is each for each in series.curve)
-            said = verdict(point) + ", since rerun" * replaced
-            rows.append(
-                [series.label, *_cells(entry), share(point.slo_attainment), str(point.failed), said, entry.run.id]
-            )
-    header = [
-        "GPU",
-        "load",
-        "req/s",
-        "tok/s",
-        "TTFT p95",
-        "TPOT p95",
-        "cost/Mtok",
-        "in SLO",
-        "failed",
-        "verdict",
-        "run",
-    ]
-    return Table(header, rows, (0, 1, 9, 10))
+            said = verdict(point, bool(comparison.slo)) + (", since rerun" if replaced else "")
+            said += ", nonsense output" if entry.run.output_check_failed else ""
+            cells = _cells(entry, names)
+            rows.append([series.label, *cells, share(point.slo_attainment), str(point.failed), said, entry.run.id])
+    header = ["GPU", "load", "req/s", "tok/s", *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
+    header += ["in SLO", "failed", "verdict", "run"]
+    return Table(header, rows, (0, 1, len(header) - 2, len(header) - 1))
 
 
 def troubles(comparison: Comparison) -> Table:

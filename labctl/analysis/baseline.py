@@ -1,22 +1,30 @@
 """One run against an earlier one."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec import Struct
 
-from labctl.analysis.comparisons import Entry, conditions_of, differing, workload_of
+from labctl.analysis.evidence import Entry, conditions_of, differing, workload_of
+from labctl.core import caveats
 from labctl.core.errors import InputError
-from labctl.core.regression import Difference, differences
-from labctl.core.results import Run
+from labctl.core.regression import Difference, differences, lacks_throughput
+from labctl.core.results import Point, Run
 from labctl.core.wording import Table, figure
+
+_WORDS = {"worse": "WORSE", "too few requests": "too few"}
 
 
 class Verdict(Struct):
     baseline: str
     run: str
+    outcome: Literal["passed", "regression", "inconclusive", "not valid"]
     regression: bool
     # Why the run cannot be vouched for, whatever its figures say.
     problems: list[str]
+    # Where the evidence is too little to rule out a large regression.
+    inconclusive: list[str]
+    warnings: list[str]
     # The conditions that are not the same in both.
     changed: list[str]
     differences: list[Difference]
@@ -36,7 +44,8 @@ def judge(baseline: Run, candidates: Sequence[Run], tolerance: float) -> Verdict
         raise InputError(f"no other run has the model and the workload of {baseline.id}{why}")
     run = ([run for run in alike if run.gpu == baseline.gpu] or alike)[-1]
     old, new = ({point.load: point for point in each.points} for each in (baseline, run))
-    problems = [f"the run is {run.status}"] * (run.status != "complete")
+    problems = [f"the run is {run.status}"] if run.status != "complete" else []
+    problems += [caveats.NONSENSE] if run.output_check_failed else []
     problems += [f"{load} is not valid: {point.problems[0]}" for load, point in new.items() if not point.valid]
     pairs = [(old[load], new[load]) for load in old if load in new and old[load].valid and new[load].valid]
     if not pairs and not problems:
@@ -45,9 +54,45 @@ def judge(baseline: Run, candidates: Sequence[Run], tolerance: float) -> Verdict
         conditions_of(Entry(each, 0, each.points[0])) | {"gpu": each.gpu} for each in (baseline, run) if each.points
     ]
     found = differences(pairs, tolerance)
+    regression = any(each.verdict == "worse" for each in found)
+    gaps = _gaps_in_evidence(pairs, found)
     return Verdict(
-        baseline.id, run.id, any(each.verdict == "worse" for each in found), problems, differing(conditions), found
+        baseline=baseline.id,
+        run=run.id,
+        outcome="regression" if regression else "not valid" if problems else "inconclusive" if gaps else "passed",
+        regression=regression,
+        problems=problems,
+        inconclusive=gaps,
+        warnings=_warnings(baseline, run, pairs),
+        changed=differing(conditions),
+        differences=found,
     )
+
+
+def _gaps_in_evidence(pairs: Sequence[tuple[Point, Point]], found: Sequence[Difference]) -> list[str]:
+    gaps = []
+    for old, new in pairs:
+        own = [each for each in found if each.load == old.load]
+        if names := [each.figure for each in own if each.inconclusive]:
+            gaps.append(
+                f"at {old.load}, {old.ok} and {new.ok} requests cannot rule out a regression in {', '.join(names)}"
+            )
+        if lacks_throughput(old, new):
+            gaps.append(f"at {old.load}, throughput was not measured in both runs, which needs a steady window")
+        elif not own:
+            gaps.append(f"at {old.load}, the runs have no figure in common")
+    return gaps
+
+
+def _warnings(baseline: Run, run: Run, pairs: Sequence[tuple[Point, Point]]) -> list[str]:
+    own = caveats.of_run(run, [new for _, new in pairs])
+    own += [warning for old, new in pairs for warning in caveats.unequal_work(new, [old])]
+    compared = {old.load for old, _ in pairs}
+    if left_out := [str(point.load) for point in baseline.points if point.load not in compared]:
+        own.append(f"It was not compared at {', '.join(left_out)}, where one of the runs has no valid point.")
+    if run.started < baseline.started:
+        own.append("It is older than the baseline.")
+    return caveats.lines({"the baseline": caveats.of_run(baseline, [old for old, _ in pairs]), "the run": own})
 
 
 def table(verdict: Verdict) -> Table:
@@ -58,7 +103,7 @@ def table(verdict: Verdict) -> Table:
         [
             *(f"{each.load.value:g}", each.figure, figure(each.baseline), figure(each.value)),
             *(change(each, each.value - each.baseline), " to ".join(change(each, end) for end in each.interval)),
-            {"worse": "WORSE", "too few requests": "too few"}.get(each.verdict, each.verdict),
+            "INCONCLUSIVE" if each.inconclusive else _WORDS.get(each.verdict, each.verdict),
         ]
         for each in verdict.differences
     ]

@@ -1,68 +1,23 @@
 """Which runs can be set side by side, and which of them wins."""
 
-import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from labctl.adapters.store import tables
-from labctl.core.results import Point, Run
-from labctl.core.spec import Spec
+from labctl.analysis import evidence
+from labctl.analysis.evidence import Entry, Miss, as_key, conditions_of, differing, workload_of
+from labctl.core.results import Run
+from labctl.core.sizing import HOURS_A_MONTH, replicas_for
 
-# What makes requests other requests, with what each is unless given.
-_REQUESTS = (
-    "input_tokens", "input_stddev", "output_tokens", "output_stddev", "prefix_tokens", "turns", "think_time", "prompts",
-    "trace", "max_input_tokens", "max_output_tokens", "endpoint", "arrivals", "burstiness", "body", "follow_up_tokens",
-)  # fmt: skip
-_WORKLOAD = {name: Spec.model_fields[name].default for name in _REQUESTS}
-# With no SLO, a point that fails more than this share of its requests does not carry its load.
-_FAILURES = 0.01
-
-
-class Entry(NamedTuple):
-    run: Run
-    number: int
-    point: Point
-
-    @property
-    def records(self) -> Path:
-        return tables.records_path(Path(self.run.path), self.number)
-
-    @property
-    def telemetry(self) -> Path:
-        return tables.telemetry_path(Path(self.run.path), self.number)
-
-
-def workload_of(run: Run) -> dict[str, Any]:
-    """The model, and what was asked of it, where that is not the default."""
-    given = {name: value for name, usual in _WORKLOAD.items() if (value := run.spec.get(name, usual)) != usual}
-    for name in given.keys() & ("prompts", "trace"):
-        given[name] = Path(given[name]).name + (f" ({run.inputs[name]})" if name in run.inputs else "")
-    return {"model": run.model} | given
-
-
-def conditions_of(entry: Entry) -> dict[str, Any]:
-    """All else that bears on the figures, but for the GPU's name."""
-    run = entry.run
-    versions = {name: run.versions.get(name) for name in ("vllm", "llama.cpp", "triton", "sglang", "tgi", "nim")}
-    found = {"engine": run.engine, **versions, **run.engine_settings, "revision": (run.model_revision or "")[:7]}
-    found |= {"weights": None, "load": entry.point.load.kind, "tool": run.tool, "url": run.spec.get("url")}
-    found["device"] = (run.hardware.get("device") or "").removeprefix(f"{run.gpu_count} × ")
-    found["gpus"] = run.gpu_count
-    return {name: value for name, value in found.items() if value not in (None, "")}
-
-
-def differing(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
-    names = dict.fromkeys(name for mapping in mappings for name in mapping)
-    return [name for name in names if any(mapping.get(name) != mappings[0].get(name) for mapping in mappings)]
+# A point that got through this share of the rate asked has carried that rate; the rest is the chance of arrivals.
+_KEPT_UP = 0.9
 
 
 @dataclass
 class Series:
-    """The points of one GPU under one set of conditions."""
+    """The points of one GPU under one set of conditions, oldest first."""
 
     label: str
     gpu: str
@@ -70,21 +25,34 @@ class Series:
 
     @cached_property
     def curve(self) -> list[Entry]:
-        """The latest valid point at each load: taking the best of several would reward luck."""
-        latest = {entry.point.load: entry for entry in self.entries if entry.point.valid}
-        return sorted(latest.values(), key=lambda entry: entry.point.load.value)
+        """The latest valid point at each load."""
+        return evidence.latest_at_each_load(self.entries)
 
-    def best(self, has_slo: bool) -> Entry | None:
-        """The highest throughput that it was seen to sustain."""
+    @property
+    def output_check_failed(self) -> bool:
+        """The latest run decides."""
+        return self.entries[-1].run.output_check_failed
 
-        def carries(point: Point) -> bool:
-            good = point.slo_met if has_slo else point.failed <= _FAILURES * (point.ok + point.failed)
-            # An earlier release stored a throughput even for a point with no steady window.
-            steady = not point.window or point.window.steady
-            return bool(good and steady and point.requests_per_s and not point.saturated)
 
-        carried = [entry for entry in self.curve if carries(entry.point)]
-        return max(carried, key=lambda entry: entry.point.requests_per_s or 0, default=None)
+class Standing(NamedTuple):
+    """What the evidence shows about one series."""
+
+    # The highest throughput that it sustained, and that no later measurement contradicts.
+    best: Entry | None
+    # A higher load that it once carried, and the later misses that overrule it.
+    overruled: Entry | None
+    later_misses: list[Miss]
+    # Earlier misses at or below the load of `best`.
+    earlier_misses: list[Miss]
+
+
+class Serving(NamedTuple):
+    """What it takes to serve a rate with whole copies of a measured deployment."""
+
+    copies: int
+    replicas: int
+    gpus: int
+    cost_per_month: float | None
 
 
 @dataclass
@@ -95,6 +63,10 @@ class Comparison:
     series: list[Series]
     # The conditions, other than the GPU, that are not the same for every series.
     differences: list[str]
+    # The requests a second to serve. Without it, each series is ranked at the highest load that it carries.
+    rate: float | None = None
+    # The runs of `size` with this workload, whose capacities can contradict a benchmark.
+    searches: Sequence[Run] = field(default_factory=list)
 
     @property
     def title(self) -> str:
@@ -127,53 +99,98 @@ class Comparison:
     @cached_property
     def by_cost(self) -> bool:
         """Whether every contender has a price."""
-        return all(entry.point.cost_per_mtok for _, entry in self._bests if entry)
+        bests = [each.best for each in self.standings.values() if each.best]
+        return all(each.run.price_per_hour if self.rate else each.point.cost_per_mtok for each in bests)
 
     @cached_property
-    def _bests(self) -> list[tuple[Series, Entry | None]]:
-        return [(series, series.best(bool(self.slo))) for series in self.series]
+    def standings(self) -> dict[str, Standing]:
+        """By the label of a series."""
+        deployments: dict[str, list[Entry]] = defaultdict(list)
+        for series in self.series:
+            deployments[evidence.deployment_of(series.entries[0].run)] += series.entries
+        found = {}
+        for series in self.series:
+            key = evidence.deployment_of(series.entries[0].run)
+            searches = [run for run in self.searches if evidence.deployment_of(run) == key]
+            found[series.label] = self._standing(series, deployments[key], searches)
+        return found
+
+    def _standing(self, series: Series, same_deployment: list[Entry], searches: list[Run]) -> Standing:
+        if series.output_check_failed:
+            return Standing(None, None, [], [])
+        has_slo = bool(self.slo)
+        limits = list(evidence.search_misses(searches, self.slo, self.percentile))
+        judged = [each for each in same_deployment if each.outcome(has_slo) in ("carried", "missed")]
+        current = evidence.benchmark_misses(evidence.latest_at_each_load(judged), has_slo) + limits
+
+        def later_misses(entry: Entry) -> list[Miss]:
+            return [each for each in current if each.order > entry.order and each.contradicts(entry.point.load)]
+
+        def throughput(entry: Entry | None) -> float:
+            return (entry.point.requests_per_s or 0) if entry else 0
+
+        carried = [each for each in series.entries if each.outcome(has_slo) == "carried"]
+        standing = [each for each in evidence.latest_at_each_load(carried) if not later_misses(each)]
+        best = max(standing, key=throughput, default=None)
+        higher = [each for each in carried if later_misses(each) and throughput(each) > throughput(best)]
+        overruled = max(higher, key=throughput, default=None)
+        every_miss = evidence.benchmark_misses(same_deployment, has_slo) + limits
+        earlier = [each for each in every_miss if best and each.contradicts(best.point.load)]
+        return Standing(best, overruled, later_misses(overruled) if overruled else [], earlier)
+
+    def serving(self, entry: Entry | None) -> Serving | None:
+        """For this comparison's rate, if it has one, from a point that carried its load."""
+        if not (self.rate and entry and (measured := entry.point.requests_per_s)):
+            return None
+        asked, run = entry.point.load.rate, entry.run
+        copies = replicas_for(self.rate, asked if asked and measured >= _KEPT_UP * asked else measured)
+        cost = copies * run.price_per_hour * HOURS_A_MONTH if run.price_per_hour else None
+        return Serving(copies, copies * (run.spec.get("replicas") or 1), copies * run.gpu_count, cost)
+
+    def score(self, entry: Entry | None) -> tuple[float, float]:
+        """Lower is better. The second figure breaks ties."""
+        if not entry:
+            return float("inf"), 0
+        gpus_for_each_request = entry.run.gpu_count / (entry.point.requests_per_s or 1)
+        if serving := self.serving(entry):
+            return (serving.cost_per_month or 0) if self.by_cost else serving.gpus, gpus_for_each_request
+        return (entry.point.cost_per_mtok or 0) if self.by_cost else gpus_for_each_request, 0
 
     @cached_property
     def ranking(self) -> list[tuple[Series, Entry | None]]:
-        """The winner first: by cost if every contender has a price, else by throughput for each GPU."""
-
-        def score(entry: Entry | None) -> float:
-            if not entry:
-                return float("inf")
-            return (
-                (entry.point.cost_per_mtok or 0)
-                if self.by_cost
-                else -(entry.point.requests_per_s or 0) / entry.run.gpu_count
-            )
-
-        return sorted(self._bests, key=lambda pair: score(pair[1]))
+        """The winner first: by cost if every contender has a price, else by the GPUs that a load takes."""
+        bests = [(series, self.standings[series.label].best) for series in self.series]
+        return sorted(bests, key=lambda pair: self.score(pair[1]))
 
 
-def compare(entries: Iterable[Entry]) -> list[Comparison]:
+def compare(entries: Iterable[Entry], rate: float | None = None, searches: Sequence[Run] = ()) -> list[Comparison]:
     """`entries` are oldest first; the comparisons, latest first."""
     groups: dict[str, list[Entry]] = {}
     for entry in entries:
-        key = _key(workload_of(entry.run))
+        key = as_key(workload_of(entry.run))
         groups[key] = groups.pop(key, [])
         groups[key].append(entry)
-    return [_comparison(group) for group in reversed(groups.values())]
+    return [
+        _comparison(group, rate, [run for run in searches if as_key(workload_of(run)) == key])
+        for key, group in reversed(groups.items())
+    ]
 
 
-def _comparison(entries: list[Entry]) -> Comparison:
+def _comparison(entries: list[Entry], rate: float | None, searches: Sequence[Run]) -> Comparison:
     groups = defaultdict(list)
     for entry in entries:
-        groups[entry.run.gpu, _key(conditions_of(entry))].append(entry)
+        groups[entry.run.gpu, as_key(conditions_of(entry))].append(entry)
     conditions = {key: conditions_of(group[0]) for key, group in groups.items()}
     differences = differing(list(conditions.values()))
     # Different GPUs are different devices; that needs saying only if one name covers two.
     if len({(gpu, each.get("device")) for (gpu, _), each in conditions.items()}) == len({gpu for gpu, _ in groups}):
         differences = [name for name in differences if name != "device"]
-    series = []
+    series: list[Series] = []
     for key, group in groups.items():
         own = [f"{name}={conditions[key][name]}" for name in differences if name in conditions[key]]
-        series.append(Series(" ".join([key[0], *own]), key[0], group))
-    return Comparison(workload_of(entries[0].run), sorted(series, key=lambda each: each.label), differences)
-
-
-def _key(mapping: Mapping[str, Any]) -> str:
-    return json.dumps(mapping, sort_keys=True)
+        label = " ".join([key[0], *own])
+        if any(each.label == label for each in series):  # Such as the settings 1 and "1".
+            label += f" ({len(series) + 1})"
+        series.append(Series(label, key[0], group))
+    series.sort(key=lambda each: each.label)
+    return Comparison(workload_of(entries[0].run), series, differences, rate, searches)

@@ -16,7 +16,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from labctl.adapters.store import plots as stored
 from labctl.adapters.store.searches import capacity as capacity
 from labctl.adapters.store.searches import tuning as tuning
-from labctl.analysis.comparisons import Comparison, Entry, Series
+from labctl.analysis.comparisons import Comparison, Series
+from labctl.analysis.evidence import Entry
 from labctl.analysis.results import Results
 from labctl.core import notation
 from labctl.core.columns import known
@@ -34,21 +35,30 @@ Value = Callable[[Entry], float | None]
 
 @matplotlib.rc_context(stored.STYLE)
 def latency(results: Results, comparison: Comparison | None = None) -> Figure:
-    """Latency against throughput, at the SLO's percentile, with its intervals and limits."""
+    """Latency against throughput, at the SLO's percentile, with its intervals and limits.
+
+    If no point has a throughput, it is drawn against the load.
+    """
     comparison = _chosen(results, comparison)
     level = f"p{min((50, 90, 95, 99), key=lambda level: abs(level - comparison.percentile))}"
-    figure, panels = _figure(results, comparison, 3, marks=True)
-    for axes, (name, title) in zip(panels, stored.LATENCIES.items(), strict=True):
+    latencies = _latencies(comparison)
+    entries = [entry for series in comparison.series for entry in series.entries]
+    steady = any(map(_throughput, entries))
+    kinds = " or ".join(dict.fromkeys(entry.point.load.kind for entry in entries))
+    across = _THROUGHPUT if steady else f"Load ({kinds})"
+    figure, panels = _figure(results, comparison, len(latencies), marks=True)
+    for axes, (name, title) in zip(panels, latencies.items(), strict=True):
 
         def value(entry: Entry, name: str = name) -> float | None:
             return entry.point.figure(f"{name}_ms.{level}")
 
-        _curves(axes, results, comparison, _throughput, value, f"{name}_ms.{level}")
+        if not _curves(axes, results, comparison, _throughput if steady else _load, value, f"{name}_ms.{level}"):
+            _say(axes, "Not measured")
         if name in comparison.slo:
             limit_ms = notation.seconds(comparison.slo[name]) * 1000
             axes.axhline(limit_ms, color="black", linestyle="--", linewidth=1)
             axes.annotate("SLO", (0.01, limit_ms), xycoords=("axes fraction", "data"), va="bottom")
-        axes.set(title=title, xlabel=_THROUGHPUT, ylabel=f"{level} (ms)")
+        axes.set(title=title, xlabel=across, ylabel=f"{level} (ms)")
         _scale(axes)
     return figure
 
@@ -62,7 +72,8 @@ def interactivity(results: Results, comparison: Comparison | None = None) -> Fig
     def each_user(entry: Entry) -> float | None:
         return 1000 / entry.point.tpot_ms.p50 if entry.point.tpot_ms.p50 else None
 
-    _curves(axes, results, comparison, each_user, lambda e: (rate := _throughput(e)) and rate / e.run.gpu_count)
+    if not _curves(axes, results, comparison, each_user, lambda e: (rate := _throughput(e)) and rate / e.run.gpu_count):
+        _say(axes, "No point has both a throughput and a TPOT")
     axes.set(xlabel="For each user (tokens/s, from the median TPOT)", ylabel="For each GPU (output tokens/s)")
     axes.set(xlim=(0, axes.get_xlim()[1] * 1.05), ylim=(0, axes.get_ylim()[1] * 1.05))
     return figure
@@ -86,7 +97,8 @@ def cost(results: Results, comparison: Comparison | None = None) -> Figure:
             axes.set(xlabel=_THROUGHPUT, ylabel=label)
             _scale(axes)
         else:
-            axes.text(0.5, 0.5, otherwise, ha="center", color="grey")
+            measured = any(_throughput(entry) for series in comparison.series for entry in series.entries)
+            _say(axes, otherwise if measured else "No point has a throughput")
             axes.set_axis_off()
     return figure
 
@@ -97,13 +109,14 @@ def distributions(results: Results, comparison: Comparison | None = None) -> Fig
     comparison = _chosen(results, comparison)
     shown = {series.label: best or next(iter(series.curve), None) for series, best in comparison.ranking}
     labels = {label: f", {entry.point.load}" for label, entry in shown.items() if entry}
-    figure, panels = _figure(results, comparison, 3, suffixes=labels)
+    latencies = _latencies(comparison)
+    figure, panels = _figure(results, comparison, len(latencies), suffixes=labels)
     for series, style in _styles(results, comparison):
         if (entry := shown[series.label]) and (timings := results.timings(entry)):
-            for axes, values_s in zip(panels, (known(timings.latencies_s[n]) for n in stored.LATENCIES), strict=True):
+            for axes, values_s in zip(panels, (known(timings.latencies_s[n]) for n in latencies), strict=True):
                 if len(values_s):
                     axes.plot(np.quantile(values_s, _SHARES) * 1000, _SHARES * 100, **style, markevery=[100])
-    for axes, title in zip(panels, stored.LATENCIES.values(), strict=True):
+    for axes, title in zip(panels, latencies.values(), strict=True):
         axes.set(title=title, xlabel="ms", ylabel="Requests at or under it (%)", ylim=(0, 102))
         _scale(axes, "x")
     return figure
@@ -124,7 +137,19 @@ def _chosen(results: Results, comparison: Comparison | None) -> Comparison:
 
 
 def _throughput(entry: Entry) -> float | None:
-    return entry.point.output_tokens_per_s
+    return entry.point.output_tokens_per_s if entry.point.steady else None
+
+
+def _load(entry: Entry) -> float:
+    return entry.point.load.value
+
+
+def _latencies(comparison: Comparison) -> dict[str, str]:
+    return stored.latencies([entry.point for series in comparison.series for entry in series.entries], comparison.slo)
+
+
+def _say(axes: Axes, text: str) -> None:
+    axes.text(0.5, 0.5, text, ha="center", color="grey", transform=axes.transAxes)
 
 
 def _styles(results: Results, comparison: Comparison) -> Iterator[tuple[Series, dict[str, Any]]]:
@@ -151,6 +176,7 @@ def _figure(
 
     def label(series: Series) -> str:
         text = series.label if len(series.label) <= _LABEL_LIMIT else f"{series.label[:20]}…{series.label[-23:]}"
+        text += " (nonsense output)" if series.output_check_failed else ""
         return text + (suffixes or {}).get(series.label, "")
 
     key = [Line2D([], [], **style, label=label(series)) for series, style in _styles(results, comparison)][:48]

@@ -1,8 +1,8 @@
 """Runs as tidy pandas frames, under the SLO and the prices that the reader chooses."""
 
 import functools
-import json
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -11,13 +11,15 @@ import msgspec
 
 from labctl.adapters.store import estimates, runs, tables
 from labctl.adapters.store.selection import Moment, Names, select
-from labctl.analysis.comparisons import Comparison, Entry, compare, workload_of
-from labctl.core import findings, gpus, metrics, notation
+from labctl.analysis import answers, sizings
+from labctl.analysis.comparisons import Comparison, compare
+from labctl.analysis.evidence import Entry
+from labctl.core import findings, gpus, metrics, notation, redaction
 from labctl.core.columns import Timings
 from labctl.core.errors import InputError
 from labctl.core.findings import Finding
 from labctl.core.results import Estimate, Run, Summary
-from labctl.core.sizing import Sizing, sizing
+from labctl.core.sizing import Sizing
 from labctl.core.spec import Targets, parse_targets
 from labctl.core.telemetry import Sample
 
@@ -25,7 +27,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 T = TypeVar("T")
-_SAME_IN_A_SIZING = ("slo", "percentile", "rate", "set", "url", "engine", "adapter")
 _LISTS = ("problems", "warnings", "unsupported")
 
 
@@ -41,14 +42,18 @@ def load(
     slo: Names | Mapping[str, str] = (),
     percentile: float | str | None = None,
     price: Names | Mapping[str, float] = (),
+    rate: float | None = None,
 ) -> "Results":
     """The runs in a store, or in one run's folder.
 
     `model` matches any part of a name. `slo` and `price` are written as the options are, such as
-    "ttft=500ms,tpot=50ms" and {"l4": 0.7}, and replace those that the runs were measured with.
+    "ttft=500ms,tpot=50ms" and {"l4": 0.7}, and replace those that the runs were measured with. With `rate`, in
+    requests a second, options are ranked by the cost of the whole replicas that serve it.
     """
+    if rate is not None and not 0 < rate < math.inf:
+        raise InputError(f"--rate must be a number of requests a second above 0, not {rate}")
     targets = parse_targets({"slo": slo, "percentile": percentile, "price": price})
-    results = Results(*select(path, ids, model, gpu, tag, since, until), targets)
+    results = Results(*select(path, ids, model, gpu, tag, since, until), targets, rate)
     if not (ids or tag or since or until):
         found, damaged = estimates.read_all(runs.root(path))
         names = [name.lower() for name in notation.listed(model)]
@@ -58,8 +63,8 @@ def load(
 
 
 class Results:
-    def __init__(self, runs: list[Run], skipped: list[str], targets: Targets) -> None:
-        self.runs = runs
+    def __init__(self, runs: list[Run], skipped: list[str], targets: Targets, rate: float | None = None) -> None:
+        self.runs, self.rate = runs, rate
         # What could not be read.
         self.skipped = skipped
         # A search's probes are left out: one that is short and lucky would pass for a load that the GPU carries.
@@ -71,6 +76,7 @@ class Results:
         if runs and (unknown := [name for name in targets.price if not gpus.named(name, known)]):
             raise InputError(f"--price names {unknown[0]}, and these runs are on {', '.join(sorted(known))}")
         for run in runs:
+            run.spec = redaction.public_fields(run.spec)  # Version 0.2 stored a key in --tool-arg as it was.
             self._retarget(run, targets)
 
     def __repr__(self) -> str:
@@ -79,18 +85,18 @@ class Results:
     @cached_property
     def comparisons(self) -> list[Comparison]:
         """One for each model and workload, the latest first."""
-        return compare(self.entries)
+        return compare(self.entries, self.rate, [run for run in self.runs if run.capacity])
 
     @cached_property
     def sizings(self) -> list[Sizing]:
         """One for each model, workload, SLO and rate, the latest first. Of each GPU, its latest search counts."""
-        groups: dict[str, dict[str, Run]] = {}
-        for run in self.runs:
-            if run.capacity:
-                key = json.dumps([workload_of(run), *map(run.spec.get, _SAME_IN_A_SIZING)])
-                groups[key] = groups.pop(key, {}) | {run.gpu: run}
-        confirmations = [run for run in self.runs if run.study == "confirm"]
-        return [sizing([*group.values(), *confirmations]) for group in reversed(groups.values())]
+
+        def rejudge(entry: Entry, search: Run) -> Entry:
+            entry = entry._replace(point=msgspec.structs.replace(entry.point))
+            self._judge(entry, search.spec)
+            return entry
+
+        return sizings.sizings(self.runs, self.rate, rejudge)
 
     @cached_property
     def findings(self) -> list[Finding]:
@@ -103,10 +109,12 @@ class Results:
 
     @cached_property
     def points(self) -> "pd.DataFrame":
-        """A row for each point."""
+        """A row for each point, with the conclusion of its comparison."""
         import pandas as pd
 
-        return pd.DataFrame(list(map(_row, self.entries)))
+        conclusions = {key: row for each in self.comparisons for key, row in _conclusion_columns(each)}
+        frame = pd.DataFrame([_row(entry) | conclusions[id(entry.point)] for entry in self.entries])
+        return frame.astype({name: "Int64" for name in ("rank", "replicas") if name in frame})
 
     @cached_property
     def requests(self) -> "pd.DataFrame":
@@ -166,12 +174,36 @@ class Results:
             return
         given = targets.as_file()
         run.spec = run.spec | {name: given[name] for name in changed}
-        own = parse_targets({name: run.spec.get(name) for name in ("slo", "percentile")})
         for number, point in enumerate(run.points):
-            point.slo_attainment = point.slo_met = point.goodput_per_s = None
-            point.intervals = {k: v for k, v in point.intervals.items() if k not in ("slo_attainment", "goodput_per_s")}
-            if own.slo and (timings := self.timings(Entry(run, number, point))):
-                metrics.apply_slo(point, timings, own.slo, own.percentile)
+            self._judge(Entry(run, number, point), run.spec)
+
+    def _judge(self, entry: Entry, spec: Mapping[str, Any]) -> None:
+        """Judges the point by the SLO of `spec`: from its records, or else from its percentiles."""
+        point, targets = entry.point, parse_targets({name: spec.get(name) for name in ("slo", "percentile")})
+        point.slo_attainment = point.slo_met = point.goodput_per_s = None
+        point.intervals = {k: v for k, v in point.intervals.items() if k not in ("slo_attainment", "goodput_per_s")}
+        if not targets.slo:
+            return
+        if timings := self.timings(entry):
+            metrics.apply_slo(point, timings, targets.slo, targets.percentile)
+        else:
+            point.slo_met = metrics.slo_met_by_summary(point, targets.slo, targets.percentile)
+
+
+def _conclusion_columns(comparison: Comparison) -> Iterator[tuple[int, dict[str, Any]]]:
+    """By the identity of each point. Only the point that a series is ranked by has a rank."""
+    conclusion = " ".join(answers.answer(comparison))
+    for place, (series, best) in enumerate(comparison.ranking, start=1):
+        for entry in series.entries:
+            row: dict[str, Any] = {
+                "outcome": entry.outcome(bool(comparison.slo)),
+                "rank": place if entry is best else None,
+            }
+            if comparison.rate:
+                serving = comparison.serving(entry if entry is best else None)
+                row["replicas"] = serving.replicas if serving else None
+                row["cost_per_month"] = serving.cost_per_month if serving else None
+            yield id(entry.point), row | {"notes": " ".join(entry.run.notes), "conclusion": conclusion}
 
 
 def _keys(entry: Entry) -> dict[str, Any]:

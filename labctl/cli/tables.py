@@ -30,7 +30,7 @@ def print_run(run: Run) -> None:
         click.echo()
         _print_latencies(run.points, _LATENCIES)
         click.echo()
-        if any(point.ttfat_ms.mean not in (None, point.ttft_ms.mean) for point in run.points):
+        if any(point.reasons for point in run.points):
             _print_latencies(run.points, [("ttfat_ms", "TTFAT")])
             _paragraph("TTFAT is the time to the first answer token, after the model's reasoning.")
             click.echo()
@@ -74,8 +74,6 @@ def print_comparisons(comparisons: Sequence["Comparison"]) -> None:
             _paragraph(line)
         click.echo()
         print_table(answers.ranking(comparison))
-        if invalid := sum(not entry.point.valid for series in comparison.series for entry in series.entries):
-            _paragraph(f"{invalid} point(s) were NOT VALID, and were left out.")
         click.echo()
     _paragraph("Latencies are in ms; * marks too few requests. --output report.html shows every point, with plots.")
 
@@ -87,8 +85,17 @@ def print_verdict(found: "Verdict", table: Table) -> None:
     print_table(table)
     for problem in found.problems:
         _paragraph(f"It cannot pass: {problem}.")
-    if found.regression or not found.problems:
-        _paragraph("Regression." if found.regression else "No regression was found.", bold=True)
+    for warning in found.warnings:
+        _paragraph(warning)
+    if found.outcome == "regression":
+        _paragraph("Regression.", bold=True)
+    elif found.outcome == "inconclusive":
+        _paragraph(f"The comparison is inconclusive: {'; '.join(found.inconclusive)}.", bold=True)
+        _paragraph("Measure both runs with more --requests or a longer --duration.")
+    elif found.outcome == "passed":
+        _paragraph("No regression was found.", bold=True)
+        if any(each.verdict in ("unclear", "too few requests") for each in found.differences):
+            _paragraph('A smaller change may hide in the figures marked "unclear" or "too few".')
 
 
 def print_jobs(jobs: Sequence[dict[str, str]]) -> None:
@@ -170,7 +177,7 @@ def _print_throughput(run: Run) -> None:
         columns["cached"] = [share(point.cache_hit_rate) for point in run.points]
     if any("joules_per_token" in point.telemetry for point in run.points):
         columns["J/tok"] = [figure(point.telemetry.get("joules_per_token")) for point in run.points]
-    columns["verdict"] = [verdict(point) for point in run.points]
+    columns["verdict"] = [verdict(point, bool(run.spec["slo"])) for point in run.points]
     _table([list(columns)], list(zip(*columns.values(), strict=True)), left=[len(columns) - 1])
 
 

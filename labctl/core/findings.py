@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from labctl.core import caveats
 from labctl.core.notation import short_name, text_of
 from labctl.core.results import Capacity, Estimate, Interval, Run
 from labctl.core.sizing import Option, Sizing
 from labctl.core.wording import Table, figure
 
 _TRIALS_SHOWN = 8
+_WARNINGS_SHOWN = 8
 _SETBACKS = ("pruned", "crashed", "invalid", "skipped")
 
 
@@ -41,7 +43,7 @@ def of_sizing(found: Sizing) -> Finding:
     models = list(dict.fromkeys(each.model for each in found.options))
 
     def name(option: Option) -> str:
-        return option.gpu + f" {short_name(option.model)}" * (len(models) > 1)
+        return f"{option.gpu} {short_name(option.model)}" if len(models) > 1 else option.gpu
 
     columns = {
         "GPU": [name(each) for each in found.options],
@@ -55,7 +57,7 @@ def of_sizing(found: Sizing) -> Finding:
         columns["cost/month"] = [figure(each.cost_per_month) for each in found.options]
     lines = list(_recommendation(found, name(found.options[0])))
     lines += [f"{name(each)}: {each.problem}." for each in found.options if each.problem]
-    lines += dict.fromkeys(note for run in found.runs if run.study == "size" for note in run.notes)
+    lines += caveats.lines({name(each): _shown_warnings(each) for each in found.options})
     rows = [list(row) for row in zip(*columns.values(), strict=True)]
     return Finding(
         f"Size: {', '.join(models)}, {_target(next(run for run in found.runs if run.study == 'size'))}",
@@ -64,13 +66,18 @@ def of_sizing(found: Sizing) -> Finding:
     )
 
 
+def _shown_warnings(option: Option) -> list[str]:
+    more = len(option.warnings) - _WARNINGS_SHOWN
+    return option.warnings[:_WARNINGS_SHOWN] + ([f"--json lists {more} more."] if more > 0 else [])
+
+
 def _recommendation(found: Sizing, name: str) -> Iterator[str]:
     if not (best := found.best):
         yield "Nothing can be recommended."
         return
     rivals = [each for each in found.options[1:] if not each.problem]
     if found.rate and best.replicas and best.gpus:
-        each = f" of {best.gpus // best.replicas} GPUs each" * (best.gpus > best.replicas)
+        each = f" of {best.gpus // best.replicas} GPUs each" if best.gpus > best.replicas else ""
         cost = f", at {figure(best.cost_per_month)} a month" if best.cost_per_month else ""
         proof = ", confirmed by measurement" if best.confirmed else ""
         yield f"For {found.rate:g} requests/s: {best.replicas} × {name}{each}{cost}{proof}."
@@ -81,6 +88,8 @@ def _recommendation(found: Sizing, name: str) -> Iterator[str]:
     else:
         merit = "" if not rivals else f", the most for its {'price' if found.ranked_by == 'cost' else 'GPUs'}"
         yield f"{name} carries {figure(best.capacity_per_s)} requests/s{merit}. --rate gives the replicas for a load."
+        if rivals:
+            yield "This ranking assumes full use of each GPU. At a lower load, another may cost less."
     if found.ranked_by == "gpus":
         yield "Without a price for each GPU, they are ranked by how many it takes: pass --price GPU=AMOUNT."
 
@@ -123,6 +132,8 @@ def _gain(run: Run) -> str:
     found, options = run.tuning, " ".join(f"--set {each}" for each in spelt(run.tuning.best_settings))
     if found.problem:
         return f"Nothing can be recommended: {found.problem}."
+    if run.output_check_failed and found.best_settings:
+        return "Nothing can be recommended: the model produced nonsense in the output check of at least one trial."
     if found.winner and found.winner.problems:
         return f"Keep the defaults: the second measurement of the best trial was not valid: {found.winner.problems[0]}."
     if not (found.winner and found.winner.per_s):

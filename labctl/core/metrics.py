@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from labctl.core import intervals, throughput
-from labctl.core.columns import Columns, Floats, Timings, known
+from labctl.core.columns import Columns, Flags, Floats, Timings, known
 from labctl.core.results import Failures, Load, Point, Summary
 
 _LEVELS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
@@ -57,16 +57,50 @@ def summarise(
 
 
 def apply_slo(point: Point, timings: Timings, slo_s: Mapping[str, float], percentile: float) -> None:
+    """Leaves `slo_met` None if the records cannot tell."""
     if "ttfat" in slo_s and point.ok and not len(known(timings.latency_s("ttfat"))):
-        return  # Records of another tool or an earlier release do not say when the answer began.
-    # An answer of one token has no TPOT (NaN), and so cannot miss that limit.
-    good = timings.ok & ~np.any([timings.latency_s(name) > limit for name, limit in slo_s.items()], axis=0)
-    point.slo_attainment = float(good.mean())
-    point.slo_met = bool(100 * good.sum() >= percentile * len(good) - 1e-9)
+        # Records of another tool or an earlier release do not say when the answer began. It was not before the
+        # first token, so they can prove a miss but not a pass.
+        limits_s = {name: limit for name, limit in slo_s.items() if name != "ttfat"}
+        limits_s["ttft"] = min(slo_s["ttfat"], slo_s.get("ttft", np.inf))
+        point.slo_met = None if _enough(_within(timings, limits_s), percentile) else False
+        return
+    good = _within(timings, slo_s)
+    point.slo_attainment, point.slo_met = float(good.mean()), _enough(good, percentile)
     point.intervals["slo_attainment"] = intervals.of_share(good)
     if point.window and point.window.steady:
         goodput = throughput.per_s(timings, point.window, good.astype(np.float64))
         point.goodput_per_s, point.intervals["goodput_per_s"] = goodput
+
+
+def _within(timings: Timings, slo_s: Mapping[str, float]) -> Flags:
+    # An answer of one token has no TPOT (NaN), and so cannot miss that limit.
+    missed: Flags = np.any([timings.latency_s(name) > limit for name, limit in slo_s.items()], axis=0)
+    return timings.ok & ~missed
+
+
+def _enough(good: Flags, percentile: float) -> bool:
+    return bool(100 * good.sum() >= percentile * len(good) - 1e-9)
+
+
+def slo_met_by_summary(point: Point, slo_s: Mapping[str, float], percentile: float) -> bool | None:
+    """For a point with no records: what its percentiles prove, or None if they prove neither a pass nor a miss."""
+    if not point.ok:
+        return False if point.failed else None
+    failed = point.failed / (point.ok + point.failed)
+    allowed = (1 - percentile / 100 - failed) / (1 - failed)  # The share of the successes that may be too slow.
+    most_over = 0.0
+    for name, limit_s in slo_s.items():
+        shares_over = [1.0]
+        for level_name, level in (_LEVELS | {"max": 1.0}).items():
+            if (value_ms := point.figure(f"{name}_ms.{level_name}")) is None:
+                continue
+            if value_ms <= limit_s * 1000:
+                shares_over.append(1 - level)
+            elif 1 - level >= allowed - 1e-9:
+                return False
+        most_over += min(shares_over)  # At worst, different requests miss each limit.
+    return False if allowed < -1e-9 else True if most_over <= allowed + 1e-9 else None
 
 
 def apply_price(point: Point, price_per_hour: float | None) -> None:

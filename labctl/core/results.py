@@ -100,6 +100,16 @@ class Point(Struct, kw_only=True):
     # Of an imported point: a digest of its file.
     source: str | None = None
 
+    @property
+    def steady(self) -> bool:
+        """Whether its throughput can be trusted. Version 0.2 stored one even for a point with no steady window."""
+        return not self.window or self.window.steady
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the model reasoned before it answered, so that TTFAT differs from TTFT."""
+        return self.ttfat_ms.mean not in (None, self.ttft_ms.mean)
+
     def figure(self, name: str) -> float | None:
         """By a name such as `ttft_ms.p95`."""
         found: float | None = attrgetter(name)(self)
@@ -225,6 +235,8 @@ class Run(Struct, kw_only=True):
     inputs: dict[str, str] = {}
     imported_from: str | None = None
     notes: list[str] = []
+    # Whether the model produced nonsense when its output was checked. Such a run is never recommended.
+    output_check_failed: bool = False
     # A benchmark's loads, or a search's probes.
     points: list[Point] = []
     capacity: Capacity | None = None

@@ -24,9 +24,9 @@ def share(value: float | None) -> str:
     return "-" if value is None else f"{int(value * 1000 + 1e-9) / 10:g}%"
 
 
-def verdict(point: Point) -> str:
+def verdict(point: Point, has_slo: bool = False) -> str:
     if not point.valid:
         return "NOT VALID"
     if point.saturated:
         return "saturated"
-    return {None: "valid", True: "meets SLO", False: "misses SLO"}[point.slo_met]
+    return {None: "SLO unknown" if has_slo else "valid", True: "meets SLO", False: "misses SLO"}[point.slo_met]

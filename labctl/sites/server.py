@@ -32,6 +32,7 @@ class Server:
     versions: dict[str, str] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    output_check_failed: bool = False
     # Why no figure of it can be trusted.
     doubts: list[str] = field(default_factory=list)
     # Raises LabError if the engine has died.

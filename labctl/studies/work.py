@@ -189,5 +189,6 @@ def _describe(run: Run, server: Server, spec: Spec) -> None:
     server.settings |= {"adapter": spec.adapter} if spec.adapter else {}
     run.engine, run.engine_settings, run.hardware = server.engine, server.settings, server.hardware
     run.versions |= server.versions
+    run.output_check_failed |= server.output_check_failed
     if price := spec.price.get(run.gpu):
         run.price_per_hour = price * server.gpu_count

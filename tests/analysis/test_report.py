@@ -41,7 +41,7 @@ def test_frames_are_tidy_and_filtered(store):
 
 
 def test_another_slo_or_price_changes_the_answer_with_no_rerun(store):
-    assert "l4 is the cheapest: it carries 5.95" in answer(store, slo="ttft=500ms")[0]
+    assert "l4 is the cheapest: it carries 5.94" in answer(store, slo="ttft=500ms")[0]
     assert "h100-sxm is the cheapest: it carries " in answer(store, slo="ttft=500ms", price={"h100-sxm": 2})[0]
     assert "no GPU carries any load" in answer(store, slo="ttft=50ms")[0]
     assert api.load(store).points["slo_attainment"].isna().all(), "the store is not changed"

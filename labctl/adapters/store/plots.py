@@ -1,6 +1,6 @@
 """The plots that are stored with a run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,12 @@ _LOAD_LABELS = {
     "concurrency": "Concurrency (streams)",
     "speed": "Trace speed (×)",
 }
-LATENCIES = {"ttft": "Time to first token", "tpot": "Time per output token", "e2e": "End-to-end latency"}
+_LATENCIES = {
+    "ttft": "Time to first token",
+    "ttfat": "Time to first answer token",
+    "tpot": "Time per output token",
+    "e2e": "End-to-end latency",
+}
 _BLUE, _ORANGE, _RED, _GREY = "#0072b2", "#e69f00", "#d55e00", "#888888"
 COLOURS = (
     "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00",
@@ -38,6 +43,12 @@ STYLE: dict[Any, Any] = {
 }
 
 
+def latencies(points: Sequence[Point], slo: Collection[str]) -> dict[str, str]:
+    """The latencies to draw, with their titles. TTFAT is one of them if the model reasons or the SLO limits it."""
+    with_ttfat = "ttfat" in slo or any(point.reasons for point in points)
+    return {name: title for name, title in _LATENCIES.items() if with_ttfat or name != "ttfat"}
+
+
 @matplotlib.rc_context(STYLE)
 def plot_run(run: Run, slo_s: dict[str, float], path: Path) -> None:
     """Latency and throughput against the load."""
@@ -46,8 +57,11 @@ def plot_run(run: Run, slo_s: dict[str, float], path: Path) -> None:
         return
     figure = Figure(figsize=(10, 7), layout="constrained")
     figure.suptitle(_title(run))
-    *latency_axes, throughput_axes = figure.subplots(2, 2).flat
-    for axes, (name, title) in zip(latency_axes, LATENCIES.items(), strict=True):
+    shown = latencies(points, slo_s)
+    *latency_axes, throughput_axes = (
+        figure.add_subplot(2, len(shown) // 2 + 1, place + 1) for place in range(len(shown) + 1)
+    )
+    for axes, (name, title) in zip(latency_axes, shown.items(), strict=True):
         for level, colour in (("p50", _BLUE), ("p95", _ORANGE)):
             _curve(axes, points, f"{name}_ms.{level}", colour)
         if name in slo_s:
@@ -55,6 +69,9 @@ def plot_run(run: Run, slo_s: dict[str, float], path: Path) -> None:
         axes.set(title=title, ylabel="ms")
     _curve(throughput_axes, points, "output_tokens_per_s", "black")
     throughput_axes.set(title="Throughput", ylabel="Output tokens/s")
+    if not any(point.output_tokens_per_s for point in points):
+        text = "Not measured:\nno point had a steady window"
+        throughput_axes.text(0.5, 0.5, text, ha="center", color=_GREY, transform=throughput_axes.transAxes)
     for axes in figure.axes:
         _label_loads(axes, points)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
@@ -107,7 +124,8 @@ def timeline(run: Run, point: Point, columns: Timings, samples: Sequence[Sample]
 
 
 def _title(run: Run) -> str:
-    return f"{run.model[-70:]} on {run.hardware.get('device') or run.gpu}"
+    warning = " (nonsense output)" if run.output_check_failed else ""
+    return f"{run.model[-70:]} on {run.hardware.get('device') or run.gpu}{warning}"
 
 
 def _remark(point: Point, lead: str) -> str:

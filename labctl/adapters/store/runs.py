@@ -23,6 +23,8 @@ from labctl.core.results import FORMAT_VERSION, Run
 
 MANIFEST = "manifest.json"
 _LOCK = ".writing"
+# Version 0.2 had no `output_check_failed` field. It stored a note that begins with exactly this text.
+_OUTPUT_CHECK_NOTE_0_2 = "The converted model's greedy output is not sane"
 _decode = msgspec.json.Decoder(Run).decode
 
 
@@ -94,6 +96,7 @@ def read_run(folder: Path) -> Run:
     if run.spec.get("tool_arg"):  # Release 0.2 stored it whatever it held.
         run.spec = redaction.public_fields(run.spec)
     run.path = str(folder)
+    run.output_check_failed |= any(note.startswith(_OUTPUT_CHECK_NOTE_0_2) for note in run.notes)
     return run
 
 

@@ -84,7 +84,9 @@ class LlamaCppSite:
                 server.notes.append(f"This machine has a GPU, but {self._program} cannot use it: this ran on the CPU.")
             if not self._weights.parts:
                 server.settings["quantization"] = kind
-                server.notes += llamacpp.doubts_about_output(server.endpoint)
+                doubts = llamacpp.doubts_about_output(server.endpoint)
+                server.notes += doubts
+                server.output_check_failed = bool(doubts)
             if max(self._spec.concurrency, default=0) > (settings.max_num_seqs or 0):
                 server.notes.append(f"The engine has {settings.max_num_seqs} slots; further streams wait in its queue.")
             yield server
