@@ -34,8 +34,9 @@ class Output:
             found = files.checksum(path)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from error
-        # What --force allows to be replaced: the content as it is now, and no later edit.
-        self._forced = found if force else None
+        # What may be replaced without a record: with --force the content as it is now, but no later edit.
+        self._replaceable = found if force else None
+        self._diverted_because = "was changed while labctl was working"
         if not self._may_replace(path):
             raise InputError(f"{path} {_why_protected(path)}. Choose another --output, or pass --force to replace it")
 
@@ -43,7 +44,12 @@ class Output:
     def notice(self) -> str | None:
         if self.written == self.path:
             return None
-        return f"{self.path} was changed while labctl was working, so it was kept. The output is in {self.written}."
+        return f"{self.path} {self._diverted_because}, so it was kept. The new output is in {self.written}."
+
+    def divert(self, because: str) -> None:
+        """Keeps the file that is there, and writes beside it. `because` follows the file's name in `notice`."""
+        if self.written == self.path and self.path.exists():
+            self.written, self._diverted_because = _free_name(self.path), because
 
     def write(self, content: str | bytes) -> None:
         with self.writing() as temporary:
@@ -71,7 +77,8 @@ class Output:
                 shutil.move(temporary, self.written)
             else:
                 temporary.replace(_real(self.written))
-            _remember(self.written, checksum)
+            self._replaceable = checksum
+            remember(self.written, checksum)
         finally:
             temporary.unlink(missing_ok=True)
 
@@ -79,22 +86,19 @@ class Output:
         """Removes the file of an earlier run. One that has changed meanwhile is left alone."""
         if self.written.is_file() and self._may_replace(self.written):
             _real(self.written).unlink()
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, RuntimeError):
                 _record(self.written).unlink()
 
     def _may_replace(self, path: Path) -> bool:
         if not path.exists():
             return True
         found = files.checksum(path)
-        return found is not None and (found == self._forced or (found == _remembered(path) and _has_write_bit(path)))
+        is_ours = found == remembered(path) and bool(path.stat().st_mode & 0o222)
+        return found is not None and (is_ours or found == self._replaceable)
 
 
 def _real(path: Path) -> Path:
     return Path(os.path.realpath(path))
-
-
-def _has_write_bit(path: Path) -> bool:
-    return bool(path.stat().st_mode & 0o222)
 
 
 def _check_writable(path: Path) -> None:
@@ -107,9 +111,9 @@ def _check_writable(path: Path) -> None:
 
 
 def _why_protected(path: Path) -> str:
-    if (remembered := _remembered(path)) is None:
+    if (known := remembered(path)) is None:
         return "exists, and labctl has no record of writing it"
-    return "is read-only" if remembered == files.checksum(path) else "was edited after labctl wrote it"
+    return "is read-only" if known == files.checksum(path) else "was edited after labctl wrote it"
 
 
 def _free_name(path: Path) -> Path:
@@ -118,17 +122,19 @@ def _free_name(path: Path) -> Path:
 
 
 def _record(path: Path) -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state, "labctl", "outputs", files.digest(ascii(str(_real(path)))))
 
 
-def _remembered(path: Path) -> str | None:
+def remembered(path: Path) -> str | None:
+    """The checksum of what labctl last wrote there."""
     try:
         return _record(path).read_text(encoding="utf-8")
-    except OSError:
+    except (OSError, RuntimeError):  # The second if the user has no home folder.
         return None
 
 
-def _remember(path: Path, checksum: str | None) -> None:
-    with contextlib.suppress(OSError):  # The output is written all the same, and the next run asks for --force.
+def remember(path: Path, checksum: str | None) -> None:
+    """If this fails, the output is written all the same, and the next run asks for --force."""
+    with contextlib.suppress(OSError, RuntimeError):
         files.write(_record(path), checksum or "")

@@ -81,7 +81,7 @@ def application(jobs: Jobs, token: str, max_bytes: int) -> FastAPI:
     def start_inference(
         input_csv: UploadFile,
         model_list_txt: UploadFile,
-        column: Annotated[str, Form()] = "input",
+        column: Annotated[str, Form()] = "",
         encoding: Annotated[str, Form()] = "utf-8",
         expected: _Text = None,
         system: _Text = None,
@@ -106,7 +106,9 @@ def application(jobs: Jobs, token: str, max_bytes: int) -> FastAPI:
         return msgspec.to_builtins(job)
 
     @app.get("/download-latest")
-    def download_latest(job_id: str | None = None, file: Literal["output", "errors", "page"] = "output") -> Response:
+    def download_latest(
+        job_id: str | None = None, file: Literal["output", "errors", "warnings", "page"] = "output"
+    ) -> Response:
         jobs.merge(job := named(job_id))
         if not (name := job.result and getattr(job.result, file)):
             raise HTTPException(404 if job.result else 409, f"the job is {job.status}, and has no {file}")

@@ -18,14 +18,15 @@ from labctl.adapters import hub
 from labctl.adapters.files import write
 from labctl.adapters.readers.labfile import read_lab
 from labctl.adapters.readers.models import read_models
-from labctl.adapters.sheets.reading import Sheet, format_of
+from labctl.adapters.sheets.reading import Sheet
 from labctl.adapters.store import runs
 from labctl.core.errors import InputError, LabError
 from labctl.core.spec import Spec, parse_spec
 from labctl.sites.infra.cluster import Cluster
 from labctl.studies import remote
 from labctl.studies.batch import clustered, running
-from labctl.studies.batch.merging import Files, Merged
+from labctl.studies.batch.files import Files, output_format
+from labctl.studies.batch.merging import Merged
 from labctl.studies.progress import Progress
 
 MAX_MODELS = 100
@@ -43,6 +44,7 @@ class Job(msgspec.Struct, kw_only=True):
     encoding: str
     expected: str | None
     options: dict[str, Any]
+    notes: list[str] = []
     progress: str | None = None
     result: Merged | None = None
 
@@ -86,7 +88,8 @@ class Jobs:
         job_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S%f}-{secrets.token_hex(8)}"
         (folder := self._root / job_id).mkdir()
         try:
-            kind = format_of(Path(f"input_csv{Path(name).suffix[:10]}"))
+            ending = re.search(r"(\.[a-z0-9]{1,10})?(\.gz)?$", name[-30:].lower())
+            kind = (ending and ending[0]) or ".csv"
             for source, target in ((sheet, f"input_csv{kind}"), (model_list, "model_list_txt")):
                 with (folder / target).open("wb") as copy:
                     shutil.copyfileobj(source, copy)
@@ -94,7 +97,7 @@ class Jobs:
             options = {name: value for name, value in fields.items() if name not in own and value is not None}
             job = Job(job_id=job_id, models=read_models(folder / "model_list_txt"), format=kind, options=options, **own)
             with self._prepared(job) as batch:
-                job.rows = batch.sheet.count
+                job.rows, job.notes = batch.sheet.count, batch.sheet.notes
         except BaseException as error:
             shutil.rmtree(folder)
             raise InputError(self._scrubbed(str(error))) if isinstance(error, InputError) else error from None
@@ -108,10 +111,12 @@ class Jobs:
         with self._merging:
             if batch := self._under_way.get(job.job_id):
                 merged = batch.merged()
-                names = [path and Path(path).name for path in (merged.output, merged.errors, merged.page)]
+                names = [
+                    path and Path(path).name for path in (merged.output, merged.errors, merged.page, merged.warnings)
+                ]
                 for each in merged.models:
                     each.error = each.error and self._scrubbed(each.error)
-                job.result = Merged(names[0] or "", names[1], names[2] or "", merged.models)
+                job.result = Merged(names[0] or "", names[1], names[2] or "", merged.models, names[3], merged.written)
 
     def folder(self, job: Job) -> Path:
         return self._root / job.job_id
@@ -126,9 +131,9 @@ class Jobs:
         own = {"study": "batch", "model": job.models, "results": folder, "tag": [job.job_id]}
         shared = {name: value for name, value in self._spec.as_file().items() if name in self._spec.model_fields_set}
         sheet = Sheet(folder / f"input_csv{job.format}", job.column, job.encoding)
-        return running.prepared(
-            parse_spec(job.options | own, shared), Files(sheet, folder / f"answers{job.format}", job.expected)
-        )
+        # Only the server writes in a job's folder, and it may be restarted without its record of outputs.
+        files = Files(sheet, folder / f"answers{output_format(sheet.path, sheet.encoding)}", job.expected, force=True)
+        return running.prepared(parse_spec(job.options | own, shared), files)
 
     def _work(self) -> None:
         while True:

@@ -9,7 +9,7 @@ import click
 from labctl.cli.following import followed, lab_or_any, leave, print_workflow
 from labctl.cli.lab import connect
 from labctl.cli.options import SpecCommand, detach_option, json_option, lab_option, spec_from, spec_options
-from labctl.cli.terminal import complain, print_fields, print_json, printable
+from labctl.cli.terminal import complain, force_option, print_fields, print_json, printable
 
 if TYPE_CHECKING:
     from labctl.studies.batch.running import Batch
@@ -19,11 +19,12 @@ if TYPE_CHECKING:
 @click.argument("prompts_file", metavar="FILE", type=Path)
 @spec_options("batch")
 @click.option("--models", type=Path, metavar="FILE", help="More models, one on each line.")
-@click.option("--column", default="input", metavar="NAME", help="The column of prompts. [input]")
+@click.option("--column", default="", metavar="NAME", help="The column of prompts. [input, or another usual name]")
 @click.option("--expected", metavar="COLUMN", help="Give the share of answers that match this column.")
 @click.option("--encoding", default="utf-8", metavar="NAME", help="Of FILE, such as euc-kr. [utf-8]")
 @click.option("-o", "--output", type=Path, metavar="FILE", help="A .csv, .tsv, .xlsx or .jsonl. [FILE-answers]")
 @click.option("--dry-run", is_flag=True, help="Check the options and files, and print the plan or the Workflow.")
+@force_option
 @detach_option
 @json_option
 @lab_option
@@ -35,6 +36,7 @@ def batch(
     encoding: str,
     output: Path | None,
     dry_run: bool,
+    force: bool,
     detach: bool,
     as_json: bool,
     lab_file: Path,
@@ -47,18 +49,22 @@ def batch(
       labctl batch prompts.csv --models models.txt --gpu l4 -o answers.csv
       labctl batch quiz.xlsx --model qwen --url localhost:8000 --expected truth
 
-    FILE is CSV, TSV, xlsx or JSON Lines. After a kill, the same command goes on where it stopped.
-    The exit status is 1 if a row failed.
+    FILE is CSV, TSV, xlsx, Parquet, JSON or JSON Lines. After a kill, the same command goes on where
+    it stopped. The exit status is 1 if a row failed.
     """
     from labctl.adapters.readers.models import read_models
-    from labctl.adapters.sheets.reading import Sheet, format_of
+    from labctl.adapters.sheets.reading import Sheet
     from labctl.cli.progress import TerminalProgress
-    from labctl.studies.batch import merging, running
+    from labctl.studies.batch import running
+    from labctl.studies.batch.files import Files, output_format
 
     options["model"] = (*options["model"], *(read_models(models) if models else ()))
     spec = spec_from("batch", options, detach)
-    output = output or prompts_file.with_name(f"{prompts_file.stem}-answers{format_of(prompts_file)}")
-    with running.prepared(spec, merging.Files(Sheet(prompts_file, column, encoding), output, expected)) as job:
+    stem = Path(prompts_file.stem if prompts_file.suffix.lower() == ".gz" else prompts_file).stem
+    output = output or prompts_file.parent / f"{stem}-answers{output_format(prompts_file, encoding)}"
+    with running.prepared(spec, Files(Sheet(prompts_file, column, encoding), output, expected, force)) as job:
+        for note in job.sheet.notes:
+            complain(note)
         if dry_run:
             _describe(job, lab_file, as_json)
             return
@@ -102,13 +108,24 @@ def _conclude(job: "Batch", as_json: bool) -> int:
     from labctl.studies.batch.merging import summary
 
     merged = job.merged()
+    job.finish(merged)
     if as_json:
         print_json(merged)
     else:
         print_table(summary(merged.models))
         if cut := sum(each.cut for each in merged.models):
             click.echo(f"{cut:,} answer(s) were cut at the limit; --max-tokens is {job.spec.max_tokens}.")
-        click.echo(printable(f"Wrote {merged.output} and {merged.page}"))
+        if calls := sum(each.tool_calls for each in merged.models):
+            click.echo(f"{calls:,} answer(s) are tool calls, written as JSON.")
+        if merged.written:
+            click.echo(printable(f"Wrote {merged.output} and {merged.page}"))
+    for notice in job.outputs.notices:
+        complain(notice)
+    if not merged.written:
+        complain(f"No row was answered, so {merged.output} still holds the answers of an earlier run.")
+    if merged.warnings:
+        count = sum(each.warnings for each in merged.models)
+        complain(f"{count:,} answer(s) did not end normally: {merged.warnings} lists them.")
     for each in merged.models:
         if each.error and each.failed:
             complain(
@@ -116,8 +133,9 @@ def _conclude(job: "Batch", as_json: bool) -> int:
             )
     if merged.errors:
         failed = sum(each.failed for each in merged.models)
-        complain(f"{failed:,} answer(s) are missing: {merged.errors} says why. The same command tries them again.")
-    return int(bool(merged.errors))
+        again = " The same command tries them again." if failed > sum(each.withheld for each in merged.models) else ""
+        complain(f"{failed:,} answer(s) are missing: {merged.errors} says why.{again}")
+    return int(bool(merged.errors) or not merged.written)
 
 
 @click.command(cls=SpecCommand)

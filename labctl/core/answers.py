@@ -1,8 +1,20 @@
 """What `batch` keeps of each answer, and what a model's answers come to."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import Struct
+
+from labctl.core.workload import Message
+
+
+class Request(Struct, omit_defaults=True):
+    """What one row asks."""
+
+    messages: list[Message]
+    # The row's own limit, and its other fields of the request, such as `tools`.
+    max_tokens: int | None = None
+    fields: dict[str, Any] = {}
 
 
 class Reply(Struct, omit_defaults=True, gc=False):
@@ -14,6 +26,21 @@ class Reply(Struct, omit_defaults=True, gc=False):
     cut: bool = False
     input_tokens: int | None = None
     output_tokens: int | None = None
+    # Why an answer that is kept did not end normally.
+    warning: str | None = None
+    # Whether `text` is the JSON of tool calls.
+    tool_call: bool = False
+    # With `error`: the request succeeded but gave no answer, so the same request is unlikely to do better.
+    withheld: bool = False
+
+    @property
+    def problem(self) -> str | None:
+        """What to warn of. Version 0.2 stored no `warning`."""
+        if self.error or self.warning:
+            return self.warning
+        if self.cut:
+            return "length: the answer was cut at the token limit"
+        return None if self.text.strip() else "empty: the model ended its answer without any text"
 
 
 class Sitting(Struct):
@@ -33,6 +60,11 @@ class Tally(Struct, kw_only=True):
     # Rows with no prompt, which are not sent.
     empty: int = 0
     cut: int = 0
+    # Of the answered rows: those that did not end normally, cut ones included, and those that are tool calls.
+    warnings: int = 0
+    tool_calls: int = 0
+    # Of the failed rows: those where the request succeeded but gave no answer, such as only reasoning.
+    withheld: int = 0
     input_tokens: int | None = 0
     output_tokens: int | None = 0
     seconds: float | None = None
@@ -48,9 +80,11 @@ class Tally(Struct, kw_only=True):
     def add(self, reply: Reply, expected: str) -> bool:
         """Returns whether it matches."""
         if reply.error:
-            self.failed += 1
+            self.failed, self.withheld = self.failed + 1, self.withheld + reply.withheld
         else:
             self.answered, self.cut = self.answered + 1, self.cut + reply.cut
+            self.warnings, self.tool_calls = self.warnings + bool(reply.problem), self.tool_calls + reply.tool_call
+        if reply.withheld or not reply.error:
             self.input_tokens = _sum(self.input_tokens, reply.input_tokens)
             self.output_tokens = _sum(self.output_tokens, reply.output_tokens)
         if not expected.strip():

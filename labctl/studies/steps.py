@@ -138,7 +138,7 @@ def measure(step: Step, branch: workflow.Branch) -> work.Outcome | None:
         )
         return None
     if spec.study == "batch":
-        folder = answering.folder_of(spec, site)
+        folder = answering.folder_of(spec, site.model, site.fingerprint)
         ledger.write(step.folder / f"{branch.key}.answers", str(folder.relative_to(MOUNT)))
         answering.answer(spec, site, folder, progress, branch.part)
         return None

@@ -62,7 +62,7 @@ def test_bad_uploads_are_refused_and_leave_nothing(labctl):
     api = Api(labctl, "--gpu local")
     for model in ("/etc", "org/here", "org/here:Q8", "../x", "~", "weights.gguf", "org/here@latest"):
         assert "is not a hub id" in api.submit(models=model).json()["detail"]
-    assert api.submit(b"input\n\xff\n").json()["detail"].startswith("input_csv.csv is not utf-8 text")
+    assert api.submit(b"input\n\xff\n").json()["detail"].startswith("input_csv.csv is not UTF-8 text")
     assert api.submit(temperature="hot").status == 400
     assert api.get("/download-latest", headers={"Content-Length": str(2 << 20)}).status == 413
     assert [path.name for path in (labctl.folder / "results" / "api").iterdir()] == ["lock"]

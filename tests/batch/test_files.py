@@ -45,7 +45,7 @@ def test_how_a_file_was_saved_changes_nothing(labctl, batch, content, options):
     [
         (b"input\n" + b"fine\n" * 9000 + "안녕".encode("euc-kr"), "", "--encoding"),
         ("input\nhi\n", "--encoding klingon", "is not known"),
-        ("prompt\nhi\n", "", "--column"),
+        ("question\nhi\n", "", "--column"),
         ("input\n\n", "", "holds no prompt"),
         ('id,input\n1,"open\n2,x\n', "", "line 3"),
         ("id,input\n1,a,b\n", "", "more cells than the header"),

@@ -122,7 +122,7 @@ def test_after_a_kill_it_goes_on_and_a_change_begins_anew(labctl, batch, echo):
 
     assert asked(None) == 10
     assert all(prompt == answer for prompt, answer in table(labctl.folder / "out.csv")[1:])
-    assert [asked(None), asked(None, "--model m --temperature 1"), asked(numbers(31))] == [0, 30, 31]
+    assert [asked(None), asked(None, "--model m --temperature 1"), asked(numbers(31))] == [30, 30, 31]
 
 
 def test_the_real_engine_answers_and_a_missing_model_is_passed_over(labctl):

@@ -90,7 +90,7 @@ class Answer:
     __slots__ = (
         "_after_cr", "_data", "_failing", "_feed", "_framing", "_line", "_other", "_pieces", "_thinking",
         "answer_chunk", "cause", "content", "done", "finish_reason", "finish_s", "first_chunk_tokens", "message",
-        "reasoning", "times_s", "tool_calls", "usage",
+        "reasoning", "refused", "times_s", "tool_calls", "usage",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -101,6 +101,8 @@ class Answer:
         self.times_s = array("d")
         self.content = bytearray()
         self.reasoning = bytearray()
+        # Whether the content is the model's refusal to answer.
+        self.refused = False
         # The pieces of the tool calls, as they came.
         self.tool_calls: list[Any] = []
         # The first chunk that is part of the answer and not of the reasoning, as an index into `times_s`.
@@ -238,7 +240,7 @@ class Answer:
             return None
         choice = chunk.choices[0]
         delta = choice.delta
-        text = choice.text or (delta and (delta.content or delta.refusal))
+        text = choice.text or (delta and delta.content)
         if type(text) is str and text and self.answer_chunk is not None and ">" not in text:  # Nearly every chunk.
             self.times_s.append(at_s)
             self.content += text.encode("utf-8", "replace")
@@ -258,6 +260,10 @@ class Answer:
     def _take_output(self, content: str | list[Any], delta: _Delta, at_s: float) -> None:
         """A chunk that may hold reasoning, a tool call or the beginning of the answer."""
         text, reasoning = _split_parts(content) if isinstance(content, list) else (content, "")
+        if delta.refusal and not text:
+            text, self.refused = delta.refusal, True
+        elif isinstance(content, list):
+            self.refused |= any(isinstance(part, dict) and part.get("type") == "refusal" for part in content)
         reasoning += delta.reasoning_content or delta.reasoning or ""
         if not (text or reasoning or delta.tool_calls):
             return

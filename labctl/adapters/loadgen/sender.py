@@ -11,11 +11,12 @@ from dataclasses import dataclass, field
 from labctl.adapters.endpoint import Endpoint
 from labctl.adapters.loadgen.client import Client
 from labctl.adapters.loadgen.exchange import Exchange
-from labctl.core.answers import Reply
+from labctl.adapters.loadgen.replies import reply_of
+from labctl.core.answers import Reply, Request
 from labctl.core.errors import LabError
 from labctl.core.schedule import Arrival
 from labctl.core.window import Window
-from labctl.core.workload import Conversation, Message
+from labctl.core.workload import Conversation
 
 _ATTEMPTS = 5
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 3600
@@ -30,9 +31,9 @@ _BUSY = (429, 503)
 class _Row:
     due_s: float
     number: int
-    messages: list[Message] = field(compare=False)
+    request: Request = field(compare=False)
     attempts: int = 0
-    # How many rows had been answered when this one last failed.
+    # How many requests had succeeded when this one last failed.
     seen: int = -1
     endpoint: Endpoint | None = field(default=None, compare=False)
 
@@ -43,7 +44,7 @@ class Sender:
     def __init__(
         self,
         endpoint: Endpoint,
-        rows: Iterator[tuple[int, list[Message]]],
+        rows: Iterator[tuple[int, Request]],
         max_tokens: int,
         window: Window,
         timeout_s: float,
@@ -55,7 +56,7 @@ class Sender:
         self._timeout_s, self._keep, self._next = timeout_s, keep, next(rows, None)
         self._waiting: list[_Row] = []
         self._paused_s = self._failing_since_s = 0.0
-        self._failures = 0
+        self._successes = self._failures = 0
         self._fatal: str | None = None
         self._client = Client(endpoint)
         self._client.begin(time.monotonic(), self._on_done)
@@ -90,8 +91,9 @@ class Sender:
         return row
 
     def _send(self, row: _Row) -> None:
-        request, row.endpoint = self._endpoint.request(row.messages, self._max_tokens), self._endpoint
-        exchange = Exchange(Arrival(row.number, None, 1), Conversation(row.messages, (), self._max_tokens), request)
+        messages, max_tokens = row.request.messages, row.request.max_tokens or self._max_tokens
+        request, row.endpoint = self._endpoint.request(messages, max_tokens, row.request.fields), self._endpoint
+        exchange = Exchange(Arrival(row.number, None, 1), Conversation(messages, (), max_tokens), request)
         exchange.sent_s = self._client.now_s()
         self.in_flight[row.number] = row
         self._client.send(exchange)
@@ -104,20 +106,24 @@ class Sender:
             return
         if answer.times_s:
             self._window.succeeded(answer.times_s[0] - exchange.sent_s, end_s - exchange.sent_s)
-        self.answered, self._failures, self._paused_s = self.answered + 1, 0, 0
-        counts = (answer.usage.prompt_tokens, answer.usage.completion_tokens) if answer.usage else (None, None)
-        self._keep(Reply(row.number, answer.content.decode(), None, answer.finish_reason == "length", *counts))
+        self._successes, self._failures, self._paused_s = self._successes + 1, 0, 0
+        reply = reply_of(row.number, answer, row.request.max_tokens or self._max_tokens)
+        reply.error, reply.warning = (text and self._endpoint.scrubbed(text) for text in (reply.error, reply.warning))
+        self.answered, self.failed = self.answered + (not reply.error), self.failed + bool(reply.error)
+        self._keep(reply)
 
     def _on_failure(self, row: _Row, exchange: Exchange, now_s: float) -> None:
         answer, status = exchange.answer, exchange.answer.status or 0
         reason = f"{answer.cause}: {self._endpoint.scrubbed(answer.message or '')[:500]}"
+        if 300 <= status < 400 or status in (404, 405):  # The path is the likely cause.
+            reason += f" (POST {self._endpoint.address})"
         if 300 <= status < 500 and status not in (408, 409, 429):
             self._on_refusal(row, status, reason)
             return
         if status in _BUSY or answer.cause in ("stalled", "client_limit"):
             self._window.refused(exchange.sent_s, now_s, len(self.in_flight))
-        row.attempts += not (status == 429 and self.answered > row.seen)
-        row.seen = self.answered
+        row.attempts += not (status == 429 and self._successes > row.seen)
+        row.seen = self._successes
         backoff_s = _FIRST_PAUSE_S * 2 ** max(0, row.attempts - 1) * random.uniform(1, 1.25)
         asked_s = _seconds(answer.retry_after)
         row.due_s = now_s + (backoff_s if asked_s is None else min(max(asked_s, 0.05), _LONGEST_PAUSE_S))
@@ -131,7 +137,10 @@ class Sender:
         elif self._failures >= _SUSPECT:
             self._paused_s = row.due_s if asked_s else now_s + _FIRST_PAUSE_S
             if not self.in_flight and now_s - self._failing_since_s > max(self._timeout_s, _ATTEMPTS * (asked_s or 0)):
-                self._fatal = f"every request failed for {now_s - self._failing_since_s:.0f} s, the last with {reason}"
+                self._fatal = (
+                    f"every request to {self._endpoint.address} failed for {now_s - self._failing_since_s:.0f} s, "
+                    f"the last with {reason}"
+                )
 
     def _on_refusal(self, row: _Row, status: int, reason: str) -> None:
         if row.endpoint is self._endpoint and (adapted := self._endpoint.adapted(reason)):
@@ -140,8 +149,8 @@ class Sender:
             heapq.heappush(self._waiting, row)
             return
         self._give_up(row, reason)
-        if (status < 400 or status in (401, 403, 404, 405)) and not self.answered and self.failed >= _SUSPECT:
-            self._fatal = f"{self._endpoint.origin} refuses these requests with {reason}"
+        if (status < 400 or status in (401, 403, 404, 405)) and not self._successes and self.failed >= _SUSPECT:
+            self._fatal = f"{self._endpoint.address} refuses these requests with {reason}"
 
     def _give_up(self, row: _Row, reason: str) -> None:
         self.failed += 1

@@ -3,14 +3,16 @@
 import csv
 import re
 from collections.abc import Iterable, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from labctl.adapters.files import replacing
 from labctl.adapters.sheets.reading import ABSENT, encode, format_of, text_of
 from labctl.core.errors import LabError
 
 XLSX_ROWS, _XLSX_CHARACTERS = 1_048_575, 32_767
+_XLSX_TYPES = (int, float, Decimal, date, time, timedelta)
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"[-+]\d+([.,]\d+)?")
 
@@ -23,20 +25,19 @@ def inert(text: str) -> str:
 def write_sheet(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]], foreign: int) -> None:
     """The last `foreign` columns hold text that is not the user's own."""
     kind = format_of(path)
-    with replacing(path) as temporary:
-        if kind == ".xlsx":
-            _workbook(temporary, header, rows)
-        elif kind == ".jsonl":
-            with temporary.open("wb") as lines:
-                for row in rows:
-                    lines.write(encode({k: v for k, v in zip(header, row, strict=True) if v is not ABSENT}) + b"\n")
-        else:
-            with temporary.open("w", encoding="utf-8", newline="") as file:
-                writer, own = csv.writer(file, delimiter="\t" if kind == ".tsv" else ","), len(header) - foreign
-                writer.writerow([*header[:own], *map(inert, header[own:])])
-                for row in rows:
-                    texts = [cell if type(cell) is str else text_of(cell) for cell in row]
-                    writer.writerow([*texts[:own], *map(inert, texts[own:])])
+    if kind == ".xlsx":
+        _workbook(path, header, rows)
+    elif kind == ".jsonl":
+        with path.open("wb") as lines:
+            for row in rows:
+                lines.write(encode({k: v for k, v in zip(header, row, strict=True) if v is not ABSENT}) + b"\n")
+    else:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            writer, own = csv.writer(file, delimiter="\t" if kind == ".tsv" else ","), len(header) - foreign
+            writer.writerow([*header[:own], *map(inert, header[own:])])
+            for row in rows:
+                texts = [cell if type(cell) is str else text_of(cell) for cell in row]
+                writer.writerow([*texts[:own], *map(inert, texts[own:])])
 
 
 def _workbook(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
@@ -47,9 +48,13 @@ def _workbook(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
     sheet = book.create_sheet("answers")
 
     def cell(value: Any) -> Any:
-        # A spreadsheet keeps 15 digits of a number.
-        if not (isinstance(value, str | dict | list) or (type(value) is int and abs(value) >= 10**15)):
-            return None if value is ABSENT else value
+        if value is None or value is ABSENT:
+            return None
+        # A spreadsheet keeps 15 digits of a number, and has no time zones.
+        if isinstance(value, _XLSX_TYPES) and not (
+            (type(value) is int and abs(value) >= 10**15) or getattr(value, "tzinfo", None)
+        ):
+            return value
         # This is how the format spells what XML cannot hold.
         text = re.sub(
             r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[\dA-Fa-f]{4}_)", lambda m: f"_x{ord(m[0]):04X}_", text_of(value)

@@ -66,6 +66,8 @@ class Answers(ExitStack):
         self._paths = sorted(folder.glob("[!.]*.json*")) if folder else []
         self._places = array("q", [-1]) * rows
         self.answered = bytearray(rows)
+        # How many of the answers are not blank.
+        self.with_text = 0
         self._files: list[BinaryIO] = [
             self.enter_context(path.open("rb")) for path in self._paths if path.suffix == ".jsonl"
         ]
@@ -73,6 +75,7 @@ class Answers(ExitStack):
             for offset, reply in _replies(file):
                 if reply.row < rows and not self.answered[reply.row]:
                     self._places[reply.row], self.answered[reply.row] = offset << _FILE_BITS | number, not reply.error
+                    self.with_text += bool(reply.text.strip())
 
     def __getitem__(self, row: int) -> Reply | None:
         if (place := self._places[row]) < 0:

@@ -56,7 +56,8 @@ def init(
     for name, comment in _COMMENTS.items():
         text = re.sub(rf"(?m)^( *{name}:.*)$", rf"\1  # {comment}", text)
     try:
-        lab_file.write_text(text, encoding="utf-8")
+        with lab_file.open("x", encoding="utf-8") as file:  # One may have appeared while the cluster was read.
+            file.write(text)
         if provider == "selectel":
             _write_envrc(lab_file.parent, say)
     except OSError as error:

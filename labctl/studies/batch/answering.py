@@ -6,14 +6,17 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+import msgspec
+
 from labctl.adapters.files import checksum, digest
 from labctl.adapters.loadgen import worker
 from labctl.adapters.loadgen.sender import Sender
 from labctl.adapters.store import answers, runs
+from labctl.core.answers import Request
 from labctl.core.notation import short_name
 from labctl.core.spec import Spec
 from labctl.core.window import Window
-from labctl.core.workload import Message, user
+from labctl.core.workload import is_text_part
 from labctl.sites.server import Site
 from labctl.studies.batch import prompts
 from labctl.studies.progress import Progress
@@ -41,11 +44,15 @@ _BEARING = (
 )
 
 
-def folder_of(spec: Spec, site: Site) -> Path:
+def request_settings(spec: Spec) -> dict[str, object]:
+    fields = spec.as_file()
+    return {name: fields[name] for name in _BEARING}
+
+
+def folder_of(spec: Spec, model: str, fingerprint: str) -> Path:
     """Its name says what was asked of which model, so answers to anything else are never found in it."""
     assert spec.prompts
-    fields = spec.as_file()
-    asked = [checksum(spec.prompts), site.model, site.fingerprint, {name: fields[name] for name in _BEARING}]
+    asked = [checksum(spec.prompts), model, fingerprint, request_settings(spec)]
     return answers.folder_of(runs.root(spec.results), digest(json.dumps(asked, sort_keys=True)))
 
 
@@ -55,18 +62,19 @@ def answer(spec: Spec, site: Site, folder: Path, progress: Progress, part: int =
     path, system = spec.prompts, [{"role": "system", "content": spec.system}] if spec.system else []
     with answers.Answers(folder, prompts.count(path)) as kept:
         answered = kept.answered
+    sampling = spec.model_dump(include=set(prompts.SAMPLING), exclude_none=True)
 
-    def rows() -> Iterator[tuple[int, list[Message]]]:
-        return (
-            (row, [*system, user(text)]) for row, text in prompts.unanswered(path, answered, part, spec.parallel or 1)
-        )
+    def rows() -> Iterator[tuple[int, Request]]:
+        for row, request in prompts.unanswered(path, answered, part, spec.parallel or 1):
+            yield row, Request([*system, *request.messages], request.max_tokens, sampling | request.fields)
 
     count, longest = _survey(rows(), spec, site)
     if earlier := answered.count(1):
-        progress.say(f"{site.model}: {earlier:,} rows were answered before; another --tag asks anew")
+        source = "an unfinished batch" if spec.url else "an earlier batch with the same weights and settings"
+        progress.say(f"{site.model}: reusing {earlier:,} answers from {source}. Pass a new --tag to ask for all again.")
     if not count:
         return
-    tokens = min(longest + spec.max_tokens, site.context_tokens or _USUAL_CONTEXT)
+    tokens = min(longest, site.context_tokens or _USUAL_CONTEXT)
     price = (each := spec.price.get(spec.site)) and each * site.gpus_for({})
     with answers.Appender(folder, price) as appender, site.serving(tokens, folder / "logs", {}) as server:
         appender.ready()
@@ -74,7 +82,7 @@ def answer(spec: Spec, site: Site, folder: Path, progress: Progress, part: int =
             progress.say(note)
         most = min(spec.concurrency[0] if spec.concurrency else _MOST_IN_FLIGHT, worker.raise_open_file_limit() // 2)
         window = Window(most, most) if spec.concurrency else Window(most)
-        endpoint = dataclasses.replace(server.endpoint, body=_sampling(spec) | dict(server.endpoint.body))
+        endpoint = dataclasses.replace(server.endpoint, body={"ignore_eos": None} | dict(server.endpoint.body))
         with contextlib.closing(
             Sender(endpoint, rows(), spec.max_tokens, window, spec.timeout, appender.add)
         ) as sender:
@@ -89,25 +97,28 @@ def answer(spec: Spec, site: Site, folder: Path, progress: Progress, part: int =
     progress.say(f"{site.model}: {sender.answered:,} rows answered, {sender.failed:,} failed")
 
 
-def _sampling(spec: Spec) -> dict[str, object]:
-    given = spec.model_dump(include={"temperature", "top_p", "top_k", "seed"}, exclude_none=True)
-    return given | {"ignore_eos": None}
-
-
-def _survey(rows: Iterator[tuple[int, list[Message]]], spec: Spec, site: Site) -> tuple[int, int]:
-    """How many rows there are to ask, and the tokens of the longest. No text has more tokens than bytes."""
+def _survey(rows: Iterator[tuple[int, Request]], spec: Spec, site: Site) -> tuple[int, int]:
+    """How many rows there are to ask, and the tokens of the longest with its answer."""
     count = longest = 0
     most = site.context_tokens or _USUAL_CONTEXT
-    for count, (_, messages) in enumerate(rows, 1):  # noqa: B007
-        if (
-            longest < most
-            and (bound := sum(len(each["content"].encode()) for each in messages) + _TEMPLATE_TOKENS) > longest
-        ):
-            # Counting a million prompts would take longer than a little spare context costs.
-            exact = (
-                site.tokenizer
-                and bound > 4 * _TEMPLATE_TOKENS
-                and site.tokenizer.count_prompt(messages, spec.endpoint == "chat")
-            )
-            longest = max(longest, exact or bound)
+    for _, request in rows:
+        count += 1
+        if longest >= most:
+            continue
+        # No text has more tokens than bytes.
+        is_text = all(isinstance(each["content"], str) and len(each) == 2 for each in request.messages)
+        if is_text and "tools" not in request.fields:
+            tokens = sum(len(each["content"].encode()) for each in request.messages) + _TEMPLATE_TOKENS
+        else:
+            is_text, tokens = False, len(msgspec.json.encode(request)) + 2 * _TEMPLATE_TOKENS
+            if any(
+                isinstance(each["content"], list) and not all(map(is_text_part, each["content"]))
+                for each in request.messages
+            ):
+                tokens = most  # The tokens of an image cannot be known from its address.
+        output = request.max_tokens or spec.max_tokens
+        # Counting a million prompts would take longer than a little spare context costs.
+        if is_text and site.tokenizer and tokens > 4 * _TEMPLATE_TOKENS and tokens + output > longest:
+            tokens = site.tokenizer.count_prompt(request.messages, spec.endpoint == "chat") or tokens
+        longest = max(longest, tokens + output)
     return count, longest

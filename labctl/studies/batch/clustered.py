@@ -34,6 +34,7 @@ def prepare(batch: Batch, lab: Lab) -> remote.Prepared:
 
 def begin(batch: Batch, cluster: Cluster, lab: Lab) -> str:
     """The workflow's name. One that is at this very batch already is joined, not doubled."""
+    batch.begin()
     prepared = prepare(batch, lab)
     wanted = prepared.spec.as_file() | {"deadline": None}
     for found in jobs.find(cluster.kube):

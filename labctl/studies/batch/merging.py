@@ -1,40 +1,26 @@
 """Puts the models' answers beside the rows that they answer: the output, the errors and the page."""
 
+import collections
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
 from msgspec import Struct
 
-from labctl.adapters.files import write
-from labctl.adapters.sheets.reading import Sheet, text_of
+from labctl.adapters.outputs import Output
+from labctl.adapters.sheets.reading import text_of
 from labctl.adapters.sheets.writing import write_sheet
 from labctl.adapters.store.answers import Answers
 from labctl.core.answers import Reply, Tally
 from labctl.core.notation import short_name
 from labctl.core.wording import Table, figure, share
+from labctl.studies.batch.files import Files, Outputs
 from labctl.studies.batch.snapshot import Snapshot
 
 PAGE_ROWS = 1000
-
-
-@dataclass(frozen=True)
-class Files:
-    sheet: Sheet
-    output: Path
-    expected: str | None = None
-
-    @property
-    def errors(self) -> Path:
-        return self.output.with_suffix(".errors.csv")
-
-    @property
-    def page(self) -> Path:
-        return self.output.with_suffix(".html")
 
 
 class Share(Struct):
@@ -52,6 +38,10 @@ class Merged(Struct):
     errors: str | None
     page: str
     models: list[Tally]
+    # None if every answer ended normally.
+    warnings: str | None = None
+    # False if no row was answered, and the output and the page of an earlier run were kept.
+    written: bool = True
 
 
 class _Shown(NamedTuple):
@@ -61,54 +51,81 @@ class _Shown(NamedTuple):
     replies: list[tuple[Reply, bool]]
 
 
-def merge(files: Files, sheet: Snapshot, shares: Sequence[Share]) -> Merged:
-    rows, place, truth = sheet.count, sheet.place, sheet.truth
+def merge(files: Files, outputs: Outputs, sheet: Snapshot, shares: Sequence[Share]) -> Merged:
     tallies = [Tally(model=each.model, gpu=each.gpu, error=each.error) for each in shares]
+    header = _header(sheet.header, shares)
     shown: list[_Shown] = []
     with contextlib.ExitStack() as stack:
-        kept = [stack.enter_context(Answers(Path(each.folder) if each.folder else None, rows)) for each in shares]
+        kept = [
+            stack.enter_context(Answers(Path(each.folder) if each.folder else None, sheet.count)) for each in shares
+        ]
 
-        def reply(model: int, row: int) -> Reply:
-            return kept[model][row] or Reply(row, error=f"not answered: {shares[model].error or 'not yet asked'}")
+        def replies_to(row: int) -> list[Reply]:
+            return [
+                answers[row] or Reply(row, error=f"not answered: {each.error or 'not yet asked'}")
+                for answers, each in zip(kept, shares, strict=True)
+            ]
 
         def merged() -> Iterator[list[Any]]:
-            for row, cells in enumerate(sheet.rows()):
-                if not text_of(cells[place]).strip():
+            for row, (prompt, cells) in enumerate(sheet.rows()):
+                if prompt is None:
                     yield cells + [""] * len(shares)
                     continue
-                expected = "" if truth is None else text_of(cells[truth])
+                expected = "" if sheet.truth is None else text_of(cells[sheet.truth])
                 replies = [
-                    (each := reply(model, row), tally.add(each, expected)) for model, tally in enumerate(tallies)
+                    (each, tally.add(each, expected)) for each, tally in zip(replies_to(row), tallies, strict=True)
                 ]
                 if len(shown) < PAGE_ROWS:
-                    shown.append(_Shown(row + 1, text_of(cells[place]), expected, replies))
+                    shown.append(_Shown(row + 1, prompt, expected, replies))
                 yield cells + [None if each.error else each.text for each, _ in replies]
 
-        def failures() -> Iterator[list[Any]]:
-            for row, cells in enumerate(sheet.rows()):
-                for model in range(len(shares)):
-                    if not kept[model].answered[row] and text_of(cells[place]).strip():
-                        yield [row + 1, cells[place], shares[model].model, reply(model, row).error]
+        def list_rows(output: Output, count: int, title: str, reason: Callable[[Reply], str | None]) -> str | None:
+            if not count:
+                output.remove()
+                return None
+            rows = (
+                [row + 1, prompt, each.model, reason(reply)]
+                for row, (prompt, _) in enumerate(sheet.rows())
+                if prompt is not None
+                for each, reply in zip(shares, replies_to(row), strict=True)
+                if reason(reply)
+            )
+            with output.writing() as temporary:
+                write_sheet(temporary, ["row", files.sheet.column or "input", "model", title], rows, foreign=2)
+            return str(output.written)
 
-        write_sheet(files.output, _header(sheet.header, shares), merged(), foreign=len(shares))
-        if failed := any(tally.failed for tally in tallies):
-            write_sheet(files.errors, ["row", files.sheet.column, "model", "error"], failures(), foreign=2)
+        columns = zip(header[len(sheet.header) :], kept, strict=True)
+        incomplete = {name: each.with_text for name, each in columns if _is_incomplete(each, sheet.asked)}
+        has_text, would_lose = any(each.with_text for each in kept), outputs.has_more_answers(incomplete)
+        if would_lose and has_text and not files.force:
+            outputs.answers.divert("has answers that this run did not get")
+            outputs.page.divert("shows those answers")
+        if keeps_earlier := would_lose and not has_text:
+            collections.deque(merged(), maxlen=0)  # Only to count.
         else:
-            files.errors.unlink(missing_ok=True)
+            with outputs.answers.writing() as temporary:
+                write_sheet(temporary, header, merged(), foreign=len(shares))
+        errors = list_rows(outputs.errors, sum(each.failed for each in tallies), "error", lambda reply: reply.error)
+        warnings = list_rows(
+            outputs.warnings, sum(each.warnings for each in tallies), "warning", lambda reply: reply.problem
+        )
         for tally, each in zip(tallies, kept, strict=True):
-            tally.close(rows, each.sittings())
+            tally.close(sheet.count, each.sittings())
+    if not keeps_earlier:
+        outputs.page.write(_page(files.sheet.path.name, sheet, tallies, shown))
+    return Merged(str(outputs.answers.written), errors, str(outputs.page.written), tallies, warnings, not keeps_earlier)
+
+
+def _is_incomplete(answers: Answers, asked: int) -> bool:
+    return not answers.with_text or answers.answered.count(1) < asked
+
+
+def _page(name: str, sheet: Snapshot, tallies: Sequence[Tally], shown: Sequence[_Shown]) -> str:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True
     )
-    known = {
-        "name": files.sheet.path.name,
-        "tallies": tallies,
-        "summary": summary(tallies),
-        "shown": shown,
-        "rows": rows,
-    }
-    write(files.page, templates.get_template("page.html.j2").render(known, has_expected=truth is not None))
-    return Merged(str(files.output), str(files.errors) if failed else None, str(files.page), tallies)
+    known = {"name": name, "tallies": tallies, "summary": summary(tallies), "shown": shown, "rows": sheet.count}
+    return templates.get_template("page.html.j2").render(known, has_expected=sheet.truth is not None)
 
 
 def summary(tallies: Sequence[Tally]) -> Table:
@@ -121,6 +138,8 @@ def summary(tallies: Sequence[Tally]) -> Table:
         "time s": [figure(each.seconds) for each in tallies],
         "tok/s": [figure(each.output_tokens_per_s) for each in tallies],
     }
+    if any(each.warnings > each.cut for each in tallies):
+        columns["warnings"] = [str(each.warnings) for each in tallies]
     if any(each.cost for each in tallies):
         columns["cost"] = [figure(each.cost) for each in tallies]
     if any(each.expected for each in tallies):

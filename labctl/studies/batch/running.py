@@ -1,7 +1,6 @@
 """A whole batch, from the user's side."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +12,10 @@ from labctl.core.errors import InputError, LabError
 from labctl.core.spec import Spec
 from labctl.studies import local
 from labctl.studies.batch import answering, snapshot
-from labctl.studies.batch.merging import Files, Merged, Share, merge
+from labctl.studies.batch.files import Files, Outputs
+from labctl.studies.batch.merging import Merged, Share, merge
+from labctl.studies.batch.prompts import Encoder
+from labctl.studies.batch.resuming import Resumption
 from labctl.studies.progress import Progress
 
 
@@ -25,27 +27,31 @@ class Batch:
     files: Files
     sheet: snapshot.Snapshot
     shares: list[Share]
+    outputs: Outputs
+    resumption: Resumption
+
+    def begin(self) -> None:
+        self.spec = self.resumption.begin()
+
+    def finish(self, merged: Merged) -> None:
+        """After this, the same command asks a URL anew, unless rows are left that another try may answer."""
+        if all(each.failed == each.withheld for each in merged.models):
+            self.resumption.finish()
 
     def merged(self) -> Merged:
         """Of the answers that there are by now."""
         try:
-            return merge(self.files, self.sheet, self.shares)
+            return merge(self.files, self.outputs, self.sheet, self.shares)
         except OSError as error:
             raise LabError(f"cannot write {self.files.output}: {error.strerror}; the answers are kept") from error
 
 
 @contextlib.contextmanager
 def prepared(spec: Spec, files: Files) -> Iterator[Batch]:
-    if files.sheet.path.resolve() in (files.output.resolve(), files.errors.resolve()):
-        raise InputError("--output would replace the input; name another file")
-    kind = format_of(files.output)
-    if files.output.is_dir() or not os.access(
-        next(each for each in files.output.absolute().parents if each.exists()), os.W_OK
-    ):
-        raise InputError(f"cannot write {files.output}")
+    kind, outputs = format_of(files.output), Outputs(files)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            sheet = snapshot.take(files.sheet, files.expected, Path(folder))
+            sheet = snapshot.take(files.sheet, files.expected, Path(folder), Encoder(spec))
         except OSError as error:
             raise LabError(
                 f"cannot copy the input to {folder}: {error.strerror}; TMPDIR names another place"
@@ -53,7 +59,7 @@ def prepared(spec: Spec, files: Files) -> Iterator[Batch]:
         if kind == ".xlsx" and sheet.count > XLSX_ROWS:
             raise InputError(f"{sheet.count:,} rows are more than xlsx holds; write a .csv")
         spec = spec.model_copy(update={"prompts": sheet.prompts, "model": list(dict.fromkeys(spec.model))})
-        yield Batch(spec, files, sheet, [Share(model, spec.site) for model in spec.model])
+        yield Batch(spec, files, sheet, [Share(model, spec.site) for model in spec.model], outputs, Resumption(spec))
 
 
 def answer_here(batch: Batch, progress: Progress) -> None:
@@ -72,10 +78,13 @@ def answer_here(batch: Batch, progress: Progress) -> None:
 
     for share in batch.shares:
         with alone(share):
-            sites[share.model] = site = local.site_of(batch.spec, share.model, progress)
-            share.folder = str(answering.folder_of(batch.spec, site))
+            sites[share.model] = local.site_of(batch.spec, share.model, progress)
     if not sites:
         raise errors[0]
+    batch.begin()
+    for share in batch.shares:
+        if site := sites.get(share.model):
+            share.folder = str(answering.folder_of(batch.spec, site.model, site.fingerprint))
     for share in batch.shares:
         if share.folder:
             with alone(share):

@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from labctl.adapters.readers.prompts import PromptReader
+from labctl.adapters.readers.rows import name
+from labctl.adapters.readers.tables import Table
 from labctl.adapters.sheets.reading import Sheet
 from labctl.core.errors import InputError
-from labctl.studies.batch.prompts import line_of
+from labctl.core.workload import text_of_message
+from labctl.studies.batch.prompts import Encoder
 
 
 @dataclass(frozen=True)
@@ -16,32 +20,50 @@ class Snapshot:
     folder: Path
     header: list[str]
     count: int
-    # The places of the prompts, and of the expected answers.
-    place: int
+    # How many rows have a prompt.
+    asked: int
+    # The place of the expected answers.
     truth: int | None
+    # What the user should know about how the rows are sent.
+    notes: list[str]
 
     @property
     def prompts(self) -> Path:
         return self.folder / "prompts"
 
-    def rows(self) -> Iterator[list[Any]]:
+    def rows(self) -> Iterator[tuple[str | None, list[Any]]]:
+        """Each row's last question, which is None if the row has no prompt, and its cells."""
         with (self.folder / "rows").open("rb") as file:
             yield from (pickle.load(file) for _ in range(self.count))
 
 
-def take(sheet: Sheet, expected: str | None, folder: Path) -> Snapshot:
+def take(sheet: Sheet, expected: str | None, folder: Path, encoder: Encoder | None = None) -> Snapshot:
     """Into a private `folder`. Whatever is wrong with the sheet shows here, before an engine starts."""
     sheet.check_size()
+    reader, encoder = PromptReader(sheet.column or None, prefer="input"), encoder or Encoder()
     count = asked = 0
-    with sheet.opened() as contents, (folder / "prompts").open("wb") as prompts, (folder / "rows").open("wb") as rows:
-        place = sheet.place(contents.header, sheet.column)
-        truth = sheet.place(contents.header, expected, "--expected") if expected else None
+    with (
+        Table(sheet.path, sheet.encoding).opened(reader.wanted) as (header, table),
+        (folder / "prompts").open("wb") as prompts,
+        (folder / "rows").open("wb") as rows,
+    ):
+        reader.check_header(sheet.path, header)
+        truth = sheet.place(header, expected, "--expected") if expected else None
+        # The expected answer must not reach the model, whatever its column is called.
+        hidden = header[truth] if truth is not None and name(header[truth]) != name(sheet.column or "input") else None
         try:
-            for cells in contents.rows:
-                count, asked = count + 1, asked + (prompts.write(line_of(cells[place])) > 1)
-                rows.write(pickle.dumps(cells))
+            for count, cells in enumerate(table, 1):
+                row = dict(zip(header, cells, strict=True))
+                if hidden is not None and len(row) > 1:
+                    del row[hidden]
+                question = None
+                if prompt := reader.prompt(row, f"{sheet.path}, row {count}"):
+                    asked += 1
+                    question = text_of_message(next(m for m in reversed(prompt.messages) if m["role"] == "user"))
+                prompts.write(encoder.line(prompt))
+                rows.write(pickle.dumps((question, cells)))
         except RecursionError:
             raise InputError(f"{sheet.path}: row {count} is nested too deeply") from None
     if not asked:
-        raise InputError(f"{sheet.path} holds no prompt under {sheet.column}")
-    return Snapshot(folder, contents.header, count, place, truth)
+        raise InputError(f"{sheet.path} holds no prompt" + (f" under {sheet.column}" if sheet.column else ""))
+    return Snapshot(folder, header, count, asked, truth, [*reader.notes(), *encoder.notes()])

@@ -1,0 +1,52 @@
+"""When stored answers are used again."""
+
+import pytest
+
+from labctl.core.spec import parse_spec
+from labctl.studies.batch import answering
+from labctl.studies.batch.resuming import Resumption
+from tests.batch.conftest import table
+
+
+def test_a_finished_batch_to_a_url_is_asked_anew(labctl, batch, echo):
+    batch("input\na\n")
+    echo.reply = lambda prompt, body: "from the new model"
+    batch(None)
+    assert table(labctl.folder / "out.csv")[1] == ["a", "from the new model"]
+
+
+def test_answers_are_reused_if_the_output_could_not_be_written(batch, echo):
+    echo.reply = lambda prompt, body: "x" * 40_000
+    assert "write a .csv" in batch("input\na\n", "--model m --max-tokens 50000 --output o.xlsx", status=1).stderr
+    batch(None, "--model m --max-tokens 50000")
+    assert echo.prompts == ["a"]
+
+
+@pytest.fixture
+def spec(tmp_path, monkeypatch):
+    monkeypatch.delenv("LABCTL_API_KEY", raising=False)
+    (tmp_path / "prompts").write_text('"a"\n"b"\n')
+
+    def make(**options):
+        given = parse_spec({"study": "batch", "model": "m", "url": "localhost:1", "results": tmp_path} | options)
+        return given.model_copy(update={"prompts": tmp_path / "prompts"})
+
+    return make
+
+
+def test_only_the_same_request_finishes_a_batch(spec, monkeypatch, tmp_path):
+    def tag(route, **options):
+        monkeypatch.setenv("ROUTE", route)
+        return Resumption(spec(**{"header": ["X-Route: ${ROUTE}"]} | options)).begin().tag[0]
+
+    first = tag("secret-one")
+    others = [tag("secret-two"), tag("secret-one", header=["X-Route: other"]), tag("secret-one", model=["m", "n"])]
+    assert (tag("secret-one"), len({first, *others})) == (first, 4)
+    assert not any("secret" in each.name or each.read_text() for each in tmp_path.glob("answers/unfinished/*"))
+
+
+@pytest.mark.parametrize(("rows", "is_reused"), [(1, True), (2, False)])
+def test_a_batch_of_version_0_2_goes_on_only_if_it_is_unfinished(spec, rows, is_reused):
+    (folder := answering.folder_of(spec(), "m", "")).mkdir(parents=True)
+    (folder / "old.jsonl").write_text("".join(f'{{"row":{row},"text":"x"}}\n' for row in range(rows)))
+    assert (answering.folder_of(Resumption(spec()).begin(), "m", "") == folder) is is_reused
