@@ -12,9 +12,8 @@ from labctl.cli.terminal import complain, print_json
 @click.command("import", short_help="Bring in the results of other load tools.")
 @click.argument("paths", nargs=-1, required=True, type=Path, metavar="PATH...")
 @click.option("--gpu", metavar="G", help="The GPU that was measured. [a folder's name, if it is one]")
-@click.option(
-    "--gpu-count", type=click.IntRange(1, 1024), default=1, metavar="N", help="How many served the model. [1]"
-)
+@click.option("--gpu-count", type=click.IntRange(1, 1024), metavar="N", help="How many served it. [the file's, or 1]")
+@click.option("--model", metavar="MODEL", help="The model that was measured. [the one that the file names]")
 @click.option("--tag", multiple=True, metavar="TAG", help="A label to find the runs by.")
 @click.option("--tokenizer", metavar="MODEL", help="For an export with no token counts. [the one that it names]")
 @results_option
@@ -22,13 +21,14 @@ from labctl.cli.terminal import complain, print_json
 def import_results(
     paths: tuple[Path, ...],
     gpu: str | None,
-    gpu_count: int,
+    gpu_count: int | None,
+    model: str | None,
     tag: tuple[str, ...],
     tokenizer: str | None,
     results: str | None,
     as_json: bool,
 ) -> None:
-    """Bring in results of genai-perf, AIPerf, vllm bench serve or GuideLLM.
+    """Bring in results of genai-perf, AIPerf, GuideLLM, vllm bench serve or SGLang's bench_serving.
 
     \b
     Example:
@@ -36,19 +36,19 @@ def import_results(
 
     Folders are searched whole. What the store has already is left out. The exit status is 1 if a file was unreadable.
     """
-    from labctl.adapters.imports import reading
     from labctl.adapters.store.runs import root
     from labctl.cli.tables import print_listing
     from labctl.core.notation import comma_listed
+    from labctl.studies.importing import Labels, import_all
 
-    with reading.begun(paths) as points:
-        from labctl.studies.importing import Labels, import_all
-
-        imported = import_all(points, root(results), Labels(gpu, gpu_count, comma_listed(tag), tokenizer), complain)
+    labels = Labels(gpu, gpu_count, comma_listed(tag), tokenizer, model)
+    imported = import_all(paths, root(results), labels, complain)
     if as_json:
         print_json({"runs": imported.runs})
     elif imported.runs:
         print_listing(imported.runs)
+    for note in dict.fromkeys(note for run in imported.runs for note in run.notes):
+        complain(note)
     if imported.known:
         complain(f"{imported.known} point(s) were in the store already.")
     sys.exit(bool(imported.failures))

@@ -46,7 +46,12 @@ def test_a_tree_is_imported_once_and_a_cut_file_is_named(labctl, tmp_path):
     export.write_bytes(whole[:50_000])
     result = labctl("import old", status=1)
     assert f"cannot import {export}: it is cut short" in result.stderr
-    assert [(run["gpu"], len(run["points"])) for run in labctl.stored()] == [("l4", 1)] * 5
+    assert sorted((run["tool"], run["gpu"], len(run["points"])) for run in labctl.stored()) == [
+        ("aiperf", "l4", 1),
+        ("genai-perf", "l4", 1),
+        ("guidellm", "l4", 1),
+        ("vllm-bench", "l4", 2),
+    ]
 
     export.write_bytes(whole)
     assert [run["points"][0]["load"] for run in imported(labctl, tree.rename(tmp_path / "moved"))] == [

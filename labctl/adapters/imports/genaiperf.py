@@ -1,47 +1,64 @@
-"""genai-perf's profile_export.json."""
+"""genai-perf's profile_export.json, with the settings from the summary beside it."""
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from labctl.adapters.imports.found import Found
+from labctl.adapters.imports.found import NOT_STREAMED, Entry, Found, UnsupportedError, entries_of, measured_rate
 from labctl.adapters.tools import genaiperf
 from labctl.core.results import Load
 
+_SUMMARY_SUFFIX = "_genai_perf.json"
 
-def read(path: Path, foresee: Callable[[Found], None]) -> Iterator[Found]:
-    """`foresee` gets each point with its first request alone, long before it is whole."""
-    for experiment in genaiperf.experiments(path):
-        first = next(rest := genaiperf.requests_of(experiment))
-        mode, value = experiment.experiment["mode"], experiment.experiment["value"]
-        if not first.payload.get("stream"):
-            raise ValueError("it was measured without --streaming, and so holds no TTFT")
-        sent_s = [each.timestamp / 1e9 for each in experiment.requests]
-        rate = float(value or f"{(len(sent_s) - 1) / (max(sent_s) - min(sent_s) or 1):.3g}")  # A schedule states none.
-        load = Load(concurrency=int(value)) if mode == "concurrency" and value else Load(rate=rate)
-        found = Found("genai-perf", first.payload["model"], load, min(sent_s), [first.finished()])
-        found.spec["endpoint"] = "chat" if "messages" in first.payload else "completions"
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            summary = json.loads(path.with_name(f"{path.stem}_genai_perf.json").read_bytes())
-            _add_settings(found, summary["input_config"])
-        foresee(found)
-        found.requests += [each.finished() for each in rest]
-        yield found
+
+def recognises(file: Path, head: bytes) -> bool:
+    if file.name.endswith(_SUMMARY_SUFFIX):  # Only to say that its export is missing.
+        return not file.with_name(file.name.removesuffix(_SUMMARY_SUFFIX) + ".json").exists()
+    return file.name == "profile_export.json" or (b'"experiments"' in head and b'"experiment"' in head)
+
+
+def entries(file: Path) -> list[Entry]:
+    if file.name.endswith(_SUMMARY_SUFFIX):
+        raise UnsupportedError("it is only genai-perf's summary; put the profile_export.json of that run beside it")
+    return entries_of(file, [partial(_read, experiment, file) for experiment in genaiperf.experiments(file)])
+
+
+def _read(experiment: genaiperf.Experiment, file: Path) -> Found:
+    if not experiment.requests:
+        raise UnsupportedError("it holds no requests")
+    first = next(rest := genaiperf.requests_of(experiment))
+    if not first.payload.get("stream"):
+        raise UnsupportedError(NOT_STREAMED)
+    mode, value = experiment.experiment["mode"], experiment.experiment["value"]
+    sent_s = [each.timestamp / 1e9 for each in experiment.requests]
+    is_concurrency = mode == "concurrency" and value
+    load = Load(concurrency=int(value)) if is_concurrency else Load(rate=float(value or measured_rate(sent_s)))
+    found = Found(first.payload["model"], load, min(sent_s), [first.finished(), *(each.finished() for each in rest)])
+    found.spec["endpoint"] = "chat" if "messages" in first.payload else "completions"
+    # The summary is optional: genai-perf writes it last, and sometimes fails before that.
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        summary = json.loads(file.with_name(file.stem + _SUMMARY_SUFFIX).read_bytes())
+        _add_settings(found, summary["input_config"])
+    return found
 
 
 def _add_settings(found: Found, config: dict[str, Any]) -> None:
-    inputs, found.tokenizer = config["input"], config["tokenizer"]["name"]
-    if inputs["file"] or inputs["payload_file"]:
-        found.spec["prompts"] = inputs["file"] or inputs["payload_file"]
-    else:
-        found.spec |= {
-            "input_tokens": inputs["synthetic_tokens"]["mean"],
-            "input_stddev": inputs["synthetic_tokens"]["stddev"],
+    if "input" in config:
+        inputs, found.tokenizer = config["input"], config["tokenizer"]["name"]
+        prompts = inputs["file"] or inputs.get("payload_file")
+        lengths = {"input": inputs["synthetic_tokens"], "output": inputs["output_tokens"]}
+    else:  # Older versions list their options flat, and leave out the name of the input file.
+        found.tokenizer = config["tokenizer"]
+        prompts = None if config.get("prompt_source", "synthetic") == "synthetic" else "an input file"
+        lengths = {
+            side: {part: config[f"{name}_tokens_{part}"] for part in ("mean", "stddev")}
+            for side, name in (("input", "synthetic_input"), ("output", "output"))
         }
-    if inputs["output_tokens"]["mean"]:
-        found.spec |= {
-            "output_tokens": inputs["output_tokens"]["mean"],
-            "output_stddev": inputs["output_tokens"]["stddev"],
-        }
+    if prompts:
+        found.spec["prompts"] = prompts
+        del lengths["input"]
+    for side, length in lengths.items():
+        if (length["mean"] or 0) > 0:  # Unset is 0 or -1.
+            found.spec |= {f"{side}_tokens": length["mean"], f"{side}_stddev": length["stddev"]}

@@ -1,78 +1,51 @@
-"""The JSON that `vllm bench serve --save-result` writes. It has each request only with --save-detailed."""
+"""The JSON that `vllm bench serve` and benchmark_serving.py write with --save-result or --append-result."""
 
-import math
-from array import array
+import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
-from typing import Any
+from datetime import UTC, datetime, timedelta, timezone
+from functools import partial
+from pathlib import Path
 
-import msgspec
+from labctl.adapters.imports import bench_serving
+from labctl.adapters.imports.found import Entry, Found, UnsupportedError
 
-from labctl.adapters.imports.found import Found
-from labctl.adapters.loadgen.exchange import Finished
-from labctl.core.records import Record
-from labctl.core.results import Load, Point, Summary
-
-_NAMES = {"mean": "mean", "p50": "median", "p90": "p90", "p95": "p95", "p99": "p99"}
+_DATE = "%Y%m%d-%H%M%S"
+# Time zones are whole quarter hours from UTC, and the file is written within seconds of its date.
+_ZONE_STEP_S, _FARTHEST_ZONE_S, _WRITING_S = 900, 14 * 3600, 10
 
 
-def read(result: dict[str, Any]) -> Iterator[Found]:
+def recognises(file: Path, head: bytes) -> bool:
+    """A list is a copy of other files' results: a sweep's summary.json, or the export for PyTorch's dashboard."""
+    return head.startswith(b"{") and b'"model_id"' in head and b'"num_prompts"' in head
+
+
+def entries(file: Path) -> Iterator[Entry]:
+    texts = bench_serving.results_in(file)
+    return bench_serving.entries(texts, partial(_read, zone=_time_zone(file, texts[-1])))
+
+
+def _time_zone(file: Path, last_result: str) -> timezone | None:
+    """The dates are local time. Unless the file was copied since, its modification time shows the zone."""
+    if not (date := re.search(r'"date":\s*"(\d{8}-\d{6})"', last_result)):
+        return None
+    ahead_s = datetime.strptime(date[1], _DATE).replace(tzinfo=UTC).timestamp() - file.stat().st_mtime
+    offset_s = round(ahead_s / _ZONE_STEP_S) * _ZONE_STEP_S
+    is_zone = abs(offset_s) <= _FARTHEST_ZONE_S and abs(ahead_s - offset_s) <= _WRITING_S
+    return timezone(timedelta(seconds=offset_s)) if is_zone else None
+
+
+def _read(result: bench_serving.Result, zone: timezone | None) -> Found:
     if result.get("ramp_up_strategy"):
-        raise ValueError("its rate was ramped up, so it has no one load")
-    rate, cap = float(result["request_rate"] or math.inf), result.get("max_concurrency")
-    load = Load(rate=rate) if math.isfinite(rate) else Load(concurrency=int(cap or result["num_prompts"]))
-    started_s = datetime.strptime(result["date"], "%Y%m%d-%H%M%S").replace(tzinfo=UTC).timestamp()
-    found = Found("vllm-bench", result["model_id"], load, started_s)
-    found.spec["endpoint"] = "chat" if "chat" in result.get("backend", "") else "completions"
-    if "start_times" in result and "ttfts" in result:
-        names = ("start_times", "ttfts", "itls", "input_lens", "output_lens", "errors")
-        found.requests = [Finished(_record(*row)) for row in zip(*(result[name] for name in names), strict=True)]
-    else:
-        # The file's values go into a manifest, which must read back.
-        found.summary = msgspec.convert(msgspec.to_builtins(_summary(result, load)), Point, strict=False)
-    if load.rate and cap:
-        found.problems.append(f"--max-concurrency {cap} can hold requests back, and that wait is not in the latencies")
-    yield found
-
-
-def _record(start_s: float, ttft_s: float, gaps_s: list[float], inputs: int, outputs: int, error: str) -> Record:
-    if error or not outputs:
-        return Record(start_s=start_s, end_s=start_s, cause="error", message=(error.strip() or "no text came")[-500:])
-    gaps_s = gaps_s[: outputs - 1]  # It also times the last chunk, which holds no text.
-    last_s = start_s + ttft_s + sum(gaps_s)
-    return Record(
-        start_s=start_s,
-        first_s=start_s + ttft_s,
-        last_s=last_s,
-        end_s=last_s,
-        gaps_s=array("f", gaps_s).tobytes(),
-        input_tokens=inputs,
-        output_tokens=outputs,
-        tokens_from="usage",
-    )
-
-
-def _summary(result: dict[str, Any], load: Load) -> Point:
-    def latency(name: str) -> Summary:
-        return Summary(**{level: result.get(f"{word}_{name}_ms") for level, word in _NAMES.items()})
-
-    ok = result["completed"]
-    return Point(
-        load=load,
-        ok=ok,
-        failed=result["num_prompts"] - ok,
-        # With no records the queue cannot be seen, but falling well behind the rate can.
-        saturated=bool(load.rate and result["num_prompts"] / result["duration"] < 0.8 * load.rate),
-        ttft_ms=latency("ttft"),
-        tpot_ms=latency("tpot"),
-        itl_ms=latency("itl"),
-        e2e_ms=latency("e2el"),
-        input_tokens=Summary(result["total_input_tokens"] / ok),
-        output_tokens=Summary(result["total_output_tokens"] / ok),
-        client_lag_ms=Summary(),
-        requests_per_s=result["request_throughput"],
-        output_tokens_per_s=result["output_throughput"],
-        warnings=[
-            "these are the tool's own figures, over the whole run: without --save-detailed no SLO can be applied"
-        ],
-    )
+        raise UnsupportedError("its rate was ramped up, so it has no single load; run the tool once for each rate")
+    if "total_output_tokens" not in result and "total_input_tokens" in result:
+        raise UnsupportedError("it measured an endpoint that generates no text")
+    ended = datetime.strptime(result["date"], _DATE).replace(tzinfo=zone)
+    found = bench_serving.found_in(result, result["model_id"], int(result["num_prompts"]), ended.timestamp(), "e2el")
+    if not zone:
+        found.notes.append("vLLM records no time zone, so the start times assume that of the importing machine.")
+    # vLLM's burstiness is the shape of a gamma distribution; labctl's is the coefficient of variation.
+    if found.load.rate and (variation := float(result.get("burstiness") or 1) ** -0.5) > 1:
+        found.spec |= {"arrivals": "bursty", "burstiness": round(variation, 2)}
+    elif found.load.rate and not variation:
+        found.spec["arrivals"] = "constant"
+    return found
