@@ -23,6 +23,8 @@ def read_delimited(text: TextFile, wanted: Wanted, verbatim: bool) -> Iterator[t
     csv.field_size_limit(min(text.limits.max_line_length or text.limits.max_bytes, 1 << 30))
     with text.opened() as file:
         top = list(islice(file, TITLE_LINES))
+    if not top:
+        raise InputError(f"{text.path} is empty")
     if not (found := _header_and_separator(top, wanted)):
         raise InputError(f"{text.path} has no header with {wanted.description}")
     skipped, separator = found

@@ -88,7 +88,7 @@ class PromptReader:
     def __init__(self, column: str | None = None, turns: int = 1, prefer: str = "text") -> None:
         """Of the columns text, prompt and input, a row that has several gives the one to `prefer`."""
         self._column, self._turns, self._prefer = column, turns, prefer
-        self._layouts: dict[tuple[bool, *tuple[str, ...]], Columns] = {}
+        self._layouts: dict[tuple[object, ...], Columns] = {}
         # Ordered sets, for the notes.
         self._sent: dict[str, None] = {}
         self._unused: dict[str, None] = {}

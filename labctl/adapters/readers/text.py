@@ -92,7 +92,12 @@ class TextFile:
             while chunk := file.read(_CHUNK):
                 beginning = beginning or chunk
                 if "\0" in chunk:
-                    raise UnicodeError
+                    line = lines + chunk.count("\n", 0, chunk.index("\0")) + 1
+                    option = ", or pass --encoding utf-16" if self.encoding else ""
+                    raise InputError(
+                        f"{self.path}, line {line} has a NUL character, as binary and UTF-16 files do; "
+                        f"remove it or save it as UTF-8{option}"
+                    )
                 if file.buffer.tell() > limits.max_bytes:
                     raise too_large(self.path, limits.max_bytes)
                 line_ends = chunk.count("\n")

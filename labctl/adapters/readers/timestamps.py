@@ -9,7 +9,8 @@ from labctl.core.errors import InputError
 
 
 def are_numbers(stamps: Sequence[str]) -> bool:
-    return bool(re.fullmatch(r"[\d\s.,'eE+]+", stamps[0]))
+    """Judged by the first two, so that one wrong value is reported as that and not as a wrong date."""
+    return any(re.fullmatch(r"[\d\s.,'eE+]+", stamp) for stamp in stamps[:2])
 
 
 def read_dates(stamps: Sequence[str], path: Path) -> list[float]:
