@@ -56,6 +56,8 @@ class Plan:
     tool: tooling.Tool | None
     # On the cluster: the GPU time of all of this run's engines so far, those of earlier attempts included.
     gpu_seconds: Callable[[], dict[str, float]] = dict
+    # How the prompts file or the trace was understood.
+    notes: tuple[str, ...] = ()
 
     @property
     def request_tokens(self) -> int:
@@ -65,12 +67,15 @@ class Plan:
 
 def plan(spec: Spec, site: Site, files: inputs.Files, seed: int, progress: Progress) -> Plan:
     workload = inputs.build_workload(spec, files, seed, site.on_cpu, site.tokenizer)
+    notes = tuple(inputs.notes_on(files, workload))
+    for line in filter(None, (files.trace_timing, *notes)):
+        progress.say(line)
     workload = tooling.without_repeats(spec, workload)
     longest = inputs.longest(workload, site.tokenizer, spec.endpoint == "chat")
     longest.check(site.context_tokens)
     if not spec.url:  # A server that already runs may have another template than the tokenizer's.
         inputs.check_room(workload)
-    return Plan(spec, site, workload, longest, tooling.installed(spec, progress.say))
+    return Plan(spec, site, workload, longest, tooling.installed(spec, progress.say), notes=notes)
 
 
 def new_run(plan: Plan) -> Run:
@@ -88,6 +93,7 @@ def new_run(plan: Plan) -> Run:
         tool=spec.load_tool,
         seed=workload.seed,
         spec=stored,
+        notes=list(plan.notes),
         inputs={name: str(checksum(path))[:8] for name in ("prompts", "trace") if (path := getattr(spec, name))},
         model_revision=plan.site.revision,
         checkpoint=_checkpoint(spec, plan.site.model),
