@@ -1,3 +1,4 @@
+import gzip
 import signal
 import threading
 
@@ -84,3 +85,11 @@ def test_a_token_is_needed_beyond_loopback_and_is_checked(labctl, echo):
 @pytest.mark.parametrize("name", ["trust_remote_code", "Trust-Remote-Code"])
 def test_it_never_trusts_a_models_code(labctl, name):
     assert "never runs a model's own code" in labctl.refusal(f"api --gpu l4 --set {name}=true")
+
+
+def test_it_takes_any_format_and_lists_what_was_cut(labctl, echo):
+    api = Api(labctl, f"--url {echo.url}")
+    upload = gzip.compress(b'{"messages": [{"role": "user", "content": "long"}], "max_tokens": 2}')
+    job = api.ended(api.submit(upload, name="chats.jsonl.gz").json()["job_ids"][0])
+    assert (job["result"]["output"], api.get("/download-latest").json()["m"]) == ("answers.jsonl", "lo")
+    assert b"1,long,m,length" in api.get("/download-latest?file=warnings").data

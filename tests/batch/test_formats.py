@@ -43,3 +43,8 @@ def test_alpaca_in_parquet(labctl, batch, echo):
         ["Translate", "hi", "x", "Translate\n\nhi"],
         ["Sing", "", "y", "Sing"],
     ]
+
+
+def test_the_expected_answer_is_never_sent(batch, echo):
+    result = batch("input,system\nhi,Linux\n", "--model m --expected system")
+    assert (echo.bodies[0]["messages"], "system" in result.stderr) == ([user("hi")], False)

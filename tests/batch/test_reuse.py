@@ -1,11 +1,20 @@
 """When stored answers are used again."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from labctl.adapters.sheets.reading import Sheet
+from labctl.core.lab import Lab
 from labctl.core.spec import parse_spec
-from labctl.studies.batch import answering
+from labctl.sites.cluster import jobs, workflow
+from labctl.studies import remote
+from labctl.studies.batch import answering, clustered, running
+from labctl.studies.batch.files import Files
 from labctl.studies.batch.resuming import Resumption
 from tests.batch.conftest import table
+from tests.models import LOCAL
+from tests.standins import llama_server
 
 
 def test_a_finished_batch_to_a_url_is_asked_anew(labctl, batch, echo):
@@ -50,3 +59,33 @@ def test_a_batch_of_version_0_2_goes_on_only_if_it_is_unfinished(spec, rows, is_
     (folder := answering.folder_of(spec(), "m", "")).mkdir(parents=True)
     (folder / "old.jsonl").write_text("".join(f'{{"row":{row},"text":"x"}}\n' for row in range(rows)))
     assert (answering.folder_of(Resumption(spec()).begin(), "m", "") == folder) is is_reused
+
+
+def test_known_weights_are_not_asked_twice_and_new_weights_are(labctl):
+    labctl.environment["PATH"] = f"{llama_server.install(labctl.folder / 'bin')}:{labctl.environment['PATH']}"
+    (labctl.folder / "in.csv").write_text("input\nhi\n")
+    (weights := labctl.folder / "m.gguf").touch()
+    line = f"batch in.csv --model {weights} {LOCAL} --max-tokens 2"
+    labctl(line)
+    assert "reusing 1 answers" in labctl(line).stderr
+    weights.write_text("new")
+    assert "1 rows answered" in labctl(line).stderr
+
+
+def test_a_detached_batch_to_a_url_is_joined_until_it_is_finished(spec, tmp_path, monkeypatch):
+    lab, submitted = Lab.model_construct(provider="gke"), []
+
+    def submit(cluster, prepared, branches):
+        submitted.append(workflow.workflow(prepared.spec, lab, name := f"batch-{len(submitted)}", branches))
+        return name
+
+    monkeypatch.setattr(remote, "submit", submit)
+    monkeypatch.setattr(jobs, "find", lambda kube: submitted)
+    (tmp_path / "in.csv").write_text("input\nhi\n")
+    names = []
+    for finishes in (False, True, False):
+        with running.prepared(spec(in_cluster=True), Files(Sheet(tmp_path / "in.csv"), tmp_path / "out.csv")) as batch:
+            names.append(clustered.begin(batch, SimpleNamespace(kube=None, say=print), lab))
+            if finishes:
+                batch.resumption.finish()
+    assert names == ["batch-0", "batch-0", "batch-1"]

@@ -65,6 +65,7 @@ def _is_unfinished_without_marker(spec: Spec) -> bool:
         return False
     for folder in folders:
         with answers.Answers(folder, prompts.count(spec.prompts)) as kept:
-            if any(True for _ in prompts.unanswered(spec.prompts, kept.answered, 0, 1)):
+            replies = (kept[row] for row, _ in prompts.unanswered(spec.prompts, kept.answered, 0, 1))
+            if any(not (reply and reply.withheld) for reply in replies):
                 return True
     return False

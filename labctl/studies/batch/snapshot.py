@@ -47,14 +47,14 @@ def take(sheet: Sheet, expected: str | None, folder: Path, encoder: Encoder | No
         (folder / "prompts").open("wb") as prompts,
         (folder / "rows").open("wb") as rows,
     ):
-        reader.check_header(sheet.path, header)
         truth = sheet.place(header, expected, "--expected") if expected else None
         # The expected answer must not reach the model, whatever its column is called.
-        hidden = header[truth] if truth is not None and name(header[truth]) != name(sheet.column or "input") else None
+        hidden = None if truth is None or name(header[truth]) == name(sheet.column or "input") else header[truth]
+        reader.check_header(sheet.path, [each for each in header if each != hidden])
         try:
             for count, cells in enumerate(table, 1):
                 row = dict(zip(header, cells, strict=True))
-                if hidden is not None and len(row) > 1:
+                if hidden is not None:
                     del row[hidden]
                 question = None
                 if prompt := reader.prompt(row, f"{sheet.path}, row {count}"):
