@@ -2,11 +2,12 @@
 
 import csv
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
 from labctl.adapters.readers.headers import TITLE_LINES, Wanted, find_header
+from labctl.adapters.readers.rows import NumberedRows
 from labctl.adapters.readers.text import TextFile
 from labctl.core.errors import InputError
 
@@ -15,7 +16,7 @@ _SEPARATORS = (",", ";", "\t", "|")
 _ONE_COLUMN = "\x1f"
 
 
-def read_delimited(text: TextFile, wanted: Wanted, verbatim: bool) -> Iterator[tuple[int, list[Any]]]:
+def read_delimited(text: TextFile, wanted: Wanted, verbatim: bool) -> NumberedRows:
     """The header and then each row, as long as the header, with its line number.
 
     Unless `verbatim`, line ends in a cell become \\n and spaces after a separator are left out.

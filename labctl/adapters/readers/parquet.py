@@ -1,17 +1,17 @@
 """Parquet files."""
 
 import dataclasses
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from labctl.adapters.readers.rows import NumberedRows
 from labctl.adapters.readers.text import Limits, check_size, too_large, too_many_entries
 from labctl.core.errors import InputError
 
 _BATCH_ROWS = 256
 
 
-def read_parquet(path: Path, limits: Limits) -> Iterator[tuple[int, list[Any]]]:
+def read_parquet(path: Path, limits: Limits) -> NumberedRows:
     """The header and then each row, with its number."""
     import pyarrow.parquet
 

@@ -2,13 +2,15 @@
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from typing import Any
 
 import msgspec
 
 from labctl.core.errors import InputError
 
+# A table's header and then its rows, each with the number of its line or row.
+NumberedRows = Generator[tuple[int, list[Any]], None, None]
 # What a line of JSON has in place of a key that other lines have.
 ABSENT = msgspec.UNSET
 encode = msgspec.json.Encoder(decimal_format="number").encode

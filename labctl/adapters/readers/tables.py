@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ from labctl.adapters.readers.delimited import read_delimited
 from labctl.adapters.readers.headers import Wanted
 from labctl.adapters.readers.json_items import read_json_items
 from labctl.adapters.readers.parquet import read_parquet
-from labctl.adapters.readers.rows import ABSENT, name
+from labctl.adapters.readers.rows import ABSENT, NumberedRows, name
 from labctl.adapters.readers.text import Limits, TextFile
 from labctl.adapters.readers.workbook import read_workbook
 from labctl.core.errors import InputError
@@ -62,8 +63,12 @@ class Table:
     @contextlib.contextmanager
     def opened(self, wanted: Wanted) -> Iterator[Contents]:
         """The header and the rows, with every cell as it was written. Titles and rows with no cell are left out."""
-        with contextlib.closing(self._cells(wanted)) as rows:
-            yield Contents(next(rows), rows)
+        if self.format == ".jsonl":
+            with contextlib.closing(self._json_cells()) as rows:
+                yield Contents(next(rows), rows)
+        else:
+            with contextlib.closing(self._numbered_rows(wanted, verbatim=True)) as numbered:
+                yield Contents(next(numbered)[1], map(itemgetter(1), numbered))
 
     def records(self, wanted: Wanted) -> Iterator[tuple[str, Any]]:
         """In one pass, each row as a dict by column, or each item of JSON as it is, with its place for messages."""
@@ -81,18 +86,14 @@ class Table:
             if cells != header and (str(cells[0]).strip() or any(str(cell).strip() for cell in cells)):
                 yield f"{place} {number}", dict(zip(header, cells, strict=False))
 
-    def _numbered_rows(self, wanted: Wanted, verbatim: bool) -> Iterator[tuple[int, list[Any]]]:
+    def _numbered_rows(self, wanted: Wanted, verbatim: bool) -> NumberedRows:
         if self.format == ".xlsx":
             return read_workbook(self.path, self.limits, wanted)
         if self.format == ".parquet":
             return read_parquet(self.path, self.limits)
         return read_delimited(self.text, wanted, verbatim)
 
-    def _cells(self, wanted: Wanted) -> Generator[list[Any], None, None]:
-        if self.format != ".jsonl":
-            for _, cells in self._numbered_rows(wanted, verbatim=True):
-                yield cells
-            return
+    def _json_cells(self) -> Generator[list[Any], None, None]:
         header: dict[str, None] = {}
         for item in self._objects():
             if not item.keys() <= header.keys():

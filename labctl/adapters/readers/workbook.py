@@ -2,20 +2,19 @@
 
 import re
 import zipfile
-from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
 from labctl.adapters.readers.headers import TITLE_LINES, Wanted, find_header
-from labctl.adapters.readers.rows import text_of
+from labctl.adapters.readers.rows import NumberedRows, text_of
 from labctl.adapters.readers.text import Limits, check_size, too_many_entries
 from labctl.core.errors import InputError
 
 _MAX_UNPACKED_BYTES = 2 << 30
 
 
-def read_workbook(path: Path, limits: Limits, wanted: Wanted) -> Iterator[tuple[int, list[Any]]]:
+def read_workbook(path: Path, limits: Limits, wanted: Wanted) -> NumberedRows:
     """The header and the rows of the first sheet that has the header. A formula gives the value saved with it."""
     import openpyxl
 
