@@ -47,7 +47,7 @@ def import_results(
         print_json({"runs": imported.runs})
     elif imported.runs:
         print_listing(imported.runs)
-    for note in dict.fromkeys(note for run in imported.runs for note in run.notes):
+    for note in sorted(imported.notes):
         complain(note)
     if imported.known:
         complain(f"{imported.known} point(s) were in the store already.")

@@ -43,6 +43,8 @@ class Imported:
     # How many points the store had already.
     known: int = 0
     failures: list[str] = field(default_factory=list)
+    # What had to be assumed.
+    notes: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -139,6 +141,9 @@ def _read_points(
                 _count_tokens(found, labels.tokenizer or found.tokenizer or found.model or "", load_tokenizer)
                 point, records = _point(found)
                 point.source = entry.source
+                outcome.notes.update(found.notes)
+                if not (labels.model or found.model):
+                    outcome.notes.add(f"{file} names no model. To name it, delete the run and import it with --model.")
                 yield _NewPoint(point, records, _run(found, point, file, file_format, labels))
             except formats.READ_ERRORS as error:
                 where = f"result {number} of {file}" if len(entries) > 1 else file
@@ -190,7 +195,6 @@ def _run(found: Found, point: Point, file: Path, file_format: formats.Format, la
     # Unless told, the GPU is a folder on the way whose name is one, as in l4/artifacts/.
     on_the_way = next(filter(None, (gpus.named(parent.name) for parent in file.parents)), "unknown")
     gpu = gpus.named(labels.gpu) or gpus.slug(labels.gpu) if labels.gpu else on_the_way
-    no_model = [] if labels.model or found.model else ["The file names no model, and --model was not given."]
     run = Run(
         model=model,
         gpu=gpu,
@@ -204,7 +208,6 @@ def _run(found: Found, point: Point, file: Path, file_format: formats.Format, la
         versions={"labctl": __version__},
         hardware={"gpus": [{}] * (labels.gpu_count or found.gpu_count or 1)},
         imported_from=str(file_format.sweep_path(file)),
-        notes=[*found.notes, *no_model],
     )
     return msgspec.json.decode(msgspec.json.encode(run), type=Run)  # As it will read back, to compare with stored runs.
 
@@ -240,6 +243,5 @@ def _add(store: Path, run: Run, new: _NewPoint) -> None:
             tables.write_records(tables.records_path(folder.path, len(run.points)), new.records)
         if new.point.load.rate:
             run.spec |= {name: new.run.spec[name] for name in _ARRIVALS}
-        run.notes += [note for note in new.run.notes if note not in run.notes]
         run.points.append(new.point)
         folder.save()

@@ -128,15 +128,15 @@ def test_vllms_local_end_time_becomes_a_utc_start(run_import, tmp_path):
     append(file := tmp_path / "result.json", vllm(date="20250601-153100", duration=60))
     written_s = datetime.fromisoformat("2025-06-01T10:01:01Z").timestamp()
     os.utime(file, (written_s, written_s))
-    (run,) = run_import().runs
-    assert (run.started, run.notes) == ("2025-06-01T10:00:00.000+00:00", [])
+    outcome = run_import()
+    assert (outcome.runs[0].started, outcome.notes) == ("2025-06-01T10:00:00.000+00:00", set())
 
 
 def test_a_copied_vllm_file_is_taken_to_be_in_this_machines_zone(run_import, tmp_path):
     append(tmp_path / "result.json", vllm(date="20250601-153100", duration=60))
-    (run,) = run_import().runs
-    assert datetime.fromisoformat(run.started) == datetime(2025, 6, 1, 15, 30).astimezone()
-    assert "time zone" in run.notes[0]
+    outcome = run_import()
+    assert datetime.fromisoformat(outcome.runs[0].started) == datetime(2025, 6, 1, 15, 30).astimezone()
+    assert "time zone" in outcome.notes.pop()
 
 
 @pytest.mark.parametrize(("limit", "valid"), [(2, False), (64, True)])

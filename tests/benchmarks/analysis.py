@@ -11,6 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 from labctl.adapters.tools.genaiperf import GenAiPerf
 from labctl.core.gpus import CATALOG
 from tests.analysis.stores import add_run
@@ -18,15 +20,13 @@ from tests.benchmarks.peers import LABCTL, MODEL, genai_perf_command, run
 from tests.standins.server import Running
 
 
-def timed(line, folder, before=lambda: None):
+def timed(line, folder):
     """The median seconds of three, and the peak MB."""
     seconds = []
     for _ in range(3):
-        before()
         began_s = time.perf_counter()
         subprocess.run([LABCTL, *line.split()], cwd=folder, check=True, stdout=subprocess.DEVNULL)
         seconds.append(time.perf_counter() - began_s)
-    before()
     return statistics.median(seconds), run([LABCTL, *line.split()], folder)[1]
 
 
@@ -52,21 +52,27 @@ def main():
         figures = timed("report --results large --slo ttft=500ms --output report.html", folder)
         print("report, of 100 runs and 1,000,000 requests: {:.2f} s, {:.0f} MB".format(*figures))
 
-    for requests in (2048, 8192):
-        importing(requests)
+    importing(8192)
 
 
 def importing(requests):
-    """genai-perf's own post-processing is the time from its export being written to its exit."""
+    """genai-perf's own post-processing lasts from its export being written to its exit."""
     tool = GenAiPerf(print)
     with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+        folder, readings = Path(name), []
         with Running(ttft_s=0.1, gap_s=0.01, model=MODEL, keep_bodies=False) as server:
             command = [tool.program, *genai_perf_command(server.url, requests).split()]
-            subprocess.run(command, cwd=folder, env=tool.environment(), check=True, capture_output=True)
-        theirs_s = time.time() - next(folder.rglob("profile_export.json")).stat().st_mtime
-        ours_s, peak_mb = timed("import out --results new", folder, lambda: shutil.rmtree(folder / "new", True))
-        print(f"import, of {requests:,} requests: {ours_s:.2f} s, {peak_mb:.0f} MB (genai-perf: {theirs_s:.1f} s)")
+            process = psutil.Popen(command, cwd=folder, env=tool.environment(), stdout=subprocess.DEVNULL)
+            while process.poll() is None:
+                readings.append((time.time(), sum(process.cpu_times()[:2])))
+                time.sleep(0.2)
+        assert process.returncode == 0, "genai-perf failed"
+        written_s = next(folder.rglob("profile_export.json")).stat().st_mtime
+        cpu_s = readings[-1][1] - next(cpu_s for at_s, cpu_s in readings if at_s > written_s)
+        print(f"genai-perf, of {requests:,} requests: {cpu_s:.1f} s of CPU in {readings[-1][0] - written_s:.1f} s")
+        began_s = time.perf_counter()
+        cpu_s, peak_mb = run([LABCTL, "import", "out"], folder)
+        print(f"import: {cpu_s:.1f} s of CPU in {time.perf_counter() - began_s:.1f} s, {peak_mb:.0f} MB")
 
 
 if __name__ == "__main__":

@@ -38,7 +38,7 @@ class Found:
     tokenizer: str | None = None
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # About the whole run.
+    # What had to be assumed. These are shown once, at the import.
     notes: list[str] = field(default_factory=list)
 
     def note_concurrency_limit(self, limit: int | None) -> None:
