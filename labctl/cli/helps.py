@@ -33,7 +33,7 @@ SPEC_OPTIONS = {
     "Load (one kind; each value is a point)": [
         ("rate+", "R,R", "Requests a second."),
         ("concurrency+", "C,C", "Requests kept in flight."),
-        ("trace", "FILE", "Replay an Azure, Mooncake or BurstGPT trace."),
+        ("trace", "FILE", "Replay an Azure, Mooncake, Bailian or BurstGPT trace."),
         ("speed+", "X,X", "How much faster than recorded to replay it. [1]"),
         ("arrivals", "KIND", "Under a rate: poisson, constant or bursty. [poisson]"),
         ("burstiness", "CV", "Bursty gaps' deviation over their mean; Poisson has 1. [2]"),
@@ -87,7 +87,7 @@ SPEC_OPTIONS = {
     ],
 }
 
-_TRACE = ("Load", "Take the lengths from an Azure, Mooncake or BurstGPT trace.")
+_TRACE = ("Load", "Take the lengths from an Azure, Mooncake, Bailian or BurstGPT trace.")
 # Where a study's heading and help differ.
 OWN_WORDING = {
     ("size", "rate"): ("Load", "The requests a second that must be served."),
