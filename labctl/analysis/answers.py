@@ -66,6 +66,7 @@ def points(comparison: Comparison) -> Table:
             )
             replaced = point.valid and not any(entry is each for each in series.curve)
             said = verdict(point, bool(comparison.slo)) + (", since rerun" if replaced else "")
+            said += ", overruled" if not replaced and comparison.standings[series.label].overrules(entry) else ""
             said += ", nonsense output" if entry.run.output_check_failed else ""
             cells = _cells(entry, names)
             rows.append([series.label, *cells, share(point.slo_attainment), str(point.failed), said, entry.run.id])

@@ -44,6 +44,11 @@ class Standing(NamedTuple):
     later_misses: list[Miss]
     # Earlier misses at or below the load of `best`.
     earlier_misses: list[Miss]
+    # Every point that carried its load, and that a later miss overrules.
+    all_overruled: Sequence[Entry] = ()
+
+    def overrules(self, entry: Entry) -> bool:
+        return any(entry is each for each in self.all_overruled)
 
 
 class Serving(NamedTuple):
@@ -132,11 +137,12 @@ class Comparison:
         carried = [each for each in series.entries if each.outcome(has_slo) == "carried"]
         standing = [each for each in evidence.latest_at_each_load(carried) if not later_misses(each)]
         best = max(standing, key=throughput, default=None)
-        higher = [each for each in carried if later_misses(each) and throughput(each) > throughput(best)]
+        all_overruled = [each for each in carried if later_misses(each)]
+        higher = [each for each in all_overruled if throughput(each) > throughput(best)]
         overruled = max(higher, key=throughput, default=None)
         every_miss = evidence.benchmark_misses(same_deployment, has_slo) + limits
         earlier = [each for each in every_miss if best and each.contradicts(best.point.load)]
-        return Standing(best, overruled, later_misses(overruled) if overruled else [], earlier)
+        return Standing(best, overruled, later_misses(overruled) if overruled else [], earlier, all_overruled)
 
     def serving(self, entry: Entry | None) -> Serving | None:
         """For this comparison's rate, if it has one, from a point that carried its load."""

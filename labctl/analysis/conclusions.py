@@ -90,7 +90,7 @@ def qualifications(comparison: Comparison) -> Iterator[str]:
 
 
 def _contradictions(comparison: Comparison, series: Series) -> Iterator[str]:
-    best, overruled, later, earlier = comparison.standings[series.label]
+    best, overruled, later, earlier, _ = comparison.standings[series.label]
     if overruled:
         yield (
             f"{series.label} carried {overruled.point.load} in run {overruled.run.id}, but later did not carry "

@@ -183,7 +183,7 @@ def _figure(
     if marks:
         grey: dict[str, Any] = {"color": "grey", "linestyle": ""}
         key.append(Line2D([], [], **grey, marker="o", markerfacecolor="white", label="saturated, or too few requests"))
-        key.append(Line2D([], [], **grey, marker="x", label="not valid"))
+        key.append(Line2D([], [], **grey, marker="x", label="not valid, or overruled"))
     columns = min(len(key), 3 if max(len(str(each.get_label())) for each in key) > 32 else 5)
     below = 0.65 + _KEY_ROW * -(-len(key) // columns)
     height = _HEIGHT + below
@@ -198,9 +198,12 @@ def _figure(
 def _curves(axes: Axes, results: Results, comparison: Comparison, x: Value, y: Value, figure: str = "") -> bool:
     """`figure` names the interval of `y`. Returns whether there was anything to draw."""
     for series, style in _styles(results, comparison):
-        curve = [entry for entry in series.curve if x(entry) and y(entry)]
+        overrules = comparison.standings[series.label].overrules
+        curve = [entry for entry in series.curve if x(entry) and y(entry) and not overrules(entry)]
         doubtful = [entry for entry in curve if entry.point.saturated or figure in entry.point.unsupported]
-        invalid = [entry for entry in series.entries if not entry.point.valid and x(entry) and y(entry)]
+        invalid = [
+            entry for entry in series.entries if (not entry.point.valid or overrules(entry)) and x(entry) and y(entry)
+        ]
         for entries, own in (
             (curve, {"linewidth": 1.3}),
             (doubtful, {"linestyle": "", "markerfacecolor": "white"}),

@@ -195,8 +195,9 @@ def _conclusion_columns(comparison: Comparison) -> Iterator[tuple[int, dict[str,
     conclusion = " ".join(answers.answer(comparison))
     for place, (series, best) in enumerate(comparison.ranking, start=1):
         for entry in series.entries:
+            overruled = comparison.standings[series.label].overrules(entry)
             row: dict[str, Any] = {
-                "outcome": entry.outcome(bool(comparison.slo)),
+                "outcome": "overruled" if overruled else entry.outcome(bool(comparison.slo)),
                 "rank": place if entry is best else None,
             }
             if comparison.rate:

@@ -56,6 +56,9 @@ def test_later_misses_at_lower_loads_overrule_an_earlier_pass(tmp_path, tool):
     old = add_run(tmp_path, slots=20, rates=[40], slo=SLO)
     new = add_run(tmp_path, slots=1, rates=[1, 10, 20], slo=SLO, change=setting(tool=tool))
     assert winner(tmp_path) == ("l4", 1)
+    results = api.load(tmp_path)
+    assert list(results.points["outcome"]) == ["overruled", "carried", "missed", "missed"]
+    assert [len(line.get_xdata()) for line in plots.latency(results).axes[0].lines if line.get_marker() == "x"] == [1]
     assert f"carried rate 40 in run {old.id}, but later did not carry rate 10, 20 (run {new.id})" in answer(tmp_path)[1]
 
 
@@ -109,6 +112,7 @@ def test_warnings_stand_beside_the_conclusion_in_every_format(labctl, tmp_path, 
     assert json.loads(labctl("report --json").stdout)["comparisons"][0]["answer"][1:3] == warnings
     texts = [labctl("report").stdout]
     drawn = []
+    monkeypatch.setattr(documents, "PLOTTED", 0)
     monkeypatch.setattr(documents, "_bytes", lambda figure, **_: drawn.append(figure) or b"")
     for name in ("r.md", "r.csv", "r.html", "r.png"):
         documents.writer(tmp_path / name)(api.load(tmp_path / "results"))
