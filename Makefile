@@ -3,7 +3,7 @@ CLUSTER_TESTS ?= tests/cluster
 BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install --quiet
 # Most tests wait for a server, so there are more workers than cores.
-PYTEST := $(BIN)/pytest --numprocesses 4 --dist loadgroup
+PYTEST := $(BIN)/pytest --numprocesses 5 --dist loadgroup
 SANDBOX := $(BIN)/python -m tests.testbed.sandbox
 CLUSTER_PYTEST := $(SANDBOX) $(BIN)/pytest $(CLUSTER_TESTS) --timeout 600
 

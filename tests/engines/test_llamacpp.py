@@ -20,7 +20,8 @@ from tests.standins import llama_server
 from tests.standins.hub import COMMIT
 
 SHORT = "--warmup 0 --input-tokens 40 --output-tokens 4"
-FEW = f"{LOCAL} --concurrency 2 --requests 2 {SHORT}"
+LOAD = f"{LOCAL} --concurrency 2 --requests 2"
+FEW = f"{LOAD} {SHORT}"
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +89,7 @@ def test_the_engine_does_not_outlive_labctl(labctl, local_model, number):
 
 def test_the_engine_is_stopped_after_success_and_after_an_error(labctl, gguf):
     labctl(f"bench --model {gguf} {FEW} --tag ok")
-    assert "it must be at least" in labctl.refusal(f"bench --model {gguf} {FEW} --input-tokens 5")
+    assert "it must be at least" in labctl.refusal(f"bench --model {gguf} {LOAD} --output-tokens 4 --input-tokens 5")
     engines = [each for each in psutil.process_iter(["name", "cwd"]) if each.info["cwd"] == str(labctl.folder)]
     assert (engines, [run["status"] for run in labctl.stored()]) == ([], ["complete"])
 
@@ -107,7 +108,7 @@ def test_a_model_that_fails_to_load_does_not_stop_the_next(labctl, gguf, tmp_pat
 
 
 def test_a_prompt_too_long_for_the_model_starts_no_engine(labctl):
-    message = labctl.refusal(f"bench --model {MODEL} {FEW} --input-tokens 9000")
+    message = labctl.refusal(f"bench --model {MODEL} {LOAD} --output-tokens 4 --input-tokens 9000")
     assert "needs 9,004 tokens with its answer, but the context holds 8,192" in message
     assert labctl.stored() == []
 

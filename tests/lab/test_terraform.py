@@ -28,6 +28,7 @@ def test_a_module_is_formatted_and_lints(provider):
     assert run("tflint", folder=MODULES / provider) == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fields", [SELECTEL, GKE], ids=["selectel", "gke"])
 def test_a_module_fits_the_providers_schemas_and_labctls_variables(fields, tmp_path):
     if fields is GKE:

@@ -54,6 +54,7 @@ def test_a_server_is_sized_in_real_time_and_reported(labctl, serve):
     (option,) = found["options"]
     assert (option["capacity_per_s"], option["binding"]) == (approx(56, rel=0.12), "ttft")
     assert (found["recommended"], option["replicas"], option["cost_per_month"]) == ("url", 3, 3 * 2 * 730)
+    labctl.draws_plots = True
     assert "3 × url, at 2190 a month" in labctl("report --price url=1 --output report.html").stdout
     assert (labctl.folder / "report.html").read_text().count("<img") == 1
     assert json.loads(labctl("report --json").stdout)["comparisons"] == []

@@ -51,7 +51,7 @@ def test_a_page_shows_only_real_commands_options_and_links(page):
     for line in re.findall(r"`(labctl [^`]*)`", text):
         check(line, whole=False)
     known = {name for command in COMMANDS.values() for each in command.params for name in each.opts}
-    foreign = {"--help", "--streaming", "--save-result", "--save-detailed"}
+    foreign = {"--help", "--streaming", "--save-result", "--save-detailed", "--metrics", "--enable-metrics"}
     assert set(re.findall(r"`(--[a-z-]+)", text)) <= known | foreign
     for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
         linked = page.parent / target if target else page
