@@ -10,7 +10,7 @@ import click
 
 from labctl.cli.terminal import printable
 from labctl.core.notation import short_name
-from labctl.core.results import Point, Run
+from labctl.core.results import Load, Point, Run
 from labctl.core.wording import Table, figure, share, verdict
 
 if TYPE_CHECKING:
@@ -58,8 +58,7 @@ def print_listing(runs: Sequence[Run]) -> None:
     rows = []
     for run in runs:
         status = "not valid" if run.status == "complete" and run.problems else run.status
-        loads = ",".join(f"{point.load.value:g}" for point in run.points)
-        points = f"{run.points[0].load.kind} {loads}" if run.points else "none"
+        points = _loads_text([point.load for point in run.points], ",") or "none"
         points = points if run.study in ("bench", "confirm") else run.study
         rows.append([run.id, short_name(run.model), run.gpu, status, points])
     _table([["run", "model", "GPU", "status", "points"]], rows, left=range(5), folds=False)
@@ -146,10 +145,10 @@ def _print_latencies(points: Sequence[Point], latencies: Sequence[tuple[str, str
     levels = ("p50", "p95", "p99")
     headers = [
         ["", *(cell for _, title in latencies for cell in (f"{title} ms", "", ""))],
-        [points[0].load.kind, *(f"{level} " for _ in latencies for level in levels)],
+        [_load_header(points), *(f"{level} " for _ in latencies for level in levels)],
     ]
     rows = [
-        [f"{point.load.value:g}"]
+        [_load_cell(point, points)]
         + [
             figure(point.figure(f"{metric}.{level}")) + ("*" if f"{metric}.{level}" in point.unsupported else " ")
             for metric, _ in latencies
@@ -162,7 +161,7 @@ def _print_latencies(points: Sequence[Point], latencies: Sequence[tuple[str, str
 
 def _print_throughput(run: Run) -> None:
     columns = {
-        run.points[0].load.kind: [f"{point.load.value:g}" for point in run.points],
+        _load_header(run.points): [_load_cell(point, run.points) for point in run.points],
         "ok": [str(point.ok) for point in run.points],
         "failed": [str(point.failed) for point in run.points],
         "req/s": [figure(point.requests_per_s) for point in run.points],
@@ -190,9 +189,25 @@ def _print_remarks(points: Sequence[Point]) -> None:
     for point in points:
         failures = [f"{each.count} failed with {cause}: {each.message}" for cause, each in point.failures.items()]
         for remark in (*(f"not valid: {problem}" for problem in point.problems), *failures, *point.warnings):
-            remarks[remark].append(f"{point.load.value:g}")
+            remarks[remark].append(point.load)
     for remark, loads in remarks.items():
-        _paragraph(f"At {points[0].load.kind} {', '.join(loads)}: {remark}")
+        _paragraph(f"At {_loads_text(loads, ', ')}: {remark}")
+
+
+def _loads_text(loads: Sequence[Load], separator: str) -> str:
+    """Such as "concurrency 1,64; rate 2,4". An imported sweep can hold both kinds."""
+    values = defaultdict(list)
+    for load in loads:
+        values[load.kind].append(f"{load.value:g}")
+    return "; ".join(f"{kind} {separator.join(each)}" for kind, each in values.items())
+
+
+def _load_header(points: Sequence[Point]) -> str:
+    return points[0].load.kind if len({point.load.kind for point in points}) == 1 else "load"
+
+
+def _load_cell(point: Point, points: Sequence[Point]) -> str:
+    return f"{point.load.value:g}" if _load_header(points) == point.load.kind else str(point.load)
 
 
 def _paragraph(text: str, bold: bool = False) -> None:
