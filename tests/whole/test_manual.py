@@ -52,6 +52,7 @@ def test_a_page_shows_only_real_commands_options_and_links(page):
         check(line, whole=False)
     known = {name for command in COMMANDS.values() for each in command.params for name in each.opts}
     foreign = {"--help", "--streaming", "--save-result", "--save-detailed", "--metrics", "--enable-metrics"}
+    foreign |= {"--append-result", "--output-details"}
     assert set(re.findall(r"`(--[a-z-]+)", text)) <= known | foreign
     for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
         linked = page.parent / target if target else page
