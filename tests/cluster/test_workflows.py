@@ -1,4 +1,4 @@
-"""Benchmarks on a real node, which has two GPUs in name. The engine is a stand-in that starts at once."""
+"""Benchmarks on a real node, which has two GPUs in name. Models named org/... get a quick stand-in engine."""
 
 import contextlib
 import json
@@ -95,10 +95,13 @@ def test_replicas_are_measured_through_the_router_within_the_count_of_gpus(lab):
 
 
 @pytest.mark.slow
-def test_a_local_folder_runs_on_two_gpus_with_live_progress_in_a_terminal(lab):
+def test_a_local_folder_runs_in_the_real_vllm_on_two_gpus_with_live_progress_in_a_terminal(lab):
     (folder := lab.folder / "my model").mkdir()
-    for name, content in lab.hub.repositories["org/fast"].items():
+    for name, content in lab.hub.repositories[MODEL].items():
         (folder / name).write_bytes(content)
+    config = json.loads((folder / "config.json").read_text())
+    even_heads = {"num_attention_heads": 6, "num_key_value_heads": 2}  # Its own 9 do not divide among two GPUs.
+    (folder / "config.json").write_text(json.dumps(config | even_heads))
     screen, terminal = pty.openpty()
     lab.environment["TERM"] = "xterm"
     process = lab.start(

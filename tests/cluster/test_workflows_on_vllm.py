@@ -18,8 +18,6 @@ from tests.command import as_reported
 from tests.models import CONFIGS, MODEL
 from tests.testbed import truth, vllm
 
-pytestmark = pytest.mark.wall_clock
-
 ON_ONE_NODE = f"--model {MODEL} --gpu L4 --resources cpu=500m,memory=64Mi"
 
 
@@ -63,6 +61,7 @@ def growth_over_last(count, readings):
     return last - idle
 
 
+@pytest.mark.wall_clock
 def test_bench_with_genai_perf_agrees_with_vllm_and_with_the_gpu(lab, requests_by_engine):
     count, input_tokens, output_tokens = 32, 400, 32
     options = f"--concurrency 4 --requests {count} --input-tokens {input_tokens} --output-tokens {output_tokens}"
@@ -96,11 +95,11 @@ def test_bench_with_genai_perf_agrees_with_vllm_and_with_the_gpu(lab, requests_b
     folder = Path("genaiperf-smollm2-135m-instruct-l4", run["id"])
     for store in (lab.share, lab.folder / "results"):
         assert list((store / folder).glob("tool/000/*/profile_export.json"))
-    assert not any(TOKEN.encode() in file.read_bytes() for file in (lab.share / folder).rglob("*") if file.is_file())
     assert "tok/s" in jobs.named(lab.kube, None)["metadata"]["annotations"][jobs.FIGURES]
     assert "Starting vLLM" in lab("jobs logs").stdout
 
 
+@pytest.mark.wall_clock
 def test_size_finds_the_capacity_and_confirms_two_replicas_through_the_router(lab, requests_by_engine, monkeypatch):
     lab.hub.repositories["org/big"] = {"config.json": json.dumps(CONFIGS["meta-llama/Llama-3.1-70B"]).encode()}
     for name, value in {"HF_ENDPOINT": lab.hub.url, "HF_HOME": str(lab.folder / "hub"), "HF_HUB_OFFLINE": "0"}.items():
@@ -130,3 +129,11 @@ def test_size_finds_the_capacity_and_confirms_two_replicas_through_the_router(la
     values = yaml.safe_load(Path(search["path"], "values.yaml").read_text())
     (model,) = values["servingEngineSpec"]["modelSpec"]
     assert (model["modelURL"], model["replicaCount"], values["routerSpec"]["enableRouter"]) == (MODEL, 2, True)
+
+
+def test_no_run_above_has_stored_the_hub_token(lab):
+    """A test of its own, because those above are retried."""
+    runs = [manifest.parent for manifest in lab.share.glob("*/*/manifest.json")]
+    files = [file for run in runs for file in run.rglob("*") if file.is_file()]
+    assert {"profile_export.json", "values.yaml"} <= {file.name for file in files}
+    assert [file for file in files if TOKEN.encode() in file.read_bytes()] == []
