@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from labctl.analysis.results import load
 
 __all__ = ["__version__", "load"]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 def __getattr__(name: str) -> Any:

@@ -68,8 +68,8 @@ def prepare(spec: Spec, lab: Lab) -> Prepared:
     names = filter(None, (*(spec.model if spec.gpu else ()), spec.adapter, spec.tokenizer, *bases))
     copies = {name: str(shared(path.resolve())) for name in names if (path := Path(name).expanduser()).is_dir()}
     # These go apart, so that annotating a checkpoint does not copy its weights again.
-    notes = {f"{name}/{INFO}": Path(name, INFO).expanduser() for name in copies}
-    copies |= {name: str(shared(path)) for name, path in notes.items() if path.is_file()}
+    annotations = {f"{name}/{INFO}": Path(name, INFO).expanduser() for name in copies}
+    copies |= {name: str(shared(path)) for name, path in annotations.items() if path.is_file()}
     update: dict[str, object] = {f: Path(shared(path)) for f in workflow.FILE_FIELDS if (path := getattr(spec, f))}
     update["copies"] = copies
     if files.trace and files.trace.offsets_s and not spec.deadline:
