@@ -4,8 +4,8 @@ FROM python:3.12-slim-trixie
 
 COPY . /src
 RUN pip install --no-cache-dir --constraint /src/constraints.txt /src \
- && LABCTL_CACHE=/opt/labctl python -c "import os; from labctl.adapters import programs; \
-from labctl.adapters.tools.genaiperf import GenAiPerf; \
+ && LABCTL_CACHE=/opt/labctl python -c "import os; from labctl.system import programs; \
+from labctl.measure.tools.genaiperf import GenAiPerf; \
 os.symlink(programs.find('helm', print), '/usr/local/bin/helm'); \
 os.symlink(GenAiPerf(print).program, '/usr/local/bin/genai-perf')" \
  && rm -r /src /opt/labctl/downloads

@@ -1,5 +1,5 @@
 PYTHON ?= python3
-CLUSTER_TESTS ?= tests/cluster
+CLUSTER_TESTS ?= tests/end_to_end
 BIN := .venv/bin
 INSTALL ?= $(BIN)/pip install --quiet
 # Most tests wait for a server, so there are more workers than cores.
@@ -39,12 +39,12 @@ lint: .venv/.development
 	$(BIN)/lint-imports
 
 benchmark: .venv/.development
-	$(BIN)/python -m tests.benchmarks.peers
-	$(BIN)/python -m tests.benchmarks.analysis
-	$(BIN)/python -m tests.benchmarks.sizing
-	$(BIN)/python -m tests.benchmarks.batch
-	$(BIN)/python -m tests.benchmarks.streams
-	$(BIN)/python -m tests.benchmarks.commands
+	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.analysis
+	$(BIN)/python -m benchmarks.sizing
+	$(BIN)/python -m benchmarks.batch
+	$(BIN)/python -m benchmarks.streams
+	$(BIN)/python -m benchmarks.commands
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "labctl needs Python 3.11: pass PYTHON=python3.11")'

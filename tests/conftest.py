@@ -8,10 +8,12 @@ import pytest
 from hypothesis import settings
 
 from tests.command import Labctl
-from tests.models import MODEL
+from tests.small_models import MODEL
 from tests.standins import llama_server
 from tests.standins.hub import Hub
 from tests.standins.server import Running
+
+pytest_plugins = ["tests.labs"]
 
 # A shell starts a background job with Ctrl-C ignored, and labctl would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -63,9 +65,9 @@ def serve():
 def local_model(request, labctl):
     """A GGUF file to run with `--gpu local`: once on a stand-in for llama-server, and once on the real one."""
     if request.param == "llama.cpp":
-        from labctl.adapters.engines import weights
+        from labctl.engines.llamacpp import gguf_weights
 
-        return weights.find(MODEL).gguf("q8_0", print)
+        return gguf_weights.find(MODEL).gguf("q8_0", print)
     labctl.environment["PATH"] = f"{llama_server.install(labctl.folder / 'bin')}:{labctl.environment['PATH']}"
     (model := labctl.folder / "m.gguf").touch()
     return model

@@ -78,7 +78,7 @@ def _be_labctl(command, stdout, stderr):
     if not command.draws_plots:
         mock.patch("matplotlib.figure.Figure.savefig", _save_empty_plot).start()
     if not command.checks_client_lag:
-        mock.patch("labctl.core.verdict._client_lag", return_value=()).start()
+        mock.patch("labctl.metrics.validity._client_lag", return_value=()).start()
     sys.argv[1:] = command.arguments
     runpy.run_module("labctl", run_name="__main__", alter_sys=True)
 

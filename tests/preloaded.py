@@ -8,8 +8,6 @@ import gc
 import importlib
 import pkgutil
 
-import labctl.core
-
 LIBRARIES = """
     click filelock jinja2 matplotlib.backends.backend_agg matplotlib.figure msgspec numpy pandas
     prometheus_client.parser pyarrow.dataset pyarrow.json pyarrow.parquet pydantic rich.progress rich.table
@@ -18,8 +16,9 @@ LIBRARIES = """
 
 for name in LIBRARIES.split():
     importlib.import_module(name)
-for module in pkgutil.walk_packages(labctl.core.__path__, "labctl.core."):
-    importlib.import_module(module.name)
+for package in map(importlib.import_module, ("labctl.core", "labctl.metrics", "labctl.spec")):
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        importlib.import_module(module.name)
 # multiprocessing imports the parent's main script again in each child, and that script imports pytest.
 importlib.import_module("pytest")
 # Otherwise the garbage collector of each child would touch, and so copy, all of the above.

@@ -6,11 +6,11 @@ from typing import Literal
 from msgspec import Struct
 
 from labctl.analysis.evidence import Entry, conditions_of, differing, workload_of
-from labctl.core import caveats
+from labctl.analysis.regression import Difference, differences, lacks_throughput
 from labctl.core.errors import InputError
-from labctl.core.regression import Difference, differences, lacks_throughput
+from labctl.core.formatting import Table, figure
 from labctl.core.results import Point, Run
-from labctl.core.wording import Table, figure
+from labctl.metrics import caveats
 
 _WORDS = {"worse": "WORSE", "too few requests": "too few"}
 

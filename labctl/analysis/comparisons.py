@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from labctl.analysis import evidence
 from labctl.analysis.evidence import Entry, Miss, as_key, conditions_of, differing, workload_of
 from labctl.core.results import Run
-from labctl.core.sizing import HOURS_A_MONTH, replicas_for
+from labctl.studies.size.recommendation import HOURS_A_MONTH, replicas_for
 
 # A point that got through this share of the rate asked has carried that rate; the rest is the chance of arrivals.
 _KEPT_UP = 0.9

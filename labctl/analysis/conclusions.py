@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from labctl.analysis import evidence
 from labctl.analysis.comparisons import Comparison, Series
 from labctl.analysis.evidence import Entry, Outcome
-from labctl.core import caveats
-from labctl.core.wording import figure
+from labctl.core.formatting import figure
+from labctl.metrics import caveats
 
 # The outcomes of points that show neither that their load is carried nor that it is not.
 _UNDECIDED: dict[Outcome, str] = {

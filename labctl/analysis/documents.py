@@ -12,13 +12,13 @@ import jinja2
 from markupsafe import Markup
 
 from labctl import __version__
-from labctl.adapters.outputs import Output
-from labctl.adapters.sheets.writing import inert
-from labctl.analysis import answers
+from labctl.analysis import report_content
 from labctl.analysis.comparisons import Comparison
-from labctl.analysis.results import Results
+from labctl.analysis.frames import Results
 from labctl.core.errors import InputError
 from labctl.core.redaction import clean
+from labctl.files.outputs import Output
+from labctl.files.table_writer import inert
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -91,7 +91,7 @@ def _rendered(template: str, results: Results, options: dict[str, Any], **values
     )
     return (
         environment.get_template(template)
-        .render(results=results, answers=answers, version=__version__, **values)
+        .render(results=results, answers=report_content, version=__version__, **values)
         .encode()
     )
 
@@ -131,7 +131,7 @@ def _png(results: Results) -> bytes:
         raise InputError(
             f"a picture shows one workload, and there are {len(results.comparisons)}; name its runs, or write .html"
         )
-    return _captioned(plots.latency(results), answers.answer(results.comparisons[0]))
+    return _captioned(plots.latency(results), report_content.answer(results.comparisons[0]))
 
 
 def _captioned(figure: "Figure", lines: list[str]) -> bytes:

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from labctl.adapters.store import tables
 from labctl.core import notation
 from labctl.core.results import Load, Point, Run
-from labctl.core.spec import Spec
+from labctl.spec.spec import Spec
+from labctl.store import record_files
 
 # What makes requests other requests, with what each is unless given.
 _REQUESTS = (
@@ -29,11 +29,11 @@ class Entry(NamedTuple):
 
     @property
     def records(self) -> Path:
-        return tables.records_path(Path(self.run.path), self.number)
+        return record_files.records_path(Path(self.run.path), self.number)
 
     @property
     def telemetry(self) -> Path:
-        return tables.telemetry_path(Path(self.run.path), self.number)
+        return record_files.telemetry_path(Path(self.run.path), self.number)
 
     @property
     def order(self) -> tuple[str, int]:

@@ -13,15 +13,15 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from labctl.adapters.store import plots as stored
-from labctl.adapters.store.searches import capacity as capacity
-from labctl.adapters.store.searches import tuning as tuning
 from labctl.analysis.comparisons import Comparison, Series
 from labctl.analysis.evidence import Entry
-from labctl.analysis.results import Results
+from labctl.analysis.frames import Results
 from labctl.core import notation
-from labctl.core.columns import known
 from labctl.core.errors import InputError
+from labctl.metrics.columns import known
+from labctl.store import run_plots as stored
+from labctl.store.search_plots import capacity as capacity
+from labctl.store.search_plots import tuning as tuning
 
 _MARKERS = "osD^vP<>hp*d"
 _LINES = ("-", "--", ":", "-.")

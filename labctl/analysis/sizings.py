@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from labctl.analysis import evidence
 from labctl.analysis.evidence import Entry, Miss
+from labctl.core.formatting import figure
 from labctl.core.results import Load, Run
-from labctl.core.sizing import Sizing, sizing
-from labctl.core.wording import figure
+from labctl.studies.size.recommendation import Sizing, sizing
 
 _SAME_IN_A_SIZING = ("slo", "percentile", "set", "url", "engine", "adapter")
 

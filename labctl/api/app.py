@@ -14,7 +14,7 @@ from fastapi import FastAPI, Form, HTTPException, Request, Response, UploadFile
 from fastapi.responses import FileResponse, JSONResponse
 
 from labctl import __version__
-from labctl.api.jobs import Job, Jobs
+from labctl.api.job_queue import Job, Jobs
 from labctl.core.errors import InputError, LabError
 
 TOKEN_VARIABLE = "LABCTL_API_TOKEN"

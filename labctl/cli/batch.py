@@ -52,11 +52,11 @@ def batch(
     FILE is CSV, TSV, xlsx, Parquet, JSON or JSON Lines. After a kill, the same command goes on where
     it stopped. The exit status is 1 if a row failed.
     """
-    from labctl.adapters.readers.models import read_models
-    from labctl.adapters.sheets.reading import Sheet
-    from labctl.cli.progress import TerminalProgress
+    from labctl.cli.progress_display import TerminalProgress
     from labctl.studies.batch import running
-    from labctl.studies.batch.files import Files, output_format
+    from labctl.studies.batch.batch_files import Files, output_format
+    from labctl.studies.batch.model_list import read_models
+    from labctl.studies.batch.sheet import Sheet
 
     options["model"] = (*options["model"], *(read_models(models) if models else ()))
     spec = spec_from("batch", options, detach)
@@ -155,7 +155,7 @@ def api(host: str, port: int, max_upload: int, lab_file: Path, **options: Any) -
       curl -F input_csv=@prompts.csv -F model_list_txt=@models.txt \\
         localhost:8000/start-inference/
     """
-    from labctl.api import app, jobs
+    from labctl.api import app, job_queue
 
     spec = spec_from("batch", options | {"model": ("of each job",)})
-    app.serve(jobs.Jobs(spec, lab_file, complain), host, port, max_upload << 20, click.echo)
+    app.serve(job_queue.Jobs(spec, lab_file, complain), host, port, max_upload << 20, click.echo)

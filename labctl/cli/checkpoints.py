@@ -34,13 +34,12 @@ def list_checkpoints(folder: Path, as_json: bool) -> None:
     Example:
       labctl checkpoints list runs/exp1
     """
-    from labctl.adapters import checkpoints
+    from labctl.checkpoints import folders, metric_direction
+    from labctl.checkpoints.selectors import metric_names
     from labctl.cli.tables import print_table
-    from labctl.core import metric_direction
-    from labctl.core.checkpoints import metric_names
-    from labctl.core.wording import Table
+    from labctl.core.formatting import Table
 
-    found = checkpoints.find(folder)
+    found = folders.find(folder)
     rankings = [metric_direction.infer(name, found) for name in metric_names(found)]
     rows = [
         [
@@ -72,9 +71,9 @@ def latest(folder: Path) -> None:
     Example:
       labctl checkpoints latest runs/exp1
     """
-    from labctl.adapters import checkpoints
+    from labctl.checkpoints import folders
 
-    click.echo(checkpoints.expand([f"{folder}@latest"])[0])
+    click.echo(folders.expand([f"{folder}@latest"])[0])
 
 
 @checkpoints_group.command()
@@ -92,9 +91,9 @@ def annotate(folder: Path, round_number: int | None, metric: tuple[str, ...]) ->
     """
     import math
 
-    from labctl.adapters import checkpoints
+    from labctl.checkpoints import folders
+    from labctl.checkpoints.selectors import INFO, NAME, SELECTOR
     from labctl.core import notation
-    from labctl.core.checkpoints import INFO, NAME, SELECTOR
 
     try:
         metrics = {name: float(value) for name, value in notation.pairs(notation.comma_listed(metric)).items()}
@@ -103,8 +102,8 @@ def annotate(folder: Path, round_number: int | None, metric: tuple[str, ...]) ->
     if not all(map(math.isfinite, metrics.values())):
         raise InputError("--metric: a value must be a finite number")
     itself = (NAME.fullmatch(folder.name) and folder.is_dir()) or SELECTOR.fullmatch(str(folder))
-    for path in checkpoints.expand([str(folder) if itself else f"{folder}@latest"]):
-        checkpoints.annotate(Path(path), round_number, metrics)
+    for path in folders.expand([str(folder) if itself else f"{folder}@latest"]):
+        folders.annotate(Path(path), round_number, metrics)
         click.echo(printable(str(Path(path, INFO))))
 
 
@@ -132,14 +131,13 @@ def prune(folder: Path, keep: int, best: tuple[str, ...], incomplete: bool, yes:
     """
     import shutil
 
-    from labctl.adapters import checkpoint_protection, checkpoints
-    from labctl.core import pruning
+    from labctl.checkpoints import folders, protection, pruning
 
-    found = checkpoints.find(folder)
+    found = folders.find(folder)
     rankings = pruning.rankings(best, found, str(folder))
-    kept = pruning.reasons_to_keep(found, keep, rankings, incomplete, checkpoint_protection.not_understood(found))
-    kept = checkpoint_protection.add_referenced(kept, found, folder)
-    sizes = {each.path: checkpoint_protection.size_of(Path(each.path)) for each in found if each.path not in kept}
+    kept = pruning.reasons_to_keep(found, keep, rankings, incomplete, protection.not_understood(found))
+    kept = protection.add_referenced(kept, found, folder)
+    sizes = {each.path: protection.size_of(Path(each.path)) for each in found if each.path not in kept}
 
     def show(line: str) -> None:
         if not as_json:

@@ -24,15 +24,16 @@ def estimate(as_json: bool, lab_file: Path, **options: Any) -> None:
     """
     import msgspec
 
-    from labctl.adapters.store import estimates
-    from labctl.adapters.store.runs import root
     from labctl.cli.tables import print_finding
-    from labctl.core import findings, gpus
-    from labctl.studies.estimate import estimate
+    from labctl.core import gpus
+    from labctl.store import estimates
+    from labctl.store.run_folders import root
+    from labctl.studies import findings
+    from labctl.studies.estimate.estimator import estimate
 
     spec, catalog = spec_from("estimate", options), gpus.CARDS
     if lab_file.exists():
-        from labctl.adapters.readers.labfile import read_catalog
+        from labctl.lab.lab_file import read_catalog
 
         catalog = read_catalog(lab_file)
     found = [estimate(spec, model, catalog) for model in spec.model]

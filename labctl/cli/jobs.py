@@ -37,13 +37,17 @@ def list_jobs(as_json: bool, lab_file: Path) -> None:
     Example:
       labctl jobs list --json
     """
-    from labctl.adapters.kube.api import annotations_of, name_of
     from labctl.cli.tables import print_jobs
-    from labctl.sites.cluster import jobs
+    from labctl.cluster import workflow_status
+    from labctl.kube.client import annotations_of, name_of
 
     found = [
-        {"name": name_of(each), "phase": jobs.phase(each), "title": annotations_of(each)["workflows.argoproj.io/title"]}
-        for each in jobs.find(connect(lab_file).kube)
+        {
+            "name": name_of(each),
+            "phase": workflow_status.phase(each),
+            "title": annotations_of(each)["workflows.argoproj.io/title"],
+        }
+        for each in workflow_status.find(connect(lab_file).kube)
     ]
     print_json({"benchmarks": found}) if as_json else print_jobs(found)
 
@@ -61,10 +65,10 @@ def attach(name: str | None, results: str | None, as_json: bool, lab_file: Path)
       labctl jobs attach 20270102-1430
     """
     from labctl.cli.presenting import Presenter
-    from labctl.sites.cluster import jobs, workflow
+    from labctl.cluster import workflow, workflow_status
 
     cluster = connect(lab_file).as_installed()
-    found = jobs.named(cluster.kube, name)
+    found = workflow_status.named(cluster.kube, name)
     sys.exit(gather(cluster, found["metadata"]["name"], results, Presenter(workflow.spec_of(found).study, as_json)))
 
 
@@ -78,10 +82,10 @@ def logs(name: str | None, lab_file: Path) -> None:
     Example:
       labctl jobs logs 20270102-1430
     """
-    from labctl.sites.cluster import jobs
+    from labctl.cluster import workflow_status
 
     kube = connect(lab_file).kube
-    for pod, text in jobs.logs(kube, jobs.named(kube, name)):
+    for pod, text in workflow_status.logs(kube, workflow_status.named(kube, name)):
         click.secho(f"== {pod}", bold=True)
         click.echo(printable(text))
 
@@ -96,14 +100,14 @@ def cancel(name: str, lab_file: Path) -> None:
     Example:
       labctl jobs cancel 20270102-1430
     """
-    from labctl.sites.cluster import jobs
+    from labctl.cluster import workflow_status
 
     kube = connect(lab_file).kube
-    found = jobs.named(kube, name)
-    if jobs.is_over(found):
+    found = workflow_status.named(kube, name)
+    if workflow_status.is_over(found):
         complain("It has ended already.")
     else:
-        jobs.stop(kube, found["metadata"]["name"], "cancelled")
+        workflow_status.stop(kube, found["metadata"]["name"], "cancelled")
         complain("Cancelled.")
 
 
@@ -121,15 +125,14 @@ def rerun(name: str | None, results: str | None, detach: bool, as_json: bool, la
       labctl jobs rerun 20270102-1430
     """
     from labctl.cli.presenting import Presenter
-    from labctl.sites.cluster import jobs, workflow
-    from labctl.studies import remote
+    from labctl.cluster import submission, workflow, workflow_status
 
     cluster = connect(lab_file).to_be_used(lab_file)
-    found = jobs.named(cluster.kube, name)
-    if not jobs.is_over(found) or not (failed := jobs.unfinished(found)):
-        raise InputError(f"that benchmark is {jobs.phase(found).lower()}, so there is nothing to rerun")
+    found = workflow_status.named(cluster.kube, name)
+    if not workflow_status.is_over(found) or not (failed := workflow_status.unfinished(found)):
+        raise InputError(f"that benchmark is {workflow_status.phase(found).lower()}, so there is nothing to rerun")
     spec = workflow.spec_of(found)
     if spec.url and spec.study != "batch":  # That server has seen this seed's prompts.
         spec = spec.model_copy(update={"seed": None})
-    new = remote.submit(cluster, remote.Prepared(spec, {}), failed, after=found)
+    new = submission.submit(cluster, submission.Prepared(spec, {}), failed, after=found)
     sys.exit(see_through(cluster, new, results, detach, Presenter(spec.study, as_json)))

@@ -12,15 +12,15 @@ from labctl.cli.terminal import complain, print_fields, print_json, printable
 from labctl.core.errors import InputError
 
 if TYPE_CHECKING:
-    from labctl.sites.infra.cluster import Cluster
+    from labctl.lab.cluster import Cluster
 
 _yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Print what would be done, and touch nothing.")
 
 
 def connect(lab_file: Path) -> "Cluster":
-    from labctl.adapters.readers.labfile import read_lab
-    from labctl.sites.infra.cluster import Cluster
+    from labctl.lab.cluster import Cluster
+    from labctl.lab.lab_file import read_lab
 
     return Cluster.of(read_lab(lab_file), lab_file, complain)
 
@@ -58,7 +58,7 @@ def init(provider: str, context: str | None, kubeconfig: Path | None, lab_file: 
       labctl init --context my-cluster --nfs 10.0.0.5:/exports/lab
       labctl init --provider gke
     """
-    from labctl.sites.infra.init import init
+    from labctl.provision.first_lab_file import init
 
     init(lab_file, provider, context, kubeconfig, {name: value for name, value in storage.items() if value}, complain)
     complain(f"Wrote {lab_file}. Look it over, add the prices, and run `labctl up`.")
@@ -80,9 +80,9 @@ def up(stage: tuple[str, ...], image: str | None, yes: bool, dry_run: bool, lab_
 
     It can be run again at any time, and goes on from where a failure or Ctrl-C left it.
     """
-    from labctl.adapters.readers.labfile import read_lab
     from labctl.core.notation import comma_listed
-    from labctl.sites.infra import up as infra
+    from labctl.lab.lab_file import read_lab
+    from labctl.provision import installation as infra
 
     lab = read_lab(lab_file, image)
     stages = infra.chosen(lab, comma_listed([name.lower() for name in stage]))
@@ -106,9 +106,9 @@ def down(results: str | None, abandon_results: bool, yes: bool, dry_run: bool, l
     Example:
       labctl down --results ~/benchmarks
     """
-    from labctl.adapters.readers.labfile import read_lab
-    from labctl.adapters.store.runs import root
-    from labctl.sites.infra import down as infra
+    from labctl.lab.lab_file import read_lab
+    from labctl.provision import teardown as infra
+    from labctl.store.run_folders import root
 
     lab, store = read_lab(lab_file), None if abandon_results else root(results)
     if dry_run:
@@ -131,7 +131,7 @@ def status(as_json: bool, lab_file: Path) -> None:
     The exit status is 1 if anything is unhealthy.
     """
     from labctl.cli.tables import print_status
-    from labctl.sites.infra.status import status
+    from labctl.provision.lab_status import status
 
     found = status(connect(lab_file))
     print_json(found) if as_json else print_status(found)
@@ -152,14 +152,14 @@ def open_ui(ui: str, port: int | None, local: bool, results: str | None, lab_fil
       labctl open argo
     """
     if ui == "jupyter" and (local or results or not lab_file.exists()):
-        from labctl.adapters import jupyter
-        from labctl.adapters.store.runs import root
+        from labctl.analysis import jupyter
+        from labctl.store.run_folders import root
 
         logins = jupyter.serve(root(results), port)
     elif local or results:
         raise InputError("--local and --results apply only to jupyter")
     else:
-        from labctl.sites.infra.opening import forward
+        from labctl.lab.port_forward import forward
 
         logins = forward(connect(lab_file), ui, port)
     try:

@@ -9,11 +9,11 @@ import click
 from labctl import __version__
 from labctl.cli import batch, checkpoints, lab, serve, study
 from labctl.cli.estimate import estimate
-from labctl.cli.importing import import_results
+from labctl.cli.import_results import import_results
 from labctl.cli.jobs import jobs_group
 from labctl.cli.report import report
 from labctl.cli.runs import runs
-from labctl.cli.steps import step
+from labctl.cli.step import step
 from labctl.cli.terminal import complain
 from labctl.core.errors import InputError, LabError
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from labctl.cli.helps import OWN_HEADINGS, OWN_WORDING, SPEC_OPTIONS, WORDS
-from labctl.core import studies
 from labctl.core.errors import InputError
+from labctl.spec import studies
 
 if TYPE_CHECKING:
-    from labctl.core.spec import Spec
+    from labctl.spec.spec import Spec
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -91,15 +91,15 @@ def spec_options(study: str, without: tuple[str, ...] = ()) -> Callable[[F], F]:
 
 
 def spec_from(study: str, options: dict[str, Any], detach: bool = False) -> "Spec":
-    from labctl.core.spec import parse_spec
+    from labctl.spec.spec import parse_spec
 
     given, fields = {name: value for name, value in options.items() if value not in (None, ())}, None
     if file := given.pop("file", None):
-        from labctl.adapters.readers.specfile import read_spec_file
+        from labctl.spec.spec_file import read_spec_file
 
         fields = read_spec_file(file)
     if "space" in given:
-        from labctl.adapters.readers.specfile import read_space
+        from labctl.spec.spec_file import read_space
 
         given["space"] = read_space(given["space"])
     spec = parse_spec(given | {"study": study}, fields)
@@ -107,7 +107,7 @@ def spec_from(study: str, options: dict[str, Any], detach: bool = False) -> "Spe
         raise InputError("--detach applies only on the cluster")
     if not any("@" in name for name in (*spec.model, spec.adapter or "")):
         return spec
-    from labctl.adapters.checkpoints import expand
+    from labctl.checkpoints.folders import expand
 
     if len(adapters := expand([spec.adapter] if spec.adapter else [])) > 1:
         raise InputError("--adapter takes one checkpoint; give several as --model, and each finds its base")

@@ -7,9 +7,9 @@ import click
 
 from labctl.cli.tables import print_finding, print_run
 from labctl.cli.terminal import print_json, printable
-from labctl.core import findings
 from labctl.core.results import Run
-from labctl.core.sizing import Option, sizing
+from labctl.studies import findings
+from labctl.studies.size.recommendation import Option, sizing
 
 _FILES = {"best.json": "The best settings", "values.yaml": "Helm values"}
 

@@ -12,7 +12,7 @@ from labctl.core.errors import InputError
 
 if TYPE_CHECKING:
     from labctl.analysis.comparisons import Comparison
-    from labctl.analysis.results import Results
+    from labctl.analysis.frames import Results
 
 
 @click.command()
@@ -48,7 +48,7 @@ def report(
     import msgspec
 
     from labctl.analysis import documents
-    from labctl.analysis.results import load
+    from labctl.analysis.frames import load
     from labctl.cli.tables import print_comparisons, print_finding
 
     if baseline and output:
@@ -82,7 +82,7 @@ def report(
 
 
 def _as_json(comparison: "Comparison") -> dict[str, Any]:
-    from labctl.analysis.answers import answer
+    from labctl.analysis.report_content import answer
 
     ranking = []
     for series, best in comparison.ranking:
@@ -103,9 +103,9 @@ def _as_json(comparison: "Comparison") -> dict[str, Any]:
 
 
 def _against(name: str, store: str | None, found: "Results", tolerance: float, as_json: bool) -> int:
-    from labctl.adapters.store.selection import select
     from labctl.analysis import baseline
     from labctl.cli.tables import print_verdict
+    from labctl.store.selection import select
 
     matches, _ = select(name) if Path(name).is_dir() else select(store, ids=name)
     if len(matches) != 1:

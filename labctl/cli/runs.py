@@ -19,10 +19,10 @@ def runs(results: str | None, as_json: bool, **chosen: Any) -> None:
       labctl runs --model smollm2
       labctl runs 20270102-1430 --json
     """
-    from labctl.adapters.store.runs import root
-    from labctl.adapters.store.selection import select
     from labctl.cli.presenting import show
     from labctl.cli.tables import print_listing
+    from labctl.store.run_folders import root
+    from labctl.store.selection import select
 
     found, damaged = select(results, **chosen)
     for message in damaged:

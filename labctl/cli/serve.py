@@ -14,7 +14,7 @@ from labctl.cli.terminal import complain, print_json
 from labctl.core.errors import LabError
 
 if TYPE_CHECKING:
-    from labctl.core.spec import Spec
+    from labctl.spec.spec import Spec
 
 
 @click.command(cls=SpecCommand)
@@ -40,12 +40,13 @@ def serve(dry_run: bool, detach: bool, as_json: bool, lab_file: Path, **options:
     if dry_run:
         complain(f"It would serve {spec.model[0]} on this machine.")
         return
-    from labctl.cli.progress import TerminalProgress
-    from labctl.studies import local, serve
+    from labctl.cli.progress_display import TerminalProgress
+    from labctl.studies import local
+    from labctl.studies.serve import keep_running
 
     site = local.site_of(spec, spec.model[0], TerminalProgress())
     with contextlib.suppress(KeyboardInterrupt):
-        serve.serve(
+        keep_running.serve(
             site,
             spec.deadline or math.inf,
             lambda server: _announce(server.endpoint.origin, server.endpoint.path, spec, as_json),
@@ -58,35 +59,34 @@ def _announce(origin: str, path: str, spec: "Spec", as_json: bool) -> None:
 
 
 def _on_cluster(spec: "Spec", lab_file: Path, dry_run: bool, detach: bool, as_json: bool) -> None:
-    from labctl.cli.progress import branch_progress
-    from labctl.sites.cluster import jobs
-    from labctl.sites.infra.opening import forwarded
-    from labctl.studies import remote
+    from labctl.cli.progress_display import branch_progress
+    from labctl.cluster import submission, workflow_status
+    from labctl.lab.port_forward import forwarded
 
-    prepared = remote.prepare(spec, lab := lab_or_any(lab_file))
+    prepared = submission.prepare(spec, lab := lab_or_any(lab_file))
     if dry_run:
         print_workflow(spec, prepared, lab, as_json)
         return
-    branches, _ = remote.fitting(spec, prepared, lab, complain)
+    branches, _ = submission.fitting(spec, prepared, lab, complain)
     cluster = connect(lab_file).to_be_used(lab_file)
-    name, keep = remote.submit(cluster, prepared, branches), False
+    name, keep = submission.submit(cluster, prepared, branches), False
     try:
         complain(
             f"Benchmark {name} ends within {(prepared.spec.deadline or 0) / 60:.0f} min; `labctl jobs cancel` ends it."
         )
         with branch_progress() as show:
-            pod, origin, path = remote.served(cluster, name, show)
+            pod, origin, path = submission.served(cluster, name, show)
         if keep := detach:
             _announce(origin, path, spec, as_json)
             return
         for address in forwarded(
-            cluster, cluster.kube, f"pod/{pod}", spec.port, 8000, lambda: remote.is_over(cluster, name)
+            cluster, cluster.kube, f"pod/{pod}", spec.port, 8000, lambda: submission.is_over(cluster, name)
         ):
             _announce(address, path, spec, as_json)
-        if reasons := jobs.reasons(cluster.kube.get("Workflow", name)):
+        if reasons := workflow_status.reasons(cluster.kube.get("Workflow", name)):
             raise LabError(reasons[0])
     except KeyboardInterrupt:
         complain("Stopped.")
     finally:
-        if not (keep or remote.is_over(cluster, name)):
-            jobs.stop(cluster.kube, name, "cancelled")
+        if not (keep or submission.is_over(cluster, name)):
+            workflow_status.stop(cluster.kube, name, "cancelled")

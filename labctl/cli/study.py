@@ -12,7 +12,7 @@ from labctl.cli.options import SpecCommand, detach_option, json_option, lab_opti
 from labctl.cli.terminal import complain, print_fields, print_json
 
 if TYPE_CHECKING:
-    from labctl.core.spec import Spec
+    from labctl.spec.spec import Spec
 
 
 def _study(described: Callable[[], None]) -> click.Command:
@@ -79,7 +79,7 @@ def tune() -> None:
 
 def _measure(spec: "Spec", as_json: bool) -> int:
     from labctl.cli.presenting import Presenter
-    from labctl.cli.progress import TerminalProgress
+    from labctl.cli.progress_display import TerminalProgress
     from labctl.studies.local import outcomes
 
     presenter, progress, status = Presenter(spec.study, as_json), TerminalProgress(), 0
@@ -100,7 +100,7 @@ def _measure(spec: "Spec", as_json: bool) -> int:
 
 
 def _describe(spec: "Spec", as_json: bool) -> None:
-    from labctl.studies.planning import describe
+    from labctl.studies.dry_run import describe
 
     plan = describe(spec)
     if as_json:

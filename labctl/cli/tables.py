@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 import click
 
 from labctl.cli.terminal import printable
+from labctl.core.formatting import Table, figure, share, verdict
 from labctl.core.notation import short_name
 from labctl.core.results import Load, Point, Run
-from labctl.core.wording import Table, figure, share, verdict
 
 if TYPE_CHECKING:
     from labctl.analysis.baseline import Verdict
     from labctl.analysis.comparisons import Comparison
-    from labctl.core.findings import Finding
-    from labctl.sites.infra.status import Status
+    from labctl.provision.lab_status import Status
+    from labctl.studies.findings import Finding
 
 _LATENCIES = (("ttft_ms", "TTFT"), ("tpot_ms", "TPOT"), ("e2e_ms", "e2e"))
 
@@ -65,14 +65,14 @@ def print_listing(runs: Sequence[Run]) -> None:
 
 
 def print_comparisons(comparisons: Sequence["Comparison"]) -> None:
-    from labctl.analysis import answers
+    from labctl.analysis import report_content
 
     for comparison in comparisons:
         _paragraph(comparison.title, bold=True)
-        for line in answers.answer(comparison):
+        for line in report_content.answer(comparison):
             _paragraph(line)
         click.echo()
-        print_table(answers.ranking(comparison))
+        print_table(report_content.ranking(comparison))
         click.echo()
     _paragraph("Latencies are in ms; * marks too few requests. --output report.html shows every point, with plots.")
 

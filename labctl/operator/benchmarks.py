@@ -1,15 +1,16 @@
 """Gives each Benchmark its Workflow, and shows the Workflow's state in it."""
 
-from labctl.adapters.files import digest
-from labctl.adapters.kube.api import ApiError, Object, annotations_of, is_leaving, name_of, owned_by
-from labctl.adapters.kube.share import MOUNT
+from labctl.cluster import lab_defaults, workflow, workflow_status
 from labctl.core import gpus
 from labctl.core.errors import InputError
 from labctl.core.notation import option
-from labctl.core.spec import parse_spec
-from labctl.sites.cluster import jobs, resolving, workflow
-from labctl.sites.infra.cluster import Cluster, installed_lab
-from labctl.studies import inputs, tooling
+from labctl.files.atomic import digest
+from labctl.kube.client import ApiError, Object, annotations_of, is_leaving, name_of, owned_by
+from labctl.kube.share import MOUNT
+from labctl.lab.cluster import Cluster, installed_lab
+from labctl.measure import external_tools
+from labctl.spec.spec import parse_spec
+from labctl.workload import inputs
 
 
 def reconcile(cluster: Cluster, benchmark: Object) -> None:
@@ -21,7 +22,7 @@ def reconcile(cluster: Cluster, benchmark: Object) -> None:
     status: Object = {"observedGeneration": generation}
     if old.get("observedGeneration") != generation:
         if old.get("workflow"):
-            jobs.stop(kube, old["workflow"], "its Benchmark was changed")
+            workflow_status.stop(kube, old["workflow"], "its Benchmark was changed")
         status |= dict.fromkeys(("workflow", "message", "headline", "figures")) | _begun(cluster, benchmark)
     elif old["phase"] in ("Pending", "Running"):
         status |= _state(kube.get("Workflow", old["workflow"]))
@@ -52,8 +53,8 @@ def submit(cluster: Cluster, fields: Object, name: str, owner: Object) -> None:
     for field in workflow.FILE_FIELDS:
         if (path := getattr(spec, field)) and not path.resolve().is_relative_to(MOUNT):
             raise InputError(f"{option(field)} must be a file on the share, under {MOUNT}")
-    tooling.check(spec, inputs.Files())
-    rendered = workflow.workflow(resolving.resolved(spec, lab), lab, name)
+    external_tools.check(spec, inputs.Files())
+    rendered = workflow.workflow(lab_defaults.resolved(spec, lab), lab, name)
     rendered["metadata"]["ownerReferences"] = owned_by(owner)
     cluster.kube.create(rendered)
 
@@ -61,11 +62,11 @@ def submit(cluster: Cluster, fields: Object, name: str, owner: Object) -> None:
 def _state(found: Object | None) -> Object:
     if not found:
         return {"phase": "Failed", "message": "its Workflow was deleted"}
-    figures = annotations_of(found).get(jobs.FIGURES, "")
-    message, lines = "\n".join(jobs.reasons(found))[:4000], figures.splitlines()
+    figures = annotations_of(found).get(workflow_status.FIGURES, "")
+    message, lines = "\n".join(workflow_status.reasons(found))[:4000], figures.splitlines()
     headline = lines[0] + f" (+{len(lines) - 1} more)" * (len(lines) > 1) if lines else message.partition("\n")[0][:100]
     return {
-        "phase": jobs.phase(found),
+        "phase": workflow_status.phase(found),
         "message": message or None,
         "headline": headline or None,
         "figures": figures or None,

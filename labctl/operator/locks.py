@@ -5,9 +5,9 @@ in v4.0.6). The rest stay taken until that workflow is deleted, a week later. Th
 alone, and on starting counts only those of workflows that still run.
 """
 
-from labctl.adapters.kube.api import Object, is_leaving, name_of
-from labctl.sites.cluster import jobs
-from labctl.sites.infra.cluster import Cluster
+from labctl.cluster import workflow_status
+from labctl.kube.client import Object, is_leaving, name_of
+from labctl.lab.cluster import Cluster
 
 
 def recover(cluster: Cluster) -> None:
@@ -15,9 +15,9 @@ def recover(cluster: Cluster) -> None:
     kube = cluster.kube
     waiting = kube.find("Workflow", f"{cluster.ours},workflows.argoproj.io/phase=Running")
     for name, node in {holder for workflow in waiting for holder in _awaited(workflow)}:
-        if not (holder := kube.get("Workflow", name)) or not jobs.is_over(holder):
+        if not (holder := kube.get("Workflow", name)) or not workflow_status.is_over(holder):
             continue
-        if jobs.nodes(holder).get(node, {}).get("phase") != "Running":  # It ended in good order, and let go.
+        if workflow_status.nodes(holder).get(node, {}).get("phase") != "Running":  # It ended in good order, and let go.
             continue
         own = f"app.kubernetes.io/instance={cluster.lab.name}-argo,app.kubernetes.io/component=workflow-controller"
         for pod in kube.find("Pod", own):
@@ -28,7 +28,9 @@ def recover(cluster: Cluster) -> None:
 
 def _awaited(workflow: Object) -> list[tuple[str, str]]:
     """The workflow and the node of each that holds what this one waits for."""
-    if not any(node.get("synchronizationStatus", {}).get("waiting") for node in jobs.nodes(workflow).values()):
+    if not any(
+        node.get("synchronizationStatus", {}).get("waiting") for node in workflow_status.nodes(workflow).values()
+    ):
         return []
     semaphores = workflow["status"].get("synchronization", {}).get("semaphore", {}).get("waiting", [])
     keys = (key.split("/") for each in semaphores for key in each.get("holders", []))

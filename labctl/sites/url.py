@@ -12,12 +12,13 @@ from typing import Any
 
 import msgspec
 
-from labctl.adapters.endpoint import Endpoint
-from labctl.adapters.tokenizer import Tokenizer
 from labctl.core.errors import InputError, LabError
-from labctl.core.spec import Spec
-from labctl.sites import monitoring, url_telemetry
-from labctl.sites.server import Server
+from labctl.serving import monitoring
+from labctl.serving.endpoint import Endpoint
+from labctl.serving.server import Server
+from labctl.sites import url_telemetry
+from labctl.spec.spec import Spec
+from labctl.workload.tokenizer import Tokenizer
 
 # Not OPENAI_API_KEY: that one is set on many machines, and must not go to whatever server is measured.
 KEY_VARIABLE = "LABCTL_API_KEY"

@@ -3,11 +3,10 @@
 import dataclasses
 import re
 
-from labctl.adapters import engine_version
-from labctl.adapters.endpoint import Endpoint
-from labctl.sites import monitoring
-from labctl.sites.monitoring import MetricsPage
-from labctl.sites.server import Server
+from labctl.serving import engine_version, monitoring
+from labctl.serving.endpoint import Endpoint
+from labctl.serving.monitoring import MetricsPage
+from labctl.serving.server import Server
 
 
 def describe(server: Server, metrics_url: str | None) -> None:

@@ -1,11 +1,11 @@
 """Stores of simulated runs, for tests and benchmarks of what reads a store."""
 
-from labctl.adapters.store import estimates, runs, tables
-from labctl.core import metrics
 from labctl.core.results import Capacity, Estimate, Estimated, Load, Run, Trial, Tuning
-from labctl.core.spec import parse_spec
-from labctl.core.telemetry import Sample
-from tests.core.queues import poisson_queue
+from labctl.metrics import point_summary
+from labctl.metrics.telemetry import Sample
+from labctl.spec.spec import parse_spec
+from labctl.store import estimates, record_files, run_folders
+from tests.metrics.queues import poisson_queue
 
 
 def add_run(
@@ -16,15 +16,15 @@ def add_run(
     parsed = parse_spec(fields)
     run = Run(model=model, gpu=gpu, engine="vllm", tool="builtin", seed=seed, spec=parsed.public(), status="complete")
     run.price_per_hour, run.engine_settings = price, dict(parsed.set)
-    with runs.RunFolder(store, run) as folder:
+    with run_folders.RunFolder(store, run) as folder:
         for number, rate in enumerate(rates):
             columns = poisson_queue(f"{seed} {rate}", rate, count, slots)
-            point = metrics.summarise(columns, Load(rate=rate), parsed.slo, parsed.percentile, price)
+            point = point_summary.summarise(columns, Load(rate=rate), parsed.slo, parsed.percentile, price)
             point.telemetry["joules_per_token"] = 50 * slots / point.output_tokens_per_s
             run.points.append(point)
-            tables.write_records(tables.records_path(folder.path, number), columns.records)
+            record_files.write_records(record_files.records_path(folder.path, number), columns.records)
             samples = [Sample(time_s, "gpu_use", min(1, rate / slots / 5)) for time_s in range(int(count / rate) + 1)]
-            tables.write_samples(tables.telemetry_path(folder.path, number), samples)
+            record_files.write_samples(record_files.telemetry_path(folder.path, number), samples)
         if change:
             change(run)
         folder.save()

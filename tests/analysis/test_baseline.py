@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from labctl.core.metrics import summarise
-from labctl.core.regression import differences
+from labctl.analysis.regression import differences
 from labctl.core.results import Load
+from labctl.metrics.point_summary import summarise
 from tests.analysis.stores import add_run
-from tests.core.queues import poisson_queue
+from tests.metrics.queues import poisson_queue
 
 
 @pytest.mark.parametrize("count", [40, pytest.param(400, marks=pytest.mark.slow)])

@@ -8,21 +8,21 @@ from pathlib import Path
 import pytest
 
 import labctl as api
-from labctl.adapters.store import runs
-from labctl.analysis import answers, baseline, documents, plots
-from labctl.core import metrics
-from labctl.core.columns import Columns
+from labctl.analysis import baseline, documents, plots, report_content
 from labctl.core.errors import InputError
 from labctl.core.results import Capacity, Load, Summary, Window
+from labctl.metrics import point_summary
+from labctl.metrics.columns import Columns
+from labctl.store import run_folders
 from tests.analysis.stores import add_run
-from tests.core.queues import record
+from tests.metrics.queues import record
 
 SLO = "ttft=500ms"
 NONSENSE_0_2 = "The converted model's greedy output is not sane: it continued a repeating text with 'zx'."
 
 
 def answer(store, **options):
-    return answers.answer(api.load(store, **options).comparisons[0])
+    return report_content.answer(api.load(store, **options).comparisons[0])
 
 
 def winner(store, **options):
@@ -155,10 +155,10 @@ def test_an_easier_job_than_a_rivals_is_pointed_out(tmp_path):
     ],
 )
 def test_a_summary_settles_an_slo_only_where_its_percentiles_prove_it(slo_s, percentile, failed, met):
-    point = metrics.summarise(Columns([record(0)]), Load(rate=5))
+    point = point_summary.summarise(Columns([record(0)]), Load(rate=5))
     point.ok, point.failed, point.e2e_ms = 300, failed, Summary()
     point.ttft_ms, point.tpot_ms = Summary(p50=53, p99=100), Summary(p50=14, p99=16)
-    assert metrics.slo_met_by_summary(point, slo_s, percentile) is met
+    assert point_summary.slo_met_by_summary(point, slo_s, percentile) is met
 
 
 def test_an_slo_that_cannot_be_judged_is_not_missed(tmp_path):
@@ -175,7 +175,7 @@ def test_a_point_with_no_steady_window_is_unmeasured_and_not_a_miss(tmp_path, st
     add_run(tmp_path, rates=[2], count=20, change=setting_points(window=Window(0, 1, steady=False), **stored))
     results = api.load(tmp_path)
     assert answer(tmp_path)[0] == "With no SLO, no GPU can be recommended, because throughput was not measured."
-    assert answers.ranking(results.comparisons[0]).rows[0][:2] == ["l4", "unknown"]
+    assert report_content.ranking(results.comparisons[0]).rows[0][:2] == ["l4", "unknown"]
     assert plots.latency(results).axes[0].get_xlabel() == "Load (rate)"
 
 
@@ -209,7 +209,7 @@ def measured(store, count, ttft_s=0.1, gap_s=0.01):
     for number in range(count):
         records.append(record(start_s, ttft_s * (1 + number * 7 % 5 / 100), gap_s))
         start_s = records[-1].end_s
-    point = metrics.summarise(Columns(records), Load(concurrency=1))
+    point = point_summary.summarise(Columns(records), Load(concurrency=1))
     return add_run(store, rates=[2], count=20, change=setting(points=[point]))
 
 
@@ -254,7 +254,7 @@ def test_a_report_replaces_only_its_own_unchanged_file(labctl, store, tmp_path):
 
 def test_escapes_and_keys_in_an_old_store_reach_no_report(tmp_path, monkeypatch):
     run = add_run(tmp_path / "results", rates=[2], count=20)
-    manifest = Path(run.path, runs.MANIFEST)
+    manifest = Path(run.path, run_folders.MANIFEST)
     stored = json.loads(manifest.read_text())
     text = "\x1b[2J\x1b]0;title\x07boom\x9b31m"
     stored["points"][0] |= {"warnings": [text], "failures": {"http_500": {"count": 1, "message": text}}}

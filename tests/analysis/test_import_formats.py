@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from labctl.adapters.store import runs
+from labctl.analysis.imports import importer
 from labctl.core.results import Load
-from labctl.studies import importing
+from labctl.store import run_folders
 
 DATA = Path(__file__).parents[1] / "data"
 OLDER = DATA / "older-imports"
@@ -23,7 +23,7 @@ OLDER = DATA / "older-imports"
 @pytest.fixture
 def run_import(tmp_path):
     def run(path=tmp_path, **labels):
-        return importing.import_all([path], tmp_path / "store", importing.Labels(**labels), lambda _: None)
+        return importer.import_all([path], tmp_path / "store", importer.Labels(**labels), lambda _: None)
 
     return run
 
@@ -64,7 +64,7 @@ def test_appending_to_a_file_adds_only_the_new_points_to_its_run(run_import, tmp
     (first,) = run_import().runs
     append(tmp_path / "results.json", vllm("inf"))
     assert run_import().known == 2
-    (run,), _ = runs.list_runs(tmp_path / "store")
+    (run,), _ = run_folders.list_runs(tmp_path / "store")
     assert (run.id, [point.load for point in run.points]) == (first.id, [Load(5), Load(10), Load(concurrency=200)])
     assert run_import().runs == []
 
@@ -93,11 +93,11 @@ def test_repeated_sweeps_other_lengths_and_other_days_are_separate_runs(run_impo
 
 def test_concurrent_imports_store_a_run_once(run_import, tmp_path, monkeypatch):
     append(tmp_path / "results.json", vllm(5), vllm(10))
-    all_have_read, locked = threading.Barrier(3), importing._locked
-    monkeypatch.setattr(importing, "_locked", lambda *given: (all_have_read.wait(30), locked(*given))[1])
+    all_have_read, locked = threading.Barrier(3), importer._locked
+    monkeypatch.setattr(importer, "_locked", lambda *given: (all_have_read.wait(30), locked(*given))[1])
     with ThreadPoolExecutor(3) as pool:
         assert sorted(pool.map(lambda _: run_import().known, range(3))) == [0, 2, 2]
-    assert [len(run.points) for run in runs.list_runs(tmp_path / "store")[0]] == [2]
+    assert [len(run.points) for run in run_folders.list_runs(tmp_path / "store")[0]] == [2]
 
 
 @pytest.mark.parametrize(
@@ -163,7 +163,7 @@ def test_sglang_details_give_latencies_and_failures_but_no_secret(run_import, tm
     point = run.points[0]
     assert (point.ok, point.failed, point.ttft_ms.p95, point.tpot_ms.p95) == approx((4, 1, 100, 20))
     assert point.failures["error"].message == "bad key <hidden>"
-    assert key not in Path(run.path, runs.MANIFEST).read_text()
+    assert key not in Path(run.path, run_folders.MANIFEST).read_text()
 
 
 @pytest.mark.parametrize(("name", "failed", "warnings"), [("sglang_0601_6_100_3.jsonl", 2, 1), ("out.jsonl", 0, 2)])

@@ -7,7 +7,7 @@ import nbclient
 import nbformat
 import pytest
 
-from labctl.adapters import bundle
+from labctl.system import bundle
 from tests.analysis.stores import add_searches
 
 NOTEBOOKS = sorted((bundle.ROOT / "notebooks").glob("*.ipynb"))

@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from labctl.adapters import hub
 from labctl.core.errors import InputError
-from labctl.core.spec import parse_spec
-from labctl.studies import planning
+from labctl.models import hub
+from labctl.spec.spec import parse_spec
+from labctl.studies import dry_run
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def folders(tmp_path, monkeypatch):
 
 
 def server_of(**fields):
-    return planning.describe(parse_spec({"gpu": "local", "rate": 1} | fields))["server"]
+    return dry_run.describe(parse_spec({"gpu": "local", "rate": 1} | fields))["server"]
 
 
 @pytest.mark.parametrize(

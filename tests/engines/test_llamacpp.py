@@ -10,12 +10,12 @@ import psutil
 import pytest
 from gguf import GGUFWriter
 
-from labctl.adapters import programs
-from labctl.adapters.endpoint import Endpoint
-from labctl.adapters.engines import llamacpp, weights
-from labctl.adapters.tokenizer import Tokenizer
+from labctl.engines.llamacpp import gguf_weights, llamacpp_server
+from labctl.serving.endpoint import Endpoint
+from labctl.system import programs
+from labctl.workload.tokenizer import Tokenizer
 from tests.command import wait_until
-from tests.models import LOCAL, MODEL
+from tests.small_models import LOCAL, MODEL
 from tests.standins import llama_server
 from tests.standins.hub import COMMIT
 
@@ -26,7 +26,7 @@ FEW = f"{LOAD} {SHORT}"
 
 @pytest.fixture(scope="module")
 def gguf():
-    return weights.find(MODEL).gguf("q8_0", print)
+    return gguf_weights.find(MODEL).gguf("q8_0", print)
 
 
 def is_gone(process):
@@ -57,8 +57,11 @@ def test_a_hub_model_is_measured_at_exact_lengths(labctl):
 
 
 def test_the_converted_model_talks_sense_and_tokenises_as_the_original(gguf, tmp_path):
-    options = llamacpp.arguments(llamacpp.Settings(threads=1).sized(200, 1, on_gpu=False), [])
-    with llamacpp.serving(programs.find("llama-server", print), gguf, "m", options, tmp_path / "log") as (url, _):
+    options = llamacpp_server.arguments(llamacpp_server.Settings(threads=1).sized(200, 1, on_gpu=False), [])
+    with llamacpp_server.serving(programs.find("llama-server", print), gguf, "m", options, tmp_path / "log") as (
+        url,
+        _,
+    ):
 
         def ask(question):
             messages = [{"role": "user", "content": question}]
@@ -136,8 +139,8 @@ def test_a_model_that_cannot_be_served_says_what_to_pass(labctl, hub, model, mes
 
 
 def test_slots_and_context_come_from_the_workload():
-    settings = llamacpp.Settings().sized(tokens=640, concurrency=16, on_gpu=True)
-    options = " ".join(llamacpp.arguments(settings, [llamacpp.Device("CUDA0", "a card", 24_000)]))
+    settings = llamacpp_server.Settings().sized(tokens=640, concurrency=16, on_gpu=True)
+    options = " ".join(llamacpp_server.arguments(settings, [llamacpp_server.Device("CUDA0", "a card", 24_000)]))
     assert "--parallel 16 --ctx-size 12288" in options
     assert "--device CUDA0 --n-gpu-layers 999" in options
 

@@ -5,9 +5,9 @@ import re
 
 import pytest
 
-from labctl.adapters.kube.helm import Helm
-from labctl.sites.infra import charts
-from tests.lab.conftest import EXISTING, GKE, SELECTEL, lab_of
+from labctl.kube.helm import Helm
+from labctl.lab import charts
+from tests.labs import EXISTING, GKE, SELECTEL, lab_of
 from tests.testbed.tools import real_chart
 
 MIRROR = "mirror.example.org/all"

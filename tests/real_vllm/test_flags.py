@@ -2,8 +2,8 @@
 
 import pytest
 
-from labctl.adapters.engines import vllm, vllm_flags
 from labctl.core.errors import CrashError
+from labctl.engines.vllm import vllm_flags, vllm_settings
 from tests.testbed import vllm as real
 from tests.testbed.vllm_flags import refusals
 from tests.vllm_settings import ACCEPTED, REFUSED
@@ -13,7 +13,12 @@ pytestmark = pytest.mark.slow
 
 def refusals_of(cases):
     model = str(real.small_model())
-    return refusals([[model, *vllm.arguments(vllm.sized(vllm.parse(each), 640, 8192, 0))] for each in cases])
+    return refusals(
+        [
+            [model, *vllm_settings.arguments(vllm_settings.sized(vllm_settings.parse(each), 640, 8192, 0))]
+            for each in cases
+        ]
+    )
 
 
 def test_vllm_takes_the_arguments_for_settings_that_labctl_accepts():
@@ -27,7 +32,7 @@ def test_vllm_refuses_the_settings_that_labctl_refuses():
 
 def test_the_parser_takes_every_switch_on_and_off():
     names = [name for name, flag in vllm_flags.table().flags.items() if flag.switch]
-    both = [["m", *vllm.arguments(dict.fromkeys(names, value))] for value in (True, False)]
+    both = [["m", *vllm_settings.arguments(dict.fromkeys(names, value))] for value in (True, False)]
     assert refusals(both, parse_only=True) == [None, None]
 
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from labctl.core.capacity import find_capacity
-from labctl.core.columns import Timings
-from labctl.studies.searching import goal_of
+from labctl.metrics.columns import Timings
+from labctl.studies.size.capacity_search import find_capacity
+from labctl.studies.tune.tuner import goal_of
 
 
 @dataclass(frozen=True)

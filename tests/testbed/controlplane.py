@@ -9,8 +9,8 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from labctl.adapters.engines.process import Process, free_port
-from labctl.adapters.kube.api import ApiError, Kube
+from labctl.engines.server_process import Process, free_port
+from labctl.kube.client import ApiError, Kube
 from tests.command import wait_until
 from tests.testbed.tools import tool
 

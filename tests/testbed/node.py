@@ -11,11 +11,12 @@ from pathlib import Path
 import psutil
 import yaml
 
-from labctl.adapters import hub, programs
-from labctl.adapters.engines import triton
-from labctl.adapters.kube import health
-from labctl.core.lab import Images
-from tests.models import MODEL
+from labctl.engines.triton import triton_server
+from labctl.kube import health
+from labctl.lab.config import Images
+from labctl.models import hub
+from labctl.system import programs
+from tests.small_models import MODEL
 from tests.testbed import images, vllm
 from tests.testbed.controlplane import ControlPlane
 from tests.testbed.tools import STANDINS, tool, upstream
@@ -44,7 +45,10 @@ def fetch_all(for_slow_tests):
     """All that the cluster's tests run. Each install mostly waits or uses one core, so they go side by side."""
     installs = [vllm.warm_up, *(functools.partial(tool, name) for name in (*_IN_PODS, *_DAEMONS))]
     if for_slow_tests:
-        installs += [lambda: triton.installed(False, print), lambda: hub.find(MODEL).fetch(["*.json", "*.safetensors"])]
+        installs += [
+            lambda: triton_server.installed(False, print),
+            lambda: hub.find(MODEL).fetch(["*.json", "*.safetensors"]),
+        ]
         installs.append(functools.partial(tool, "tofu"))
     with ThreadPoolExecutor(4) as pool:
         for install in [pool.submit(each) for each in installs]:
@@ -146,7 +150,7 @@ class Node(ControlPlane):
 
     def lend_triton(self):
         """From now on, NVIDIA's image runs the real Triton from NVIDIA's wheel."""
-        command, environment = triton.installed(False, print)
+        command, environment = triton_server.installed(False, print)
         variables = {name: environment[name] for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONNOUSERSITE")}
         (self.exchange / "triton.json").write_text(json.dumps([command, variables]))
 

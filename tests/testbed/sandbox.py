@@ -14,8 +14,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from labctl.adapters import programs
-from labctl.adapters.kube.share import MOUNT
+from labctl.kube.share import MOUNT
+from labctl.system import programs
 from tests.testbed import node
 
 _CGROUPS = Path("/sys/fs/cgroup")

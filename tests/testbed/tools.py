@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from labctl.adapters import programs
-from labctl.adapters.kube.helm import archive_name, pinned
-from labctl.adapters.tools.genaiperf import GenAiPerf
+from labctl.kube.helm import archive_name, pinned
+from labctl.measure.tools.genaiperf import GenAiPerf
+from labctl.system import programs
 
 STANDINS = Path(__file__).parents[1] / "standins"
 COMPONENTS = ("monitoring", "gpu-operator", "argo", "vllm")

@@ -11,11 +11,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from labctl.adapters import programs, tokenizer
-from labctl.adapters.engines import weights
-from labctl.adapters.engines.process import free_port, started_server
-from labctl.adapters.files import digest
-from tests.models import MODEL
+from labctl.engines.llamacpp import gguf_weights
+from labctl.engines.server_process import free_port, started_server
+from labctl.files.atomic import digest
+from labctl.system import programs
+from labctl.workload import tokenizer
+from tests.small_models import MODEL
 
 VERSION = "0.33.0"
 PLUGIN = Path(__file__).parents[1] / "standins" / "gpu"
@@ -65,7 +66,7 @@ def warm_up() -> None:
 
 def small_model() -> Path:
     """A folder with the config and the tokenizer of the tests' model. The simulated GPU needs no weights."""
-    return weights.source_of(MODEL).fetch(["config.json", "generation_config.json", *tokenizer.FILES])
+    return gguf_weights.source_of(MODEL).fetch(["config.json", "generation_config.json", *tokenizer.FILES])
 
 
 def read_steps(step_log: Path) -> list[dict]:

@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from labctl.adapters.engines import vllm_flags
+from labctl.engines.vllm import vllm_flags
 from tests.testbed import vllm
 
 

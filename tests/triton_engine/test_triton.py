@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import urllib3
 
-from labctl.adapters.endpoint import triton_name
-from labctl.adapters.engines import triton
-from labctl.adapters.hub import find
-from tests.batch.conftest import table
+from labctl.engines.triton import triton_server
+from labctl.models.hub import find
+from labctl.serving.endpoint import triton_name
 from tests.command import Labctl
-from tests.models import MODEL
+from tests.small_models import MODEL
+from tests.studies.batch.conftest import table
 
 PROMPTS = [
     ("Once upon a time", {"max_new_tokens": 12}),
@@ -29,7 +29,7 @@ SMALL = "--gpu local --concurrency 2 --requests 2 --warmup 0 --input-tokens 40 -
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     find(MODEL).fetch(["*.json", "*.safetensors"])
-    environment, folder = triton.installed(False, print)[1], tmp_path_factory.mktemp("trained")
+    environment, folder = triton_server.installed(False, print)[1], tmp_path_factory.mktemp("trained")
     command = ["python", Path(__file__).with_name("training.py"), MODEL, folder]
     return folder, json.loads(subprocess.check_output(command, input=json.dumps(PROMPTS).encode(), env=environment))
 

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import msgspec
 
-from labctl.adapters.files import checksum, digest
-from labctl.adapters.loadgen import worker
-from labctl.adapters.loadgen.sender import Sender
-from labctl.adapters.store import answers, runs
-from labctl.core.answers import Request
 from labctl.core.notation import short_name
-from labctl.core.spec import Spec
-from labctl.core.window import Window
-from labctl.core.workload import is_text_part
-from labctl.sites.server import Site
-from labctl.studies.batch import prompts
-from labctl.studies.progress import Progress
+from labctl.core.progress import Progress
+from labctl.files.atomic import checksum, digest
+from labctl.measure.loadgen import worker
+from labctl.serving.server import Site
+from labctl.spec.spec import Spec
+from labctl.store import run_folders
+from labctl.studies.batch import answer_store, request_file
+from labctl.studies.batch.adaptive_concurrency import Window
+from labctl.studies.batch.replies import Request
+from labctl.studies.batch.sender import Sender
+from labctl.workload.conversations import is_text_part
 
 _MOST_IN_FLIGHT = 1024
 # Room for a chat template, and the context of a model that does not say how much it holds.
@@ -53,19 +53,19 @@ def folder_of(spec: Spec, model: str, fingerprint: str) -> Path:
     """Its name says what was asked of which model, so answers to anything else are never found in it."""
     assert spec.prompts
     asked = [checksum(spec.prompts), model, fingerprint, request_settings(spec)]
-    return answers.folder_of(runs.root(spec.results), digest(json.dumps(asked, sort_keys=True)))
+    return answer_store.folder_of(run_folders.root(spec.results), digest(json.dumps(asked, sort_keys=True)))
 
 
 def answer(spec: Spec, site: Site, folder: Path, progress: Progress, part: int = 0) -> None:
     """Asks for what `folder` lacks. With nothing to ask, no engine starts."""
     assert spec.prompts
     path, system = spec.prompts, [{"role": "system", "content": spec.system}] if spec.system else []
-    with answers.Answers(folder, prompts.count(path)) as kept:
+    with answer_store.Answers(folder, request_file.count(path)) as kept:
         answered = kept.answered
-    sampling = spec.model_dump(include=set(prompts.SAMPLING), exclude_none=True)
+    sampling = spec.model_dump(include=set(request_file.SAMPLING), exclude_none=True)
 
     def rows() -> Iterator[tuple[int, Request]]:
-        for row, request in prompts.unanswered(path, answered, part, spec.parallel or 1):
+        for row, request in request_file.unanswered(path, answered, part, spec.parallel or 1):
             yield row, Request([*system, *request.messages], request.max_tokens, sampling | request.fields)
 
     count, longest = _survey(rows(), spec, site)
@@ -76,7 +76,7 @@ def answer(spec: Spec, site: Site, folder: Path, progress: Progress, part: int =
         return
     tokens = min(longest, site.context_tokens or _USUAL_CONTEXT)
     price = (each := spec.price.get(spec.site)) and each * site.gpus_for({})
-    with answers.Appender(folder, price) as appender, site.serving(tokens, folder / "logs", {}) as server:
+    with answer_store.Appender(folder, price) as appender, site.serving(tokens, folder / "logs", {}) as server:
         appender.ready()
         for note in (*server.notes, *server.doubts):
             progress.say(note)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import jinja2
 from msgspec import Struct
 
-from labctl.adapters.outputs import Output
-from labctl.adapters.sheets.reading import text_of
-from labctl.adapters.sheets.writing import write_sheet
-from labctl.adapters.store.answers import Answers
-from labctl.core.answers import Reply, Tally
+from labctl.core.formatting import Table, figure, share
 from labctl.core.notation import short_name
-from labctl.core.wording import Table, figure, share
-from labctl.studies.batch.files import Files, Outputs
+from labctl.files.outputs import Output
+from labctl.files.table_writer import write_sheet
+from labctl.studies.batch.answer_store import Answers
+from labctl.studies.batch.batch_files import Files, Outputs
+from labctl.studies.batch.replies import Reply, Tally
+from labctl.studies.batch.sheet import text_of
 from labctl.studies.batch.snapshot import Snapshot
 
 PAGE_ROWS = 1000

@@ -11,17 +11,17 @@ import json
 import secrets
 from pathlib import Path
 
-from labctl.adapters.files import checksum, write
-from labctl.adapters.store import answers, runs
 from labctl.core.errors import LabError
-from labctl.core.spec import Spec
+from labctl.files.atomic import checksum, write
 from labctl.sites.url import variables_named
-from labctl.studies.batch import answering, prompts
+from labctl.spec.spec import Spec
+from labctl.store import run_folders
+from labctl.studies.batch import answer_store, answering, request_file
 
 
 class Resumption:
     def __init__(self, spec: Spec) -> None:
-        self._spec, self._folder = spec, runs.root(spec.results) / "answers" / "unfinished"
+        self._spec, self._folder = spec, run_folders.root(spec.results) / "answers" / "unfinished"
         self._marker: Path | None = None
 
     def begin(self) -> Spec:
@@ -64,8 +64,8 @@ def _is_unfinished_without_marker(spec: Spec) -> bool:
     if spec.header or variables_named(spec) or not any(folder.exists() for folder in folders):
         return False
     for folder in folders:
-        with answers.Answers(folder, prompts.count(spec.prompts)) as kept:
-            replies = (kept[row] for row, _ in prompts.unanswered(spec.prompts, kept.answered, 0, 1))
+        with answer_store.Answers(folder, request_file.count(spec.prompts)) as kept:
+            replies = (kept[row] for row, _ in request_file.unanswered(spec.prompts, kept.answered, 0, 1))
             if any(not (reply and reply.withheld) for reply in replies):
                 return True
     return False

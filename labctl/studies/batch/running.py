@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from labctl.adapters.sheets.reading import format_of
-from labctl.adapters.sheets.writing import XLSX_ROWS
 from labctl.core.errors import InputError, LabError
-from labctl.core.spec import Spec
+from labctl.core.progress import Progress
+from labctl.files.table_writer import XLSX_ROWS
+from labctl.spec.spec import Spec
 from labctl.studies import local
 from labctl.studies.batch import answering, snapshot
-from labctl.studies.batch.files import Files, Outputs
+from labctl.studies.batch.batch_files import Files, Outputs
 from labctl.studies.batch.merging import Merged, Share, merge
-from labctl.studies.batch.prompts import Encoder
+from labctl.studies.batch.request_file import Encoder
 from labctl.studies.batch.resuming import Resumption
-from labctl.studies.progress import Progress
+from labctl.studies.batch.sheet import format_of
 
 
 @dataclass

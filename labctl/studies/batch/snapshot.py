@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from labctl.adapters.readers.prompts import PromptReader
-from labctl.adapters.readers.rows import name
-from labctl.adapters.readers.tables import Table
-from labctl.adapters.sheets.reading import Sheet
 from labctl.core.errors import InputError
-from labctl.core.workload import text_of_message
-from labctl.studies.batch.prompts import Encoder
+from labctl.files.rows import name
+from labctl.files.table_reader import Table
+from labctl.studies.batch.request_file import Encoder
+from labctl.studies.batch.sheet import Sheet
+from labctl.workload.conversations import text_of_message
+from labctl.workload.prompts_file import PromptReader
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,177 @@
+"""`size` and `tune` against servers whose truth is known.
+
+python -m benchmarks.sizing [virtual] [drawn] [tune] [real] [aiperf]
+"""
+
+import itertools
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from labctl.core.errors import CrashError
+from labctl.core.results import Tuning
+from labctl.measure.tools.aiperf import AiPerf
+from labctl.models.hub import find
+from labctl.spec.search_space import USUAL_TRIALS, Dimension
+from labctl.studies.size.capacity_search import Goal, find_capacity
+from labctl.studies.tune.journal import Journal
+from labctl.studies.tune.tuner import Budget, Tuner
+from labctl.workload.tokenizer import FILES
+from tests.small_models import MODEL
+from tests.standins.server import Running
+from tests.standins.simulated import Batching, Case, Slots, VirtualBench, VirtualClock
+
+RUNS = 30
+CASES = {
+    "2 slots, TTFT": Case(Slots(2, 0.1, 0.015), {"ttft": 1.5}),
+    "6 slots of random pace, TTFT": Case(Slots(6, 0.02, 0.003, noise=0.4), {"ttft": 0.25}),
+    "24 slots, varied lengths, TTFT": Case(Slots(24, 0.04, 0.012), {"ttft": 0.3}, spread=0.5),
+    "32 slots, a loose TTFT": Case(Slots(32, 0.1, 0.01), {"ttft": 3}),
+    "128 slots, e2e at p99": Case(Slots(128, 0.03, 0.007), {"e2e": 0.35}, percentile=99),
+    "batching, long answers, TPOT": Case(Batching(0.025, 4e-4, 1e-4), {"ttft": 1, "tpot": 0.05}, 800, 160),
+    "batching, TPOT": Case(Batching(0.008, 2e-4, 8e-6), {"ttft": 0.5, "tpot": 0.022}, spread=0.25),
+    "batching, TPOT alone": Case(Batching(0.004, 3e-5, 2e-6), {"tpot": 0.012}, 400, 40),
+    "batching, long prompts, TTFT": Case(Batching(0.006, 3e-5, 1.5e-5), {"ttft": 0.12, "tpot": 0.08}, 700, 20, 0.4),
+    "batching, few slots, both": Case(Batching(0.007, 1.5e-4, 1e-5, 48), {"ttft": 0.25, "tpot": 0.03}, spread=0.5),
+}
+# The stand-in server's settings, and the limit on TTFT.
+REAL = [((16, 0.05, 0.008), 0.2), ((40, 0.1, 0.02), 0.4), ((64, 0.03, 0.005), 0.1)]
+GRID = {
+    "max_num_seqs": [16, 32, 64, 128, 256, 512],
+    "max_num_batched_tokens": [512, 1024, 2048, 4096, 8192, 16384],
+    "gpu_memory_utilization": [0.8, 0.85, 0.9, 0.95],
+}
+
+
+def virtual():
+    print(f"{'':34}capacity  within 5%  holds truth  median error  median s  longest s")
+    for name, case in CASES.items():
+        truth = case.true_capacity()
+        found = [find_capacity(VirtualClock(case, seed), Goal(case.slo, case.percentile)) for seed in range(RUNS)]
+        errors, seconds = np.abs([each.per_s / truth - 1 for each in found]), [each.seconds for each in found]
+        held = sum(each.interval[0] <= truth <= each.interval[1] for each in found)
+        print(f"{name:34}{truth:8.1f}{(errors <= 0.05).sum():8}/{RUNS}{held:10}/{RUNS}", end="")
+        print(f"{np.median(errors):14.1%}{np.median(seconds):10.0f}{max(seconds):11.0f}", flush=True)
+
+
+def drawn():
+    """Servers drawn at random, which the method has never met: one search each."""
+    chance, rows = np.random.default_rng(2027), []
+
+    def between(low, high):
+        return float(np.exp(chance.uniform(np.log(low), np.log(high))))
+
+    while len(rows) < 60:
+        if len(rows) % 2:
+            server = Slots(round(between(2, 200)), between(0.02, 0.15), between(0.003, 0.02), chance.choice([0, 0.2]))
+        else:
+            server = Batching(between(0.004, 0.02), between(3e-5, 4e-4), between(3e-6, 5e-5), round(between(32, 256)))
+        lone = VirtualClock(Case(server, {}), 0).alone(1)
+        slo = {"ttft": lone.ttft_s[0] + lone.e2e_s[0] * between(0.3, 3), "tpot": lone.tpot_s[0] * between(1.8, 4)}
+        case = Case(server, slo, spread=chance.choice([0, 0.3]))
+        if 2 <= (truth := case.true_capacity(200_000)) <= 500:
+            found = find_capacity(VirtualClock(case, len(rows)), Goal(case.slo))
+            quick = truth >= 40 and lone.e2e_s[0] < 1
+            rows.append(
+                (abs(found.per_s / truth - 1), found.interval[0] <= truth <= found.interval[1], found.seconds * quick)
+            )
+    errors, held, seconds = np.array(rows).T
+    print(f"60 drawn: {(errors <= 0.05).sum()} within 5%, {held.sum():.0f} hold the truth, median error", end=" ")
+    print(f"{np.median(errors):.1%}; from 40 requests/s, at most {seconds.max():.0f} s")
+
+
+def engine(slo, inputs, outputs, room):
+    """Its cache holds `room` requests at full memory, less what a large batch takes. Too greedy a one crashes."""
+
+    def case_of(settings):
+        seqs, tokens, share = ({**dict(zip(GRID, (256, 2048, 0.9), strict=True)), **settings}[name] for name in GRID)
+        if share + tokens / 200_000 > 1:
+            raise CrashError("out of memory")
+        held = int(room * (share - 0.7 - tokens / 400_000) / 0.3)
+        return Case(Batching(0.012, 1.5e-4, 3e-5, min(seqs, held), tokens), slo, inputs, outputs, 0.3)
+
+    return case_of
+
+
+def tune():
+    engines = {
+        "TPOT-bound": engine({"ttft": 2, "tpot": 0.03}, 600, 60, 300),
+        "cache-bound": engine({"ttft": 0.5, "tpot": 0.1}, 300, 80, 60),
+        "long prompts": engine({"ttft": 0.8, "tpot": 0.06}, 2500, 30, 200),
+    }
+    space = {name: Dimension(low=each[0], high=each[-1], log=True) for name, each in GRID.items()}
+    space["gpu_memory_utilization"] = Dimension(low=0.8, high=0.95, step=0.05)
+    print("engine        defaults/best  within 5%  worst  share of the grid's time")
+    for name, case_of in engines.items():
+        grid, measured = VirtualBench(case_of), []
+        for values in itertools.product(*GRID.values()):
+            try:
+                settings = dict(zip(GRID, values, strict=True))
+                measured.append((grid.capacity(settings, None, final=False).per_s or 0, values))
+            except CrashError:
+                continue
+
+        def truth(settings, case_of=case_of):
+            return case_of(settings).true_capacity(60_000)
+
+        best = max(truth(dict(zip(GRID, values, strict=True))) for _, values in sorted(measured)[-6:])
+        shares, times = [], []
+        for seed in range(10):
+            with tempfile.TemporaryDirectory() as folder:
+                tuner = Tuner(
+                    VirtualBench(case_of, seed), Journal(Path(folder), space, seed * 1000), True, lambda _: None
+                )
+                tuner.search(Budget(trials=USUAL_TRIALS).allows)
+                tuner.rematch(found := Tuning(trials=tuner.journal.trials()))
+            shares.append(truth(found.best_settings) / best)
+            times.append(tuner.bench.now_s / grid.now_s)
+        within = sum(share >= 0.95 for share in shares)
+        print(f"{name:14}{truth({}) / best:13.0%}{within:8}/10{min(shares):7.0%}{max(times):10.0%}", flush=True)
+
+
+def servers():
+    for (slots, ttft_s, gap_s), limit_s in REAL:
+        with Running(slots=slots, ttft_s=ttft_s, gap_s=gap_s, keep_bodies=False) as server:
+            yield server, limit_s, Case(Slots(slots, ttft_s, gap_s), {"ttft": limit_s}).true_capacity()
+
+
+def real():
+    for server, limit_s, truth in servers():
+        with tempfile.TemporaryDirectory() as folder:
+            command = (
+                f"size --model m --url {server.url} --slo ttft={limit_s}s --input-tokens 64 --output-tokens 32 --json"
+            )
+            began_s = time.monotonic()
+            result = subprocess.run([sys.executable, "-m", "labctl", *command.split()], cwd=folder, capture_output=True)
+        (option,) = json.loads(result.stdout)["options"]
+        low, high = option["capacity_interval"]
+        print(f"true {truth:.1f}: {option['capacity_per_s']:.1f} ({low:.1f} to {high:.1f})", end=" ")
+        print(f"in {time.monotonic() - began_s:.0f} s", option["problem"] or "", flush=True)
+
+
+def aiperf():
+    server, limit_s, _ = next(first := servers())
+    tool = AiPerf(print)
+    options = f"""profile --model m --url {server.url} --endpoint-type chat --streaming --isl 57 --osl 32
+        --tokenizer {find(MODEL).fetch(FILES)} --use-server-token-count --no-gpu-telemetry
+        --no-server-metrics --ui-type none
+        --search-space phases.profiling.rate:1,200:int --search-planner monotonic-sla --benchmark-duration 20
+        --request-rate 1
+        --search-metric request_throughput --search-direction maximize --search-max-iterations 30
+        --search-sla time_to_first_token:p95:lt:{limit_s * 1000}"""
+    with tempfile.TemporaryDirectory() as folder:
+        began_s = time.monotonic()
+        subprocess.run([tool.program, *options.split()], cwd=folder, env=tool.environment(), check=True)
+        print(f"AIPerf took {time.monotonic() - began_s:.0f} s")
+        print(json.loads(next(Path(folder).rglob("search_history.json")).read_bytes()).get("boundary_summary"))
+    first.close()
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["virtual", "drawn", "tune", "real"]:
+        globals()[name]()

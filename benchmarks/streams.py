@@ -1,0 +1,14 @@
+"""What batching gains on Triton: python -m benchmarks.streams"""
+
+import tempfile
+
+from benchmarks.batch import labctl
+from tests.small_models import MODEL
+
+with tempfile.TemporaryDirectory() as folder:
+    for options in ("", "--output-tokens 128"):
+        found = labctl(
+            folder, f"bench --model {MODEL} --engine triton --gpu local --concurrency 1,8 --duration 30s {options}"
+        )
+        one, eight = (point["output_tokens_per_s"] for point in found[0]["runs"][0]["points"])
+        print(f"{options or 'defaults'}: {one:.0f} tokens/s alone, {eight:.0f} at 8 streams: {eight / one:.1f} ×")

@@ -1,1 +1,0 @@
-"""The outside world: engines, load tools, files, the hub and the store."""

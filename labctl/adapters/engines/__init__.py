@@ -1,1 +1,0 @@
-"""Inference servers that labctl can start."""

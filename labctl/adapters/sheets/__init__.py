@@ -1,1 +1,0 @@
-"""Tables of prompts and of answers, a row at a time, with every cell kept as it is."""

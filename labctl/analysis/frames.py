@@ -1,0 +1,234 @@
+"""Runs as tidy pandas frames, under the SLO and the prices that the reader chooses."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+
+from labctl.analysis import report_content, sizings
+from labctl.analysis.comparisons import Comparison, compare
+from labctl.analysis.evidence import Entry
+from labctl.core import gpus, notation, redaction
+from labctl.core.errors import InputError
+from labctl.core.results import Estimate, Run, Summary
+from labctl.metrics import point_summary
+from labctl.metrics.columns import Timings
+from labctl.metrics.telemetry import Sample
+from labctl.spec.spec import Targets, parse_targets
+from labctl.store import estimates, record_files, run_folders
+from labctl.store.selection import Moment, Names, select
+from labctl.studies import findings
+from labctl.studies.findings import Finding
+from labctl.studies.size.recommendation import Sizing
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+T = TypeVar("T")
+_LISTS = ("problems", "warnings", "unsupported")
+
+
+def load(
+    path: Path | str | None = None,
+    *,
+    ids: Names = (),
+    model: Names = (),
+    gpu: Names = (),
+    tag: Names = (),
+    since: Moment = None,
+    until: Moment = None,
+    slo: Names | Mapping[str, str] = (),
+    percentile: float | str | None = None,
+    price: Names | Mapping[str, float] = (),
+    rate: float | None = None,
+) -> "Results":
+    """The runs in a store, or in one run's folder.
+
+    `model` matches any part of a name. `slo` and `price` are written as the options are, such as
+    "ttft=500ms,tpot=50ms" and {"l4": 0.7}, and replace those that the runs were measured with. With `rate`, in
+    requests a second, options are ranked by the cost of the whole replicas that serve it.
+    """
+    if rate is not None and not 0 < rate < math.inf:
+        raise InputError(f"--rate must be a number of requests a second above 0, not {rate}")
+    targets = parse_targets({"slo": slo, "percentile": percentile, "price": price})
+    results = Results(*select(path, ids, model, gpu, tag, since, until), targets, rate)
+    if not (ids or tag or since or until):
+        found, damaged = estimates.read_all(run_folders.root(path))
+        names = [name.lower() for name in notation.listed(model)]
+        results.estimates = [each for each in found if not names or any(name in each.model.lower() for name in names)]
+        results.skipped += damaged
+    return results
+
+
+class Results:
+    def __init__(self, runs: list[Run], skipped: list[str], targets: Targets, rate: float | None = None) -> None:
+        self.runs, self.rate = runs, rate
+        # What could not be read.
+        self.skipped = skipped
+        # A search's probes are left out: one that is short and lucky would pass for a load that the GPU carries.
+        benchmarks = [run for run in runs if run.study == "bench"]
+        self.entries = [Entry(run, number, point) for run in benchmarks for number, point in enumerate(run.points)]
+        self.tunings = [run for run in reversed(runs) if run.tuning]
+        self.estimates: list[Estimate] = []
+        known = {run.gpu for run in runs}
+        if runs and (unknown := [name for name in targets.price if not gpus.named(name, known)]):
+            raise InputError(f"--price names {unknown[0]}, and these runs are on {', '.join(sorted(known))}")
+        for run in runs:
+            run.spec = redaction.public_fields(run.spec)  # Version 0.2 stored a key in --tool-arg as it was.
+            self._retarget(run, targets)
+
+    def __repr__(self) -> str:
+        return f"<Results: {len(self.runs)} runs, {len(self.entries)} points>"
+
+    @cached_property
+    def comparisons(self) -> list[Comparison]:
+        """One for each model and workload, the latest first."""
+        return compare(self.entries, self.rate, [run for run in self.runs if run.capacity])
+
+    @cached_property
+    def sizings(self) -> list[Sizing]:
+        """One for each model, workload, SLO and rate, the latest first. Of each GPU, its latest search counts."""
+
+        def rejudge(entry: Entry, search: Run) -> Entry:
+            entry = entry._replace(point=msgspec.structs.replace(entry.point))
+            self._judge(entry, search.spec)
+            return entry
+
+        return sizings.sizings(self.runs, self.rate, rejudge)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """What `size`, `tune` and `estimate` found. Of estimates for one model and workload, the latest."""
+        return [
+            *map(findings.of_sizing, self.sizings),
+            *map(findings.of_tuning, self.tunings),
+            *reversed({each.title: each for each in map(findings.of_estimate, self.estimates)}.values()),
+        ]
+
+    @cached_property
+    def points(self) -> "pd.DataFrame":
+        """A row for each point, with the conclusion of its comparison."""
+        import pandas as pd
+
+        conclusions = {key: row for each in self.comparisons for key, row in _conclusion_columns(each)}
+        frame = pd.DataFrame([_row(entry) | conclusions[id(entry.point)] for entry in self.entries])
+        return frame.astype({name: "Int64" for name in ("rank", "replicas") if name in frame})
+
+    @cached_property
+    def requests(self) -> "pd.DataFrame":
+        """A row for each request. The latencies of one that failed are NaN."""
+
+        def read(entry: Entry) -> "pd.DataFrame":
+            table = record_files.read_table(entry.records)
+            timings = record_files.timings(table)
+            frame: pd.DataFrame = table.to_pandas()
+            return frame.assign(
+                ok=timings.ok, **{f"{name}_ms": each * 1000 for name, each in timings.latencies_s.items()}
+            )
+
+        return self._stacked(read, lambda entry: entry.records)
+
+    @cached_property
+    def telemetry(self) -> "pd.DataFrame":
+        """A row for each reading of the engine or the GPU."""
+        return self._stacked(
+            lambda entry: record_files.read_table(entry.telemetry).to_pandas(), lambda entry: entry.telemetry
+        )
+
+    def timings(self, entry: Entry) -> Timings | None:
+        """None for a point that has no records, or whose records are damaged."""
+        return self._read(
+            entry.records, lambda: record_files.timings(record_files.read_table(entry.records, Timings.FIELDS))
+        )
+
+    def samples(self, entry: Entry) -> list[Sample]:
+        return self._read(entry.telemetry, lambda: record_files.read_samples(entry.telemetry)) or []
+
+    def _read(self, path: Path, read: Callable[[], T]) -> T | None:
+        try:
+            return read() if path.exists() else None
+        except (OSError, ValueError, KeyError) as error:
+            if (message := f"cannot read {path}: {error}") not in self.skipped:
+                self.skipped.append(message)
+            return None
+
+    def _stacked(self, read: Callable[[Entry], "pd.DataFrame"], path: Callable[[Entry], Path]) -> "pd.DataFrame":
+        import pandas as pd
+
+        frames = [(entry, self._read(path(entry), functools.partial(read, entry))) for entry in self.entries]
+        if not (frames := [(entry, frame) for entry, frame in frames if frame is not None]):
+            return pd.DataFrame(columns=["run", "model", "gpu", "point", "load"])
+        keys = pd.DataFrame([_keys(entry) for entry, _ in frames]).astype(
+            dict.fromkeys(("run", "model", "gpu", "load"), "category")
+        )
+        repeated = keys.loc[keys.index.repeat([len(frame) for _, frame in frames])].reset_index(drop=True)
+        return pd.concat([repeated, pd.concat([frame for _, frame in frames], ignore_index=True)], axis=1)
+
+    def _retarget(self, run: Run, targets: Targets) -> None:
+        if name := gpus.named(run.gpu, targets.price):
+            run.price_per_hour = targets.price[name] * run.gpu_count
+            for point in run.points:
+                point_summary.apply_price(point, run.price_per_hour)
+        # A capacity holds only for the SLO that it was sought under.
+        if run.study != "bench" or not (changed := targets.model_fields_set - {"price"}):
+            return
+        given = targets.as_file()
+        run.spec = run.spec | {name: given[name] for name in changed}
+        for number, point in enumerate(run.points):
+            self._judge(Entry(run, number, point), run.spec)
+
+    def _judge(self, entry: Entry, spec: Mapping[str, Any]) -> None:
+        """Judges the point by the SLO of `spec`: from its records, or else from its percentiles."""
+        point, targets = entry.point, parse_targets({name: spec.get(name) for name in ("slo", "percentile")})
+        point.slo_attainment = point.slo_met = point.goodput_per_s = None
+        point.intervals = {k: v for k, v in point.intervals.items() if k not in ("slo_attainment", "goodput_per_s")}
+        if not targets.slo:
+            return
+        if timings := self.timings(entry):
+            point_summary.apply_slo(point, timings, targets.slo, targets.percentile)
+        else:
+            point.slo_met = point_summary.slo_met_by_summary(point, targets.slo, targets.percentile)
+
+
+def _conclusion_columns(comparison: Comparison) -> Iterator[tuple[int, dict[str, Any]]]:
+    """By the identity of each point. Only the point that a series is ranked by has a rank."""
+    conclusion = " ".join(report_content.answer(comparison))
+    for place, (series, best) in enumerate(comparison.ranking, start=1):
+        for entry in series.entries:
+            overruled = comparison.standings[series.label].overrules(entry)
+            row: dict[str, Any] = {
+                "outcome": "overruled" if overruled else entry.outcome(bool(comparison.slo)),
+                "rank": place if entry is best else None,
+            }
+            if comparison.rate:
+                serving = comparison.serving(entry if entry is best else None)
+                row["replicas"] = serving.replicas if serving else None
+                row["cost_per_month"] = serving.cost_per_month if serving else None
+            yield id(entry.point), row | {"notes": " ".join(entry.run.notes), "conclusion": conclusion}
+
+
+def _keys(entry: Entry) -> dict[str, Any]:
+    run = entry.run
+    return {"run": run.id, "model": run.model, "gpu": run.gpu, "point": entry.number, "load": str(entry.point.load)}
+
+
+def _row(entry: Entry) -> dict[str, Any]:
+    run, point = entry.run, entry.point
+    row = _keys(entry) | {"rate": point.load.rate, "concurrency": point.load.concurrency, "speed": point.load.speed}
+    row |= {"engine": run.engine, "tool": point.tool or run.tool, "gpu_count": run.gpu_count}
+    row |= {"price_per_hour": run.price_per_hour, "tags": ",".join(run.spec.get("tag", ())), "status": run.status}
+    for name, value in msgspec.structs.asdict(point).items():
+        if isinstance(value, Summary):
+            row |= {f"{name}_{level}": figure for level, figure in msgspec.structs.asdict(value).items()}
+        elif name in _LISTS:
+            row[name] = "; ".join(value)
+        elif name not in row and name not in ("intervals", "failures", "window", "telemetry"):
+            row[name] = value
+    row["failures"] = "; ".join(f"{each.count} {cause}: {each.message}" for cause, each in point.failures.items())
+    for name, ends in point.intervals.items():
+        row |= dict(zip((f"{name.replace('.', '_')}_low", f"{name.replace('.', '_')}_high"), ends, strict=True))
+    return row | point.telemetry

@@ -1,0 +1,118 @@
+"""What a report says, as plain text and tables. Each format only lays these out."""
+
+import json
+import shlex
+from pathlib import PurePosixPath
+from typing import Any
+
+import msgspec
+
+from labctl.analysis import conclusions
+from labctl.analysis.comparisons import Comparison
+from labctl.analysis.evidence import Entry
+from labctl.core.formatting import Table, figure, share, verdict
+from labctl.core.notation import listed, option
+from labctl.core.results import Run
+from labctl.spec.spec import Spec
+from labctl.spec.studies import takes
+
+
+def answer(comparison: Comparison) -> list[str]:
+    """The winner, then what the reader must know to trust that."""
+    return [conclusions.headline(comparison), *conclusions.qualifications(comparison)]
+
+
+def ranking(comparison: Comparison) -> Table:
+    names = _latencies(comparison)
+    header = ["GPU", "carries", "req/s", "tok/s", *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
+    if comparison.rate:
+        header = [*header[:3], *header[4:-1], "replicas", "cost/month"]
+    rows = []
+    for series, best in comparison.ranking:
+        cells = _cells(best, names) if best else [conclusions.in_place_of_a_load(comparison, series)]
+        if serving := comparison.serving(best):
+            cells = [*cells[:2], *cells[3:-1], str(serving.replicas), figure(serving.cost_per_month)]
+        rows.append([series.label, *cells, *["-"] * (len(header) - 1 - len(cells))])
+    return Table(header, rows, (0, 1))
+
+
+def _latencies(comparison: Comparison) -> list[str]:
+    """TTFT and TPOT, and any other that the SLO limits."""
+    return [name for name in ("ttft", "ttfat", "tpot", "e2e") if name in ("ttft", "tpot", *comparison.slo)]
+
+
+def _cells(entry: Entry, names: list[str]) -> list[str]:
+    point = entry.point
+    latencies = [
+        figure(point.figure(f"{name}_ms.p95")) + ("*" if f"{name}_ms.p95" in point.unsupported else "")
+        for name in names
+    ]
+    *rates, cost = (
+        figure(value if point.steady else None)
+        for value in (point.requests_per_s, point.output_tokens_per_s, point.cost_per_mtok)
+    )
+    return [str(point.load), *rates, *latencies, cost]
+
+
+def points(comparison: Comparison) -> Table:
+    """Every point, also those that a later run has replaced."""
+    rows, names = [], _latencies(comparison)
+    for series in comparison.series:
+        for entry in sorted(series.entries, key=lambda entry: entry.point.load.value):
+            point = (
+                entry.point
+                if comparison.slo
+                else msgspec.structs.replace(entry.point, slo_met=None, slo_attainment=None)
+            )
+            replaced = point.valid and not any(entry is each for each in series.curve)
+            said = verdict(point, bool(comparison.slo)) + (", since rerun" if replaced else "")
+            said += ", overruled" if not replaced and comparison.standings[series.label].overrules(entry) else ""
+            said += ", nonsense output" if entry.run.output_check_failed else ""
+            cells = _cells(entry, names)
+            rows.append([series.label, *cells, share(point.slo_attainment), str(point.failed), said, entry.run.id])
+    header = ["GPU", "load", "req/s", "tok/s", *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
+    header += ["in SLO", "failed", "verdict", "run"]
+    return Table(header, rows, (0, 1, len(header) - 2, len(header) - 1))
+
+
+def troubles(comparison: Comparison) -> Table:
+    rows = []
+    for series in comparison.series:
+        for _, _, point in series.entries:
+            said = [(f"{each.count} failed: {cause}", each.message) for cause, each in point.failures.items()]
+            said += [("not valid", each) for each in point.problems] + [("warning", each) for each in point.warnings]
+            rows += [[series.label, str(point.load), *each] for each in said]
+    return Table(["GPU", "load", "what", "message"], rows, (0, 1, 2, 3))
+
+
+def command(run: Run) -> str:
+    """What reproduces the run. The seed makes it send the very same prompts."""
+    if run.imported_from:
+        return shlex.join(["labctl", "import", run.imported_from, f"--gpu={run.gpu}"])
+    usual = {name: field.default for name, field in Spec.model_fields.items()}
+    words = ["labctl", study := "bench" if run.study == "confirm" else run.study]
+    fields: dict[str, Any] = {"model": [run.model], **run.spec, "seed": run.seed}
+    for name, value in fields.items():
+        if name == "study" or not takes(study, name) or value == usual.get(name) or value in (None, [], {}):
+            continue
+        if name in ("prompts", "trace", "ca_cert") and value.startswith("/work/.labctl/inputs/"):
+            value = PurePosixPath(value).name
+        if value is True:
+            words.append(option(name))
+            continue
+        for text in _spelt(name, value):
+            words += [f"{option(name)}={text}"] if text.startswith("-") else [option(name), text]
+    return shlex.join(words)
+
+
+def _spelt(name: str, value: Any) -> list[str]:
+    if name == "header":
+        return [f"{key}: {each}" for key, each in value.items()]
+    if name == "space":
+        return [json.dumps(value)]
+    if name in ("set", "body"):
+        return [f"{key}={json.dumps(each)}" for key, each in value.items()]
+    if name in ("model", "tool_arg"):
+        return list(value)
+    items = [f"{key}={each}" for key, each in value.items()] if isinstance(value, dict) else listed(value)
+    return [",".join(f"{item:.15g}" if isinstance(item, float) else str(item) for item in items)]

@@ -1,0 +1,75 @@
+"""What a benchmark's steps tell each other: small files on the share, each with one writer."""
+
+import math
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from labctl.core.results import Run
+from labctl.files.atomic import replacing
+from labctl.kube.share import MOUNT, OWN
+from labctl.lab.config import Lab
+from labctl.spec.spec import Spec
+from labctl.store.run_folders import read_run
+
+T = TypeVar("T")
+
+
+class Hold(msgspec.Struct):
+    """GPU nodes that one attempt has held, from when it asked for them. Times are Unix seconds."""
+
+    gpu: str
+    price_per_hour: float
+    # How many such holds the lab's GPUs of this kind allow at once.
+    side_by_side: int
+    since_s: float
+    until_s: float
+    # The key of the branch whose run this counts for.
+    run_key: str = ""
+    ready_s: float | None = None
+    under_load_s: float = 0
+    # False while the engine runs, and after the pod that measured it was lost.
+    released: bool = False
+
+
+def folder_of(benchmark: str) -> Path:
+    return Path(OWN / "benchmarks" / benchmark)
+
+
+def runs_of(benchmark: str) -> list[Run]:
+    return [run_at(path) for path in sorted(folder_of(benchmark).glob("[!.]*.run"))]
+
+
+def run_at(pointer: Path) -> Run:
+    return read_run(Path(MOUNT) / read(pointer, str))
+
+
+def write(path: Path, value: object) -> None:
+    with replacing(path) as temporary:
+        temporary.write_bytes(msgspec.json.encode(value) + b"\n")
+
+
+def read(path: Path, kind: type[T]) -> T:
+    return msgspec.json.decode(path.read_bytes(), type=kind)
+
+
+def cost(holds: list[Hold], scale_down_s: float) -> float:
+    """What the nodes will have cost if all are let go now: each stays until the autoscaler removes it."""
+    by_gpu = defaultdict(list)
+    for hold in holds:
+        by_gpu[hold.gpu].append(hold)
+    total = 0.0
+    for kind in by_gpu.values():
+        seconds = math.fsum(hold.until_s - hold.since_s for hold in kind)
+        total += (seconds + min(len(kind), kind[0].side_by_side) * scale_down_s) * kind[0].price_per_hour / 3600
+    return total
+
+
+def hold_of(lab: Lab, spec: Spec, count: int, run_key: str) -> Hold:
+    """Of `count` GPUs, from now. A node that is there for the lab alone is paid whole."""
+    gpu, now_s = lab.gpus[spec.site], time.time()
+    paid = math.ceil(count / gpu.per_node) * gpu.per_node if lab.scale_down_s else count
+    return Hold(spec.site, spec.price.get(spec.site, 0) * paid, gpu.max_count // count, now_s, now_s, run_key)

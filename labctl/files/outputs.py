@@ -1,0 +1,140 @@
+"""Guards the files that a command writes for the user.
+
+A file is replaced or removed only if labctl wrote it and it is unchanged since, or `--force` is given.
+
+    output = Output(path, force)         # before any work: raises InputError if the file may not be replaced
+    output.write(content)                # or: with output.writing() as temporary: ...
+    output.written                       # where it went
+    output.notice                        # a message for the user if that is not `path`, else None
+
+The check is made again just before the file is replaced. If it has appeared or changed meanwhile, it is left alone,
+even with `--force`, and the output goes beside it under a free name.
+
+The checksum of each output is kept in the user's state folder. It is therefore found with any `--results`, and
+nothing is added to the folder of the output.
+"""
+
+import contextlib
+import itertools
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from labctl.core.errors import InputError
+from labctl.files import atomic
+
+
+class Output:
+    def __init__(self, path: Path, force: bool = False) -> None:
+        self.path = self.written = path
+        try:
+            _check_writable(path)
+            found = atomic.checksum(path)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from error
+        # What may be replaced without a record: with --force the content as it is now, but no later edit.
+        self._replaceable = found if force else None
+        self._diverted_because = "was changed while labctl was working"
+        if not self._may_replace(path):
+            raise InputError(f"{path} {_why_protected(path)}. Choose another --output, or pass --force to replace it")
+
+    @property
+    def notice(self) -> str | None:
+        if self.written == self.path:
+            return None
+        return f"{self.path} {self._diverted_because}, so it was kept. The new output is in {self.written}."
+
+    def divert(self, because: str) -> None:
+        """Keeps the file that is there, and writes beside it. `because` follows the file's name in `notice`."""
+        if self.written == self.path and self.path.exists():
+            self.written, self._diverted_because = _free_name(self.path), because
+
+    def write(self, content: str | bytes) -> None:
+        with self.writing() as temporary:
+            temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yields a temporary file to write to. A replaced file keeps its mode, and a link to it stays a link."""
+        target = _real(self.path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        temporary = target.with_name(f".labctl-{secrets.token_hex(4)}{self.path.suffix}")
+        try:
+            temporary.touch(0o600 if target.exists() else 0o666, exist_ok=False)
+            yield temporary
+            atomic.sync(temporary)
+            checksum = atomic.checksum(temporary)
+            if target.is_file():
+                with contextlib.suppress(PermissionError):  # Only a member of the group may give a file to it.
+                    os.chown(temporary, -1, target.stat().st_gid)
+                shutil.copymode(target, temporary)
+            if not self._may_replace(self.written):
+                self.written = _free_name(self.path)
+            if self.written != self.path and target.parent != _real(self.written).parent:
+                # The link leads elsewhere, perhaps to another file system.
+                shutil.move(temporary, self.written)
+            else:
+                temporary.replace(_real(self.written))
+            self._replaceable = checksum
+            remember(self.written, checksum)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+    def remove(self) -> None:
+        """Removes the file of an earlier run. One that has changed meanwhile is left alone."""
+        if self.written.is_file() and self._may_replace(self.written):
+            _real(self.written).unlink()
+            with contextlib.suppress(OSError, RuntimeError):
+                _record(self.written).unlink()
+
+    def _may_replace(self, path: Path) -> bool:
+        if not path.exists():
+            return True
+        found = atomic.checksum(path)
+        is_ours = found == remembered(path) and bool(path.stat().st_mode & 0o222)
+        return found is not None and (is_ours or found == self._replaceable)
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _check_writable(path: Path) -> None:
+    target = _real(path)
+    if os.path.lexists(target) and not target.is_file():
+        raise InputError(f"cannot write {path}: it is {'a folder' if target.is_dir() else 'not a regular file'}")
+    folder = next(each for each in target.parents if each.exists())
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise InputError(f"cannot write {path}: {folder} is not a writable folder")
+
+
+def _why_protected(path: Path) -> str:
+    if (known := remembered(path)) is None:
+        return "exists, and labctl has no record of writing it"
+    return "is read-only" if known == atomic.checksum(path) else "was edited after labctl wrote it"
+
+
+def _free_name(path: Path) -> Path:
+    names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def _record(path: Path) -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(state, "labctl", "outputs", atomic.digest(ascii(str(_real(path)))))
+
+
+def remembered(path: Path) -> str | None:
+    """The checksum of what labctl last wrote there."""
+    try:
+        return _record(path).read_text(encoding="utf-8")
+    except (OSError, RuntimeError):  # The second if the user has no home folder.
+        return None
+
+
+def remember(path: Path, checksum: str | None) -> None:
+    """If this fails, the output is written all the same, and the next run asks for --force."""
+    with contextlib.suppress(OSError, RuntimeError):
+        atomic.write(_record(path), checksum or "")

@@ -1,0 +1,124 @@
+"""The one reader of rows: CSV, TSV, JSON, JSON Lines (each also with gzip), xlsx and Parquet."""
+
+import contextlib
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from labctl.core.errors import InputError
+from labctl.files.delimited import read_delimited
+from labctl.files.headers import Wanted
+from labctl.files.json_items import read_json_items
+from labctl.files.parquet import read_parquet
+from labctl.files.rows import ABSENT, NumberedRows, name
+from labctl.files.text import Limits, TextFile
+from labctl.files.workbook import read_workbook
+
+BATCH_LIMITS = Limits(max_bytes=16 << 30, max_lines=50_000_000, max_line_length=16 << 20)
+_MAX_COLUMNS = 16_384
+_FORMATS = {
+    ".csv": ".csv", ".tsv": ".tsv", ".tab": ".tsv", ".jsonl": ".jsonl", ".ndjson": ".jsonl", ".json": ".jsonl",
+    ".xlsx": ".xlsx", ".xlsm": ".xlsx", ".parquet": ".parquet", ".pq": ".parquet",
+}  # fmt: skip
+_UNSUPPORTED = {
+    **dict.fromkeys((".zip", ".zst", ".bz2", ".xz", ".tar", ".tgz", ".7z"), "unpack it first"),
+    **dict.fromkeys((".xls", ".ods", ".numbers"), "save it as .xlsx or .csv"),
+    **dict.fromkeys((".arrow", ".feather", ".pkl"), "save it as .parquet or .jsonl"),
+}
+
+
+class Contents(NamedTuple):
+    header: list[str]
+    # Each as long as the header.
+    rows: Iterator[list[Any]]
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    encoding: str = "utf-8"
+    limits: Limits = BATCH_LIMITS
+
+    @cached_property
+    def text(self) -> TextFile:
+        return TextFile(self.path, self.limits, self.encoding)
+
+    @cached_property
+    def format(self) -> str:
+        """.csv, .tsv, .jsonl (for any JSON), .xlsx, .parquet, or .txt for any other text."""
+        compressed = self.path.suffix.lower() == ".gz"
+        suffix = (Path(self.path.stem) if compressed else self.path).suffix.lower()
+        found = _FORMATS.get(suffix, ".txt")
+        if suffix in _UNSUPPORTED:
+            raise InputError(f"{self.path} is a {suffix} file, which labctl does not read; {_UNSUPPORTED[suffix]}")
+        if found in (".xlsx", ".parquet"):
+            if compressed:
+                raise InputError(f"{self.path} is a {suffix} file inside gzip; unpack it first")
+            return found
+        return ".jsonl" if self.text.begins_with(r'(\[\s*)?\{\s*"') else found
+
+    @contextlib.contextmanager
+    def opened(self, wanted: Wanted) -> Iterator[Contents]:
+        """The header and the rows, with every cell as it was written. Titles and rows with no cell are left out."""
+        if self.format == ".jsonl":
+            with contextlib.closing(self._json_cells()) as rows:
+                yield Contents(next(rows), rows)
+        else:
+            with contextlib.closing(self._numbered_rows(wanted, verbatim=True)) as numbered:
+                yield Contents(next(numbered)[1], map(itemgetter(1), numbered))
+
+    def records(self, wanted: Wanted) -> Iterator[tuple[str, Any]]:
+        """In one pass, each row as a dict by column, or each item of JSON as it is, with its place for messages."""
+        return read_json_items(self.text, verbatim=False) if self.format == ".jsonl" else self._records(wanted)
+
+    def _records(self, wanted: Wanted) -> Iterator[tuple[str, Any]]:
+        rows = self._numbered_rows(wanted, verbatim=False)
+        _, header = next(rows)
+        names = [name(column) for column in header]
+        if twice := [column for column in names if column and names.count(column) > 1]:
+            raise InputError(f"{self.path} has the column {twice[0]} twice")
+        place = f"{self.path}, {'row' if self.format in ('.xlsx', '.parquet') else 'line'}"
+        for number, cells in rows:
+            # Files that were joined repeat their header.
+            if cells != header and (str(cells[0]).strip() or any(str(cell).strip() for cell in cells)):
+                yield f"{place} {number}", dict(zip(header, cells, strict=False))
+
+    def _numbered_rows(self, wanted: Wanted, verbatim: bool) -> NumberedRows:
+        if self.format == ".xlsx":
+            return read_workbook(self.path, self.limits, wanted)
+        if self.format == ".parquet":
+            return read_parquet(self.path, self.limits)
+        return read_delimited(self.text, wanted, verbatim)
+
+    def _json_cells(self) -> Generator[list[Any], None, None]:
+        header: dict[str, None] = {}
+        for item in self._objects():
+            if not item.keys() <= header.keys():
+                header |= dict.fromkeys(item)
+                if len(header) > _MAX_COLUMNS:
+                    raise InputError(f"{self.path} has over {_MAX_COLUMNS:,} different keys")
+        yield list(header)
+        for item in self._objects():
+            yield [item.get(key, ABSENT) for key in header]
+
+    def _objects(self) -> Iterator[dict[str, Any]]:
+        for where, item in read_json_items(self.text, verbatim=True):
+            if isinstance(item, dict):
+                yield item
+            elif isinstance(item, str | list):
+                yield {"input" if isinstance(item, str) else "messages": item}
+            else:
+                raise InputError(f"{where} is not a JSON object, a text or a list of messages")
+
+
+def column_index(path: Path, header: list[str], column: str, option: str = "--column") -> int:
+    """A name is matched as it is written or, failing that, regardless of case and spaces."""
+    found = [index for index, each in enumerate(header) if each == column]
+    found = found or [index for index, each in enumerate(header) if name(each) == name(column)]
+    if len(found) != 1:
+        names = ", ".join(header)[:300]
+        raise InputError(f"{path} has {len(found) or 'no'} columns named {column} ({option}); it has {names}")
+    return found[0]

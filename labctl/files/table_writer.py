@@ -1,0 +1,71 @@
+"""Writes CSV, TSV, xlsx and JSON Lines."""
+
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from datetime import date, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from labctl.core.errors import LabError
+from labctl.studies.batch.sheet import ABSENT, encode, format_of, text_of
+
+XLSX_ROWS, _XLSX_CHARACTERS = 1_048_575, 32_767
+_XLSX_TYPES = (int, float, Decimal, date, time, timedelta)
+_FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
+_NUMBER = re.compile(r"[-+]\d+([.,]\d+)?")
+
+
+def inert(text: str) -> str:
+    """A spreadsheet would run text that begins like a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def write_sheet(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]], foreign: int) -> None:
+    """The last `foreign` columns hold text that is not the user's own."""
+    kind = format_of(path)
+    if kind == ".xlsx":
+        _workbook(path, header, rows)
+    elif kind == ".jsonl":
+        with path.open("wb") as lines:
+            for row in rows:
+                lines.write(encode({k: v for k, v in zip(header, row, strict=True) if v is not ABSENT}) + b"\n")
+    else:
+        with path.open("w", encoding="utf-8", newline="") as file:
+            writer, own = csv.writer(file, delimiter="\t" if kind == ".tsv" else ","), len(header) - foreign
+            writer.writerow([*header[:own], *map(inert, header[own:])])
+            for row in rows:
+                texts = [cell if type(cell) is str else text_of(cell) for cell in row]
+                writer.writerow([*texts[:own], *map(inert, texts[own:])])
+
+
+def _workbook(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    import openpyxl
+    from openpyxl.cell import WriteOnlyCell
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet("answers")
+
+    def cell(value: Any) -> Any:
+        if value is None or value is ABSENT:
+            return None
+        # A spreadsheet keeps 15 digits of a number, and has no time zones.
+        if isinstance(value, _XLSX_TYPES) and not (
+            (type(value) is int and abs(value) >= 10**15) or getattr(value, "tzinfo", None)
+        ):
+            return value
+        # This is how the format spells what XML cannot hold.
+        text = re.sub(
+            r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[\dA-Fa-f]{4}_)", lambda m: f"_x{ord(m[0]):04X}_", text_of(value)
+        )
+        if len(text) > _XLSX_CHARACTERS:
+            raise LabError(f"a cell is over the {_XLSX_CHARACTERS:,} characters that xlsx holds; write a .csv")
+        made = WriteOnlyCell(sheet, text)
+        made.data_type = "s"  # Or one that begins with = would be a formula.
+        return made
+
+    sheet.append(list(map(cell, header)))
+    for row in rows:
+        sheet.append(list(map(cell, row)))
+    book.save(path)

@@ -1,0 +1,1 @@
+"""A lab as lab.yaml describes it, and the connection to its cluster."""

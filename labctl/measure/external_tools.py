@@ -1,0 +1,208 @@
+"""Measures a point with genai-perf or AIPerf: they get labctl's requests and schedule, and give back records."""
+
+import dataclasses
+import json
+import math
+import shlex
+import shutil
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from labctl.core import redaction
+from labctl.core.errors import InputError, LabError
+from labctl.core.records import Record
+from labctl.core.results import Load
+from labctl.engines.server_process import Process
+from labctl.measure.load_tester import CUT_SHORT, Attempt, Measurement, Measurer
+from labctl.measure.loadgen.exchange import Exchange
+from labctl.measure.tools.aiperf import AiPerf
+from labctl.measure.tools.genaiperf import GenAiPerf
+from labctl.measure.tools.tool import AbortedError, Order, Planned, Sent
+from labctl.measure.tools.tool import Tool as Tool
+from labctl.metrics import stopping
+from labctl.serving.telemetry_sampler import Sampler
+from labctl.sites.url import variables_named
+from labctl.spec.spec import Spec
+from labctl.workload.conversations import Workload
+from labctl.workload.inputs import Files
+
+# The tools hold every request and every event in memory.
+MAX_REQUESTS = 100_000
+# For a tool to start, and to write its files.
+_OVERHEAD_S = 120
+
+
+def check(spec: Spec, files: Files) -> None:
+    """Refuses what the spec's tool cannot do."""
+    if spec.load_tool == "builtin":
+        return
+    if redaction.arguments_hold_a_secret(spec.tool_arg):
+        raise InputError(
+            f"--tool-arg holds a key or a header, which {spec.load_tool} would show on its command line and in its "
+            "files; pass --tool builtin with --api-key-env NAME or --header 'Name: ${NAME}'"
+        )
+    needed = max(spec.requests or 0, max(spec.rate, default=0) * (0 if spec.requests else spec.duration or 0))
+    obstacles = {
+        "hold conversations (--turns)": spec.turns > 1,
+        "take a key or a header but on its command line": spec.header
+        or variables_named(spec)
+        or "?" in (spec.url or ""),
+        "keep a secret in --body out of its files": spec.public()["body"] != spec.body,
+        "send its requests to this Triton model": spec.engine == "triton",
+        "use --ca-cert": spec.ca_cert,
+        "use --workers": spec.workers,
+        f"send over {MAX_REQUESTS:,} requests a point": (len(files.trace.offsets_s) if files.trace else needed)
+        > MAX_REQUESTS,
+    }
+    if obstacle := next((what for what, applies in obstacles.items() if applies), None):
+        raise InputError(f"{spec.load_tool} cannot {obstacle}; pass --tool builtin")
+    _arguments(spec)
+    if files.prompts:
+        _distinct(spec, files.prompts)
+
+
+def without_repeats(spec: Spec, workload: Workload) -> Workload:
+    if spec.load_tool == "builtin" or not workload.prompts:
+        return workload
+    return dataclasses.replace(workload, prompts=_distinct(spec, workload.prompts))
+
+
+def _distinct(spec: Spec, prompts: Sequence[Any]) -> list[Any]:
+    distinct = [prompt for prompt in prompts if not prompt.duplicate]
+    each = [
+        spec.requests or math.ceil((load.rate or 0) * (spec.duration or 0)) or load.concurrency or 1
+        for load in spec.loads
+    ]
+    if (needed := max(each) * len(each)) > len(distinct):
+        raise InputError(
+            f"these points need {needed:,} different prompts and there are {len(distinct):,}, and {spec.load_tool} is "
+            "never given one twice; lower --requests, or pass --tool builtin, which may repeat them"
+        )
+    return distinct
+
+
+def _arguments(spec: Spec) -> list[str]:
+    try:
+        return [word for text in spec.tool_arg for word in shlex.split(text)]
+    except ValueError as error:
+        raise InputError(f"--tool-arg: {error}") from error
+
+
+def installed(spec: Spec, say: Callable[[str], None]) -> Tool | None:
+    kind = {"genai-perf": GenAiPerf, "aiperf": AiPerf}.get(spec.load_tool)
+    return kind(say) if kind else None
+
+
+def measure(measurer: Measurer, tool: Tool, load: Load, folder: Path) -> Measurement:
+    """The tool's own files are kept in `folder`. If it gives up, the builtin tool measures the point."""
+    try:
+        return _measure(measurer, tool, load, folder)
+    except AbortedError as aborted:
+        measurer.driver.server.confirm()
+        measurer.progress.say(f"{tool.name} gave up on {load}: {aborted}")
+        measurement = measurer.measure(load)
+        measurement.point.tool = "builtin"
+        measurement.point.warnings.append(f"measured with the builtin tool, as {tool.name} gave up: {aborted}")
+        return measurement
+
+
+def _measure(measurer: Measurer, tool: Tool, load: Load, folder: Path) -> Measurement:
+    driver, spec, workload = measurer.driver, measurer.driver.spec, measurer.workload
+    warm_up = measurer.warm_up(load, workers=1)
+    requests, expected_s = _length(measurer, load, warm_up)
+    schedule, endpoint = (
+        driver.schedule(workload, load, requests, spec.duration if load.rate or load.trace else None),
+        driver.server.endpoint,
+    )
+    exchanges = [
+        Exchange(arrival, schedule.workload.conversation(schedule.first, arrival.number), b"") for arrival in schedule
+    ]
+    driver.used(schedule, len(exchanges))
+    planned = [
+        Planned(
+            endpoint.payload(each.conversation.messages, each.conversation.output_tokens, each.conversation.fields),
+            None if each.arrival.offset_s is None else round(each.arrival.offset_s * 1000),
+        )
+        for each in exchanges
+    ]
+    expected_s = expected_s or (planned[-1].due_ms or 0) / 1000
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    tokenizer = driver.tokenizer.folder if driver.tokenizer else None
+    order = Order(endpoint, planned, load.concurrency, folder, tokenizer, spec.drain, _arguments(spec))
+
+    attempt, began_s, error = Attempt(workers=0), time.monotonic(), None
+    limit_s = expected_s * (5 if load.concurrency else 1) + spec.drain + _OVERHEAD_S
+    with (
+        Sampler(driver.server.telemetry) as sampler,
+        Process(tool.command(order), tool.environment(), order.log) as process,
+    ):
+        while process.status is None:
+            if (elapsed_s := time.monotonic() - began_s) > limit_s:
+                raise AbortedError(f"it had not finished after {limit_s:.0f} s")
+            measurer.progress.advance(f"{load}: {tool.name}", min(1, elapsed_s / (expected_s + 5)), 0, 0, 0)
+            driver.server.check()
+            tool.watch(order)
+            time.sleep(0.1)
+    attempt.records, origin_s = _records(measurer, exchanges, planned, tool.read(order))
+    driver.under_load_s += max(record.end_s for record in attempt.records)
+    if any(record.cause for record in attempt.records):
+        try:
+            driver.server.confirm()
+        except LabError as cause:
+            attempt.problems, error = [CUT_SHORT], cause
+    return measurer.judged(load, attempt, sampler.samples(origin_s), error)
+
+
+def _length(measurer: Measurer, load: Load, warm_up: Sequence[Record]) -> tuple[int | None, float | None]:
+    """How many requests to send, and under a concurrency how long that should take."""
+    spec, workload = measurer.driver.spec, measurer.workload
+    if load.trace:
+        return spec.requests, None
+    if load.rate and not spec.runs_until_steady:
+        per_s, each_s = load.rate, 0.0
+    else:
+        trial = dataclasses.replace(workload, prompts=(), seed=workload.seed + 1)
+        each_s = measurer.expected_request_s(warm_up or [measurer.driver.send_one(trial)])
+        per_s = load.rate or load.value / max(each_s, 0.001)
+    seconds = spec.duration or stopping.planned_length_s(per_s, each_s, spec.given_max_duration)
+    requests = max(math.ceil(per_s * seconds), (load.concurrency or 1) * (1 if spec.duration else 4))
+    if spec.requests:
+        requests = min(requests, spec.requests) if spec.duration else spec.requests
+    requests = min(requests, MAX_REQUESTS, len(workload.prompts) // len(spec.loads) or MAX_REQUESTS)
+    return requests, requests / per_s if load.concurrency else None
+
+
+def _records(
+    measurer: Measurer, exchanges: Sequence[Exchange], planned: Sequence[Planned], export: Iterable[Sent]
+) -> tuple[list[Record], float]:
+    """The records, and when the point began on the monotonic clock."""
+
+    def prompt(payload: dict[str, Any]) -> str:
+        return json.dumps(payload.get("messages") or payload.get("prompt"), sort_keys=True)
+
+    waiting: dict[str, deque[tuple[Exchange, int | None]]] = defaultdict(deque)
+    for exchange, (payload, due_ms) in zip(exchanges, planned, strict=True):
+        waiting[prompt(payload)].append((exchange, due_ms))
+    try:
+        matched = [(sent, *waiting[prompt(sent.payload)].popleft()) for sent in sorted(export, key=lambda s: s.sent_s)]
+    except IndexError:
+        raise AbortedError("it sent a request twice, or one that it was not given") from None
+    except (KeyError, ValueError) as error:
+        raise AbortedError(f"its export cannot be read ({error!r})") from error
+    if len(matched) < len(planned):
+        raise AbortedError(f"its export holds {len(matched)} of the {len(planned)} requests")
+
+    # The tools record no due time. No request goes early, so the most punctual one shows when the schedule began.
+    origin_s = min(sent.sent_s - (due_ms or 0) / 1000 for sent, _, due_ms in matched)
+    records = []
+    for sent, exchange, due_ms in matched:
+        exchange.answer, exchange.start_s = sent.answer, sent.sent_s if due_ms is None else origin_s + due_ms / 1000
+        exchange.send_lag_s = max(0, sent.sent_s - exchange.start_s)
+        finished = exchange.finished(sent.end_s, measurer.driver.server.endpoint.forces_length)
+        finished.record.move_origin(origin_s)
+        records.append(measurer.driver.counted(finished))
+    return records, origin_s

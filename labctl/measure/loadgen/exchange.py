@@ -1,0 +1,113 @@
+"""One request from when it is due until it has its record."""
+
+import json
+import operator
+from array import array
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from labctl.core.records import Record
+from labctl.measure.loadgen.sse import Answer
+from labctl.measure.loadgen.usage import Usage
+from labctl.workload.conversations import Conversation, Message, user
+from labctl.workload.schedule import Arrival
+
+if TYPE_CHECKING:
+    from labctl.workload.tokenizer import Tokenizer
+
+
+class Finished(Struct, array_like=True):
+    record: Record
+    # What was asked and answered, for a tokenizer to count when the server has not.
+    uncounted: tuple[list[Message], str] | None = None
+    # The request's own fields, of which `tools` add to its length.
+    fields: dict[str, Any] | None = None
+
+    def count(self, tokenizer: "Tokenizer", chat: bool) -> None:
+        if self.uncounted:
+            self.record.input_tokens = tokenizer.count_prompt(self.uncounted[0], chat, self.fields)
+            self.record.output_tokens = max(1, tokenizer.count(self.uncounted[1]))
+            self.record.tokens_from = "tokenizer"
+
+
+@dataclass(slots=True, eq=False)
+class Exchange:
+    arrival: Arrival
+    conversation: Conversation
+    request: bytes
+    turn: int = 0
+    answer: Answer = field(default_factory=Answer)
+    start_s: float = 0.0
+    sent_s: float = 0.0
+    send_lag_s: float = 0.0
+    read_lag_s: float = 0.0
+    # True while it is on a connection that has served before, and no byte has come back.
+    may_be_stale: bool = False
+    resent: bool = False
+
+    def continue_conversation(self) -> bool:
+        """Add the answer and the user's next turn to the messages, if there is to be one."""
+        if self.answer.cause or self.turn + 1 >= self.arrival.turns:
+            return False
+        reply = {"role": "assistant", "content": self.answer.content.decode()}
+        talk = self.conversation
+        talk.messages = [*talk.messages, reply, user(talk.followups[self.turn])]
+        return True
+
+    def finished(self, end_s: float, forced_length: bool) -> Finished:
+        answer, times_s = self.answer, self.answer.times_s
+        record = Record(
+            conversation=self.arrival.number,
+            turn=self.turn,
+            start_s=self.start_s,
+            first_s=times_s[0] if times_s else None,
+            first_answer_s=None if answer.answer_chunk is None else times_s[answer.answer_chunk],
+            last_s=times_s[-1] if times_s else None,
+            end_s=end_s,
+            gaps_s=array("f", map(operator.sub, times_s[1:], times_s)).tobytes(),
+            text_bytes=len(answer.reasoning) + len(answer.content) if not answer.tool_calls else None,
+            reasoning_only=bool(times_s) and answer.answer_chunk is None,
+            asked_input_tokens=None if self.turn else self.conversation.input_tokens,
+            asked_output_tokens=self.conversation.output_tokens if forced_length else None,
+            repeated_prompt=self.conversation.repeated and not self.turn,
+            http_status=answer.status,
+            finish_reason=answer.finish_reason,
+            cause=answer.cause,
+            message=answer.message,
+            send_lag_s=self.send_lag_s,
+            read_lag_s=self.read_lag_s,
+            resent=self.resent,
+        )
+        # No answer that has text is 0 tokens long: such a usage is a placeholder.
+        if answer.usage and (answer.usage.completion_tokens or answer.usage.reasoning):
+            self._count(record, answer.usage)
+        if record.tokens_from or record.cause:
+            return Finished(record)
+        text = (answer.reasoning + answer.content).decode() + (
+            json.dumps(answer.tool_calls) if answer.tool_calls else ""
+        )
+        return Finished(record, (self.conversation.messages, text), dict(self.conversation.fields))
+
+    def _count(self, record: Record, usage: Usage) -> None:
+        """Takes the server's counts, and makes the record's times cover the same tokens."""
+        answer, chunks, completion = self.answer, len(self.answer.times_s), usage.completion_tokens or 0
+        extra = usage.extra_reasoning(bool(answer.reasoning))
+        record.input_tokens, record.output_tokens = usage.prompt_tokens or None, completion + extra
+        record.cached_tokens, record.reasoning_tokens = usage.cached, usage.reasoning or extra or None
+        record.tokens_from = "usage"
+        record.unexplained_tokens = usage.surplus - extra if usage.total_tokens else 0
+        if limit := self.conversation.output_tokens:
+            record.tokens_over_limit = max(0, completion - limit)
+
+        if (reasoning := record.reasoning_tokens) and answer.answer_chunk is not None:
+            # Far fewer chunks than tokens of reasoning means that it was hidden, or that only a summary was streamed.
+            tokens_in_a_chunk = max(1, (record.output_tokens - reasoning) / (chunks - answer.answer_chunk))
+            if reasoning > 2 * tokens_in_a_chunk * answer.answer_chunk:
+                record.hidden_tokens, chunks = reasoning, chunks - answer.answer_chunk
+        elif not answer.answer_chunk and 1 < (answer.first_chunk_tokens or 0) < completion:
+            record.hidden_tokens = (answer.first_chunk_tokens or 0) - 1
+        # Tokens may follow the last text, such as the end-of-sequence token. The chunk that ends the answer times them.
+        if chunks and record.output_tokens - record.hidden_tokens > chunks:
+            record.last_s = max(answer.times_s[-1], record.end_s if answer.finish_s is None else answer.finish_s)

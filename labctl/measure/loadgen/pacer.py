@@ -1,0 +1,143 @@
+"""Starts each request of a schedule on time, and decides when waiting for the last ones is over."""
+
+import heapq
+import itertools
+import math
+import time
+from dataclasses import dataclass
+
+from labctl.core.records import CLIENT_LIMIT
+from labctl.measure.loadgen.exchange import Exchange, Finished
+from labctl.measure.loadgen.http_client import Client
+from labctl.serving.endpoint import Endpoint
+from labctl.workload.schedule import Schedule
+
+# The longest wait in the poller. A pause of the process that is shorter than this can go unnoticed.
+_TICK_S = 0.01
+# Waking for every token costs more than reading it. When reads are this frequent, the loop naps and
+# takes them in batches; the kernel's stamps keep their times exact.
+_NAP_S = 0.001
+_NAP_FROM_READS_PER_S = 2000
+# Reads get their turn after this many starts, however many are due.
+_STARTS_AT_ONCE = 16
+# A slot whose server cannot be reached tries again after this, rather than spin.
+_UNREACHABLE_PAUSE_S = 0.1
+
+
+@dataclass(frozen=True)
+class Job:
+    endpoint: Endpoint
+    schedule: Schedule
+    # A request fails after this long with no text from the server, on its stream or any other.
+    timeout_s: float
+    # Requests fail this long after the latest start.
+    drain_s: float
+
+
+class Pacer:
+    """One worker's share of a job. Call `run` until `done`, collecting `finished` in between."""
+
+    def __init__(self, client: Client, job: Job, worker: int, workers: int, origin_s: float) -> None:
+        self.finished: list[Finished] = []
+        self.in_flight = 0
+        self.conversations = 0
+        self._client, self._job = client, job
+        self._arrivals = job.schedule.share(worker, workers)
+        self._closed_loop = bool(job.schedule.load.concurrency)
+        self._stop_s = job.schedule.duration_s or math.inf
+        # With a lead-in the arrivals have no end, so each worker counts its share of the requests itself.
+        requests = job.schedule.requests if job.schedule.lead_in_s else None
+        self._requests_left = len(range(worker, requests, workers)) if requests else math.inf
+        # What is to start, by due time. None stands for a free slot, which takes the next arrival.
+        self._due: list[tuple[float, int, Exchange | None]] = []
+        self._order = itertools.count()
+        self._latest_start_s = self._checked_s = -job.schedule.lead_in_s
+        self._napping = False
+        client.begin(origin_s, self._on_done)
+        for _ in range(worker, job.schedule.load.concurrency or 0, workers):
+            self._queue(-math.inf, None)
+        if not self._closed_loop and self._requests_left:
+            self._queue_arrival()
+
+    @property
+    def done(self) -> bool:
+        return not (self._due or self.in_flight)
+
+    def stop(self) -> None:
+        """Start nothing more."""
+        self._stop_s = -math.inf
+        self._due.clear()
+
+    def run(self, for_s: float) -> None:
+        client, due = self._client, self._due
+        began_s, reads = client.now_s(), 0
+        while not self.done and (now_s := client.now_s()) < began_s + for_s:
+            for _ in range(_STARTS_AT_ONCE):
+                if not due or due[0][0] > now_s:
+                    break
+                self._start(*heapq.heappop(due)[::2])
+            wait_s = min(due[0][0] - client.now_s(), _TICK_S) if due else _TICK_S
+            if wait_s > 0 and (self._napping or wait_s < 0.002):  # The poller counts in whole milliseconds.
+                time.sleep(min(wait_s, _NAP_S if self._napping else 0.0003))
+                wait_s = 0
+            reads += client.poll(max(0.0, wait_s - 0.001))
+        self._napping = reads > _NAP_FROM_READS_PER_S * for_s
+        if client.now_s() - self._checked_s > min(1.0, self._job.timeout_s / 4, self._job.drain_s / 4):
+            self._enforce_deadlines()
+
+    def _queue(self, due_s: float, exchange: Exchange | None) -> None:
+        if due_s < self._stop_s:
+            heapq.heappush(self._due, (due_s, next(self._order), exchange))
+
+    def _next_conversation(self) -> Exchange | None:
+        if (arrival := next(self._arrivals, None)) is None:
+            return None
+        schedule = self._job.schedule
+        self.conversations = arrival.number + 1
+        talk = schedule.workload.conversation(schedule.first, arrival.number)
+        return Exchange(arrival, talk, self._job.endpoint.request(talk.messages, talk.output_tokens, talk.fields))
+
+    def _queue_arrival(self) -> None:
+        """The next request is written ahead of its time, so that writing it delays nothing."""
+        if exchange := self._next_conversation():
+            self._queue(exchange.arrival.offset_s or 0.0, exchange)
+
+    def _start(self, due_s: float, exchange: Exchange | None) -> None:
+        if not (exchange := exchange or self._next_conversation()):
+            return
+        self._latest_start_s = exchange.sent_s = now_s = self._client.now_s()
+        exchange.start_s = now_s if self._closed_loop else due_s
+        exchange.send_lag_s = now_s - due_s if due_s > -math.inf else 0.0
+        self.in_flight += 1
+        self._requests_left -= not self._is_lead_in(exchange)
+        if not self._requests_left:
+            self.stop()
+        self._client.send(exchange)
+        if not self._closed_loop and not exchange.turn:
+            self._queue_arrival()
+
+    def _is_lead_in(self, exchange: Exchange) -> bool:
+        return bool(self._job.schedule.lead_in_s) and exchange.sent_s < 0
+
+    def _on_done(self, exchange: Exchange, end_s: float) -> None:
+        job, answer = self._job, exchange.answer
+        self.in_flight -= 1
+        if answer.message:
+            answer.message = job.endpoint.scrubbed(answer.message)
+        if not self._is_lead_in(exchange):
+            self.finished.append(exchange.finished(end_s, job.endpoint.forces_length))
+        if exchange.continue_conversation():
+            talk = exchange.conversation
+            request = job.endpoint.request(talk.messages, talk.output_tokens, talk.fields)
+            self._queue(end_s + job.schedule.think_s, Exchange(exchange.arrival, talk, request, exchange.turn + 1))
+        elif self._closed_loop:
+            unreachable = answer.status is None and answer.cause in ("connection", CLIENT_LIMIT)
+            self._queue(end_s + (_UNREACHABLE_PAUSE_S if unreachable else 0), None)
+
+    def _enforce_deadlines(self) -> None:
+        client, job = self._client, self._job
+        self._checked_s = now_s = client.now_s()
+        client.tidy()
+        client.give_up_if_silent(job.timeout_s)
+        if now_s - self._latest_start_s > job.drain_s:
+            client.give_up(now_s, "unfinished", f"not finished {job.drain_s:g} s after the last start (--drain)")

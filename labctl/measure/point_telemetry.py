@@ -1,0 +1,88 @@
+"""Adds the engine's and the GPU's readings to a point, and says what they show about its figures."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from labctl.core.results import Point
+from labctl.metrics import engine_timings, telemetry
+from labctl.metrics.columns import Columns
+from labctl.serving.server import Server
+
+
+class TelemetryCheck(NamedTuple):
+    # The readings to store with the point.
+    samples: list[telemetry.Sample]
+    problems: list[str]
+    warnings: list[str]
+
+
+def add_telemetry(point: Point, columns: Columns, server: Server, samples: list[telemetry.Sample]) -> TelemetryCheck:
+    problems: list[str] = []
+    warnings = list(_missing(server, samples)) if point.ok else []
+    if lag_s := server.gpu_readings_lag_s:  # Until then they may be of the time before the point.
+        kept = [each for each in samples if each.time_s >= lag_s or not each.metric.startswith("gpu_")]
+        if _has_gpu_readings(samples) and not _has_gpu_readings(kept):
+            warnings.append(f"no GPU readings: the point was shorter than dcgm_interval, which is {lag_s:g} s")
+        samples = kept
+
+    figures = telemetry.digest(samples, point.window)
+    growth = {name: figures.pop(name) for name in engine_timings.COUNTERS if name in figures}
+    engine_s, compared = _engine_means_s(samples, columns)
+    point.telemetry = figures | {f"engine_{name}_ms": mean_s * 1000 for name, mean_s in engine_s.items()}
+    if "engine_e2e_count" in growth:
+        point.telemetry["engine_requests"] = growth["engine_e2e_count"]
+    if (power_w := point.telemetry.get("gpu_power_w_mean")) and point.output_tokens_per_s:
+        point.telemetry["joules_per_token"] = power_w / point.output_tokens_per_s
+    if point.cache_hit_rate is None:
+        point.cache_hit_rate = point.telemetry.get("prefix_cache_hit_rate")
+
+    if gap := engine_timings.find_gap(engine_s, compared, point.load, remote=server.external):
+        # With --url the figures are still what that endpoint's users get. Otherwise they would be taken for the GPU's.
+        (warnings if server.external else problems).append(_describe_gap(gap, point, server))
+    elif growth and not engine_s and not server.external and point.ok >= engine_timings.FEWEST_REQUESTS:
+        warnings.append(
+            "the latencies could not be checked against the engine's own: its metrics counted "
+            f"{growth.get('engine_e2e_count', 0):.0f} finished requests, and {point.ok} succeeded here"
+        )
+    return TelemetryCheck(samples, problems, warnings)
+
+
+def _engine_means_s(samples: list[telemetry.Sample], columns: Columns) -> tuple[dict[str, float], Columns]:
+    """The engine's mean latencies, and the requests that they are of."""
+    counts = [(each.time_s, each.value) for each in samples if each.metric == "engine_e2e_count"]
+    if (start_s := engine_timings.matching_start_s(counts, columns)) is None:
+        return {}, columns
+    if columns.end_s.min() <= start_s:
+        columns = Columns(record for record in columns.records if record.end_s > start_s)
+    growth = telemetry.digest((each for each in samples if each.time_s >= start_s), window=None)
+    return engine_timings.means_s(growth, columns), columns
+
+
+def _missing(server: Server, samples: list[telemetry.Sample]) -> Iterator[str]:
+    """Each reason is given once for a server."""
+    found = {sample.metric for sample in samples}
+    for metric in [metric for metric in server.expected_telemetry if metric not in found]:
+        yield server.expected_telemetry.pop(metric)()
+
+
+def _has_gpu_readings(samples: list[telemetry.Sample]) -> bool:
+    return any(sample.metric.startswith("gpu_") for sample in samples)
+
+
+def _describe_gap(gap: engine_timings.Gap, point: Point, server: Server) -> str:
+    suspects, advice = ["the engine's front end"], []
+    if not point.workers:  # Another tool sent the load, and does not report its own delays.
+        suspects.append("the load tool")
+        advice.append("use --tool builtin")
+    if server.external:
+        suspects += ["a router", "the network"]
+        advice += ["give the front end and any router more CPU", "measure from closer to the engine"]
+    else:
+        if server.settings.get("replicas", 1) > 1:
+            suspects.append("the router")
+            advice.append("measure one replica, which needs no router")
+        advice += ["add cores with --resources cpu=N", "add front ends with --set api_server_count=N"]
+    return (
+        f"the bottleneck is {' or '.join(suspects)}, not the GPU: mean {gap.metric} was {gap.client_s * 1000:.1f} ms "
+        f"at the client but {gap.engine_s * 1000:.1f} ms inside the engine; {', or '.join(advice)}"
+    )

@@ -1,0 +1,57 @@
+"""AIPerf. Its raw export holds each event of each request."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from labctl.measure.tools.tool import AbortedError, Order, Sent, Tool, answer_of, write_lines
+
+
+class AiPerf(Tool):
+    name = "aiperf"
+    requirements = ("aiperf==0.13.0",)
+
+    def command(self, order: Order) -> list[str]:
+        inputs = write_lines(order.folder / "requests.jsonl", order, lambda payload: {"payload": payload})
+        return [
+            *self._shared_options(order),
+            *(f"--input-file={inputs}", "--custom-dataset-type=mooncake_trace", f"--endpoint={order.endpoint.path}"),
+            f"--request-count={len(order.requests)}" if order.concurrency else "--fixed-schedule",
+            *(f"--request-timeout-seconds={order.timeout_s}", "--export-level=raw", "--use-server-token-count"),
+            # Unless told not to, it looks for DCGM on this machine.
+            *("--no-gpu-telemetry", "--no-server-metrics", "--ui-type=none"),
+            *order.arguments,
+        ]
+
+    def read(self, order: Order) -> Iterator[Sent]:
+        if not (export := order.folder / "profile_export_raw.jsonl").exists():
+            log = order.log.read_text(errors="replace")
+            words = " ".join(re.sub(r"[\u2500-\u257f]", " ", log).split())  # It draws boxes around its errors.
+            raise AbortedError(words.partition("Reason: ")[2].partition(" •")[0][:300] or words[-300:])
+        return read_export(export)
+
+
+def read_export(path: Path) -> Iterator[Sent]:
+    with path.open("rb") as lines:
+        for request in map(json.loads, lines):
+            metadata, error = request["metadata"], request.get("error")
+            if metadata["benchmark_phase"] != "profiling":
+                continue
+            sent_s = request["start_perf_ns"] / 1e9
+            end_s = sent_s + (metadata["request_end_ns"] - metadata["request_start_ns"]) / 1e9
+            reads = [
+                (
+                    "".join(f"{p['name']}: {p.get('value') or ''}\n" for p in event.get("packets", [])) + "\n",
+                    event["perf_ns"],
+                )
+                for event in request["responses"]
+            ]
+            status = request.get("status") or 200
+            if status != 200:
+                reads = [(error["message"] if error else "", end_s * 1e9)]
+            answer = answer_of([(text.encode(), ns / 1e9) for text, ns in reads], end_s, status)
+            if error and status == 200:
+                answer.cause = "stream_error" if request.get("status") else "connection"
+                answer.message = error["message"][:500]
+            yield Sent(request["payload"], sent_s, end_s, answer)

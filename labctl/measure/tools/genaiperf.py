@@ -1,0 +1,119 @@
+"""genai-perf. It writes the input of perf_analyzer, which sends the load and exports each network read."""
+
+import json
+import platform
+import re
+import shlex
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from labctl.measure.tools.tool import AbortedError, Order, Sent, Tool, answer_of, write_lines
+from labctl.system import processes, programs
+
+_GLIBC = (2, 38)
+
+
+class GenAiPerf(Tool):
+    name = "genai-perf"
+    requirements = ("genai-perf==0.0.16", "transformers==5.27.1")
+
+    def command(self, order: Order) -> list[str]:
+        # The fields of a `payload:` file are laid over the request that genai-perf would have written.
+        inputs = write_lines(order.folder / "requests.jsonl", order, lambda payload: payload | {"text": "-"})
+        cut = order.arguments.index("--") if "--" in order.arguments else len(order.arguments)
+        return [
+            *self._shared_options(order),
+            f"--input-file=payload:{inputs}",
+            f"--endpoint={order.endpoint.path.lstrip('/')}",
+            # Unless given an address, it looks for DCGM on this machine.
+            f"--server-metrics-url={order.endpoint.origin}/no-dcgm",
+            *order.arguments[:cut],
+            "--",
+            # Left to itself it paces a rate evenly, and its own Poisson arrivals can miss the rate by a fifth.
+            f"--request-count={len(order.requests)}" if order.concurrency else "--fixed-schedule",
+            *order.arguments[cut + 1 :],
+        ]
+
+    def watch(self, order: Order) -> None:
+        """After a failed request perf_analyzer sometimes never exits."""
+        if failure := re.search(r"had error: (.+)\n", order.log.read_text(errors="replace")):
+            raise AbortedError(failure[1][:300])
+
+    def read(self, order: Order) -> Iterator[Sent]:
+        """Its exit status says little: its own summary, made last, fails on the chunk that holds the usage."""
+        if not order.tokenizer:  # Any summary has counted tokens without one.
+            for summary in order.folder.glob("*/*_genai_perf.*"):
+                summary.unlink()
+        if not (export := next(order.folder.glob("*/profile_export.json"), None)):
+            self.watch(order)
+            cause = re.search(r"error: (.+)", log := order.log.read_text(errors="replace"))
+            raise AbortedError(cause[1][:300] if cause else processes.last_lines(log, 1))
+        return read_export(export)
+
+    def _install(self, prefix: Path) -> None:
+        super()._install(prefix)
+        # On an older glibc pip would pick perf-analyzer 0.1.0, which is empty.
+        wheel = [f"--platform=manylinux_2_38_{platform.machine()}", "--only-binary=:all:", "--no-deps"]
+        programs.pip(prefix / "bin" / "python", f"--target={prefix / 'analyzer'}", *wheel, "perf-analyzer==2.60.0")
+        command: list[Path | str] = [prefix / "analyzer" / "perf_analyzer" / "bin" / "perf_analyzer"]
+        Path(command[0]).chmod(0o755)
+        if tuple(map(int, platform.libc_ver()[1].split(".")[:2])) < _GLIBC:
+            sysroot = f"sysroot_linux-{platform.machine().removeprefix('x86_')}=2.39"
+            packages = [sysroot, "libstdcxx", "openssl=3", "libzlib"]
+            root = programs.from_conda("glibc-2.39", packages, "perf_analyzer's glibc", self._say)
+            loader = next(root.glob("*/sysroot/lib64/ld-linux-*"))
+            command = [loader, "--library-path", f"{loader.parent}:{root / 'lib'}", *command]
+        (launcher := prefix / "bin" / "perf_analyzer").write_text(
+            f'#!/bin/sh\nexec {shlex.join(map(str, command))} "$@"\n'
+        )
+        launcher.chmod(0o755)
+
+
+class _Read(msgspec.Struct, gc=False):
+    response: str
+
+
+class _Request(msgspec.Struct, gc=False):
+    timestamp: int
+    request_inputs: dict[str, Any]
+    response_timestamps: list[int]
+    response_outputs: list[_Read]
+
+
+class Experiment(msgspec.Struct):
+    requests: list[_Request]
+    experiment: dict[str, Any] = {}
+
+
+class _Export(msgspec.Struct):
+    experiments: list[Experiment] = []
+
+
+def experiments(path: Path) -> list[Experiment]:
+    content = path.read_bytes()
+    try:
+        export = msgspec.json.decode(content, type=_Export)
+    except (UnicodeDecodeError, msgspec.DecodeError):  # A read can end inside a character, which is not UTF-8.
+        loose = json.loads(content.decode(errors="surrogateescape"))
+        export = msgspec.convert(loose if loose.get("service_kind", "openai") == "openai" else {}, _Export)
+    if not export.experiments:
+        raise ValueError("it holds no measurement of an OpenAI-compatible service")
+    return export.experiments
+
+
+def read_export(path: Path) -> Iterator[Sent]:
+    yield from requests_of(experiments(path)[0])
+
+
+def requests_of(experiment: Experiment) -> Iterator[Sent]:
+    origin_ns = time.time_ns() - time.monotonic_ns()  # Its stamps are of the wall clock.
+    for request in experiment.requests:
+        sent_s, *times_s = [(ns - origin_ns) / 1e9 for ns in (request.timestamp, *request.response_timestamps)]
+        bodies = [read.response.encode("utf-8", "surrogateescape") for read in request.response_outputs]
+        end_s = max(times_s, default=sent_s)
+        answer = answer_of(zip(bodies, times_s, strict=False), end_s)
+        yield Sent(json.loads(request.request_inputs["payload"]), sent_s, end_s, answer)

@@ -1,0 +1,1 @@
+"""From a point's records to its figures and its validity. Nothing here does I/O."""

@@ -1,0 +1,159 @@
+"""From a point's records to its figures. docs/metrics.md gives each definition."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from labctl.core.results import Failures, Load, Point, Summary
+from labctl.metrics import intervals, throughput
+from labctl.metrics.columns import Columns, Flags, Floats, Timings, known
+
+_LEVELS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
+
+
+def summarise(
+    columns: Columns,
+    load: Load,
+    slo_s: Mapping[str, float] | None = None,
+    percentile: float = 95,
+    price_per_hour: float | None = None,
+) -> Point:
+    """The point's figures. Whether they can be trusted is for `verdict.judge` to say."""
+    sources = {record.tokens_from for record in columns.records if record.cause is None and record.tokens_from}
+    point = Point(
+        load=load,
+        ok=int(columns.ok.sum()),
+        failed=int((~columns.ok).sum()),
+        saturated=not load.concurrency and throughput.queue_grew(columns),
+        ttft_ms=_summary(known(columns.ttft_s), 1000),
+        ttfat_ms=_summary(known(columns.ttfat_s), 1000),
+        tpot_ms=_summary(known(columns.tpot_s), 1000),
+        itl_ms=_summary(columns.itl_s, 1000),
+        e2e_ms=_summary(known(columns.e2e_s), 1000),
+        input_tokens=_summary(known(columns.of_ok("input_tokens"))),
+        output_tokens=_summary(known(columns.output_tokens)),
+        input_tokens_by_turn=_input_tokens_by_turn(columns),
+        client_lag_ms=_summary(columns["send_lag_s"] + columns["read_lag_s"], 1000),
+        failures=_failures(columns),
+        tokens_from=" and ".join(sorted(sources)) or None,
+        cache_hit_rate=_cache_hit_rate(columns),
+        repeated_prompts=sum(record.repeated_prompt for record in columns.records),
+    )
+    if len(columns) > 1 and (span_s := columns.start_s[-1] - columns.start_s[0]) and not load.concurrency:
+        point.offered_per_s = (len(columns) - 1) / float(span_s)
+    for name, values_s in columns.latencies_s.items():
+        _add_intervals(point, f"{name}_ms", (known(values_s) * 1000).round(6))
+    point.unsupported += [
+        f"itl_ms.{name}" for name, level in _LEVELS.items() if intervals.ALPHA < level ** len(columns.itl_s) < 1
+    ]
+
+    if point.ok:
+        _add_rates(point, columns)
+    if slo_s and len(columns):
+        apply_slo(point, columns, slo_s, percentile)
+    apply_price(point, price_per_hour)
+    return point
+
+
+def apply_slo(point: Point, timings: Timings, slo_s: Mapping[str, float], percentile: float) -> None:
+    """Leaves `slo_met` None if the records cannot tell."""
+    if "ttfat" in slo_s and point.ok and not len(known(timings.latency_s("ttfat"))):
+        # Records of another tool or an earlier release do not say when the answer began. It was not before the
+        # first token, so they can prove a miss but not a pass.
+        limits_s = {name: limit for name, limit in slo_s.items() if name != "ttfat"}
+        limits_s["ttft"] = min(slo_s["ttfat"], slo_s.get("ttft", np.inf))
+        point.slo_met = None if _enough(_within(timings, limits_s), percentile) else False
+        return
+    good = _within(timings, slo_s)
+    point.slo_attainment, point.slo_met = float(good.mean()), _enough(good, percentile)
+    point.intervals["slo_attainment"] = intervals.of_share(good)
+    if point.window and point.window.steady:
+        goodput = throughput.per_s(timings, point.window, good.astype(np.float64))
+        point.goodput_per_s, point.intervals["goodput_per_s"] = goodput
+
+
+def _within(timings: Timings, slo_s: Mapping[str, float]) -> Flags:
+    # An answer of one token has no TPOT (NaN), and so cannot miss that limit.
+    missed: Flags = np.any([timings.latency_s(name) > limit for name, limit in slo_s.items()], axis=0)
+    return timings.ok & ~missed
+
+
+def _enough(good: Flags, percentile: float) -> bool:
+    return bool(100 * good.sum() >= percentile * len(good) - 1e-9)
+
+
+def slo_met_by_summary(point: Point, slo_s: Mapping[str, float], percentile: float) -> bool | None:
+    """For a point with no records: what its percentiles prove, or None if they prove neither a pass nor a miss."""
+    if not point.ok:
+        return False if point.failed else None
+    failed = point.failed / (point.ok + point.failed)
+    allowed = (1 - percentile / 100 - failed) / (1 - failed)  # The share of the successes that may be too slow.
+    most_over = 0.0
+    for name, limit_s in slo_s.items():
+        shares_over = [1.0]
+        for level_name, level in (_LEVELS | {"max": 1.0}).items():
+            if (value_ms := point.figure(f"{name}_ms.{level_name}")) is None:
+                continue
+            if value_ms <= limit_s * 1000:
+                shares_over.append(1 - level)
+            elif 1 - level >= allowed - 1e-9:
+                return False
+        most_over += min(shares_over)  # At worst, different requests miss each limit.
+    return False if allowed < -1e-9 else True if most_over <= allowed + 1e-9 else None
+
+
+def apply_price(point: Point, price_per_hour: float | None) -> None:
+    if price_per_hour and point.output_tokens_per_s:
+        point.cost_per_mtok = price_per_hour / 3600 / point.output_tokens_per_s * 1e6
+
+
+def _summary(values: NDArray[np.floating], scale: float = 1) -> Summary:
+    if not len(values):
+        return Summary()
+    figures = [values.mean(dtype=np.float64), *np.quantile(values, [*_LEVELS.values(), 1])]
+    return Summary(*(float(figure) * scale for figure in figures))
+
+
+def _add_intervals(point: Point, metric: str, values: Floats) -> None:
+    if not len(values):
+        return
+    point.intervals[f"{metric}.mean"] = intervals.of_mean(values)
+    for name, level in _LEVELS.items():
+        point.intervals[f"{metric}.{name}"] = interval = intervals.of_quantile(values, level)
+        if None in interval:
+            point.unsupported.append(f"{metric}.{name}")
+
+
+def _add_rates(point: Point, columns: Columns) -> None:
+    point.window = window = throughput.steady_window(columns, point.load, point.saturated)
+    if not window.steady:  # Ramp-up and drain alone would give a throughput that is too low.
+        return
+    point.requests_per_s, point.intervals["requests_per_s"] = throughput.per_s(columns, window, np.ones(len(columns)))
+    if len(known(columns.output_tokens)) == point.ok:
+        rate = throughput.per_s(columns, window, columns.output_tokens)
+        point.output_tokens_per_s, point.intervals["output_tokens_per_s"] = rate
+
+
+def _input_tokens_by_turn(columns: Columns) -> list[float]:
+    turn = columns["turn"]
+    if not turn.any():
+        return []
+    inputs = columns.of_ok("input_tokens")
+    by_turn = (known(inputs[turn == each]) for each in np.unique(turn))
+    return [float(each.mean()) for each in by_turn if len(each)]
+
+
+def _failures(columns: Columns) -> dict[str, Failures]:
+    failures: dict[str, Failures] = {}
+    for record in columns.records:
+        if record.cause:
+            failures.setdefault(record.cause, Failures(0, record.message or "")).count += 1
+    return failures
+
+
+def _cache_hit_rate(columns: Columns) -> float | None:
+    cached = columns.of_ok("cached_tokens")
+    # vLLM leaves the field out of an answer that had no hit, so one report makes silence mean 0.
+    total = np.nansum(columns.of_ok("input_tokens"))
+    return float(np.nansum(cached) / total) if len(known(cached)) and total else None

@@ -1,0 +1,89 @@
+"""Whether the server changed during a point: whether it stalled, or its latency drifted."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from labctl.core.results import Point
+from labctl.metrics import intervals
+from labctl.metrics.columns import Columns, Floats, known
+
+# A stall is a silence of at least this long, and of this many times the usual TTFT and gap between chunks.
+_SHORTEST_STALL_S, _STALL_TTFTS, _STALL_GAPS = 0.5, 4, 10
+# Drift is looked for between this many parts of the steady window.
+_PARTS, _FEWEST_IN_A_PART = 5, 8
+# A smaller change, as a ratio or in seconds, is not reported.
+_DRIFT_RATIO = 1.25
+_LEAST_DRIFT_S = {"tpot": 0.001, "ttft": 0.01}
+
+
+class Drift(NamedTuple):
+    """A latency's median in an earlier and a later part of the point, and when the later part began."""
+
+    latency: str
+    earlier_s: float
+    later_s: float
+    at_s: float
+
+
+def stalls_s(columns: Columns) -> Floats:
+    """The length of each unusually long time in which requests were waiting and no stream received any text."""
+    if columns.ok.sum() < _FEWEST_IN_A_PART or np.nansum(columns["hidden_tokens"]):  # Hidden reasoning is silent too.
+        return np.array([])
+    inputs = known(columns.of_ok("input_tokens"))
+    longest_prompt = float(inputs.max() / np.quantile(inputs, 0.25)) if len(inputs) else 1.0
+    some_gaps_s = columns.itl_s[:: 1 + len(columns.itl_s) // 10_000]
+    limit_s = max(
+        _SHORTEST_STALL_S,
+        _STALL_TTFTS * float(np.nanquantile(columns.ttft_s, 0.25)) * longest_prompt,
+        _STALL_GAPS * float(np.median(some_gaps_s)) if len(some_gaps_s) else 0,
+    )
+    begins_s, ends_s = _streaming_spans(columns, limit_s)
+    silent_from_s, silent_until_s = np.maximum.accumulate(ends_s)[:-1], begins_s[1:]
+    # A silence counts from the start of the oldest request that was still waiting at its end.
+    oldest = np.searchsorted(np.maximum.accumulate(columns.end_s[columns.ok]), silent_until_s - 1e-3)
+    waiting_from_s = columns.start_s[columns.ok][np.minimum(oldest, columns.ok.sum() - 1)]
+    silences_s = silent_until_s - np.maximum(silent_from_s, waiting_from_s)
+    return np.asarray(silences_s[silences_s > limit_s])
+
+
+def _streaming_spans(columns: Columns, longest_gap_s: float) -> tuple[Floats, Floats]:
+    """When each stretch of a stream with no longer gap began and ended, in order of beginning."""
+    ok = [record for record in columns.records if record.cause is None]
+    begins_s, ends_s = list(columns["first_s"][columns.ok]), list(columns["last_s"][columns.ok])
+    gaps_until = np.cumsum([len(record.gaps_s) // 4 for record in ok])
+    for index in np.unique(np.searchsorted(gaps_until, np.flatnonzero(columns.itl_s > longest_gap_s), "right")):
+        gaps_s = np.frombuffer(ok[index].gaps_s, dtype=np.float32)
+        long = gaps_s > longest_gap_s
+        resumed_s = begins_s[index] + np.cumsum(gaps_s, dtype=np.float64)[long]
+        paused_s = resumed_s - gaps_s[long]
+        begins_s += list(resumed_s)
+        ends_s += [*paused_s[1:], ends_s[index]]
+        ends_s[index] = paused_s[0]
+    order = np.argsort(begins_s)
+    return np.array(begins_s)[order], np.array(ends_s)[order]
+
+
+def drift(point: Point, columns: Columns) -> Drift | None:
+    """A change in TPOT or TTFT between parts of the steady window that is large, and beyond chance."""
+    window = point.window
+    if not window or not window.steady or point.saturated or point.load.trace:  # Then the load itself changes.
+        return None
+    # Later turns have longer prompts, so only first turns are compared.
+    inside = (columns.start_s >= window.start_s) & (columns.end_s <= window.end_s) & (columns["turn"] == 0)
+    edges_s = np.linspace(window.start_s, window.end_s, _PARTS + 1)
+    part_of = np.searchsorted(edges_s, columns.start_s, "right") - 1
+    for name, least_s in _LEAST_DRIFT_S.items():
+        parts = {part: known(columns.latency_s(name)[inside & (part_of == part)]) for part in range(_PARTS)}
+        medians_s = {part: float(np.median(each)) for part, each in parts.items() if len(each) >= _FEWEST_IN_A_PART}
+        if not medians_s:
+            continue
+        fast, *_, slow = sorted([*medians_s, *medians_s], key=medians_s.__getitem__)
+        if medians_s[slow] < max(_DRIFT_RATIO * medians_s[fast], medians_s[fast] + least_s):
+            continue
+        # In a queue the median wanders by itself. The quickest requests met no queue, and show the server's own pace.
+        fast_high_s = intervals.of_quantile(parts[fast], 0.5)[1] or parts[fast].max()
+        if np.quantile(parts[slow], 0.1) > max(fast_high_s, _DRIFT_RATIO * np.quantile(parts[fast], 0.1)):
+            earlier, later = sorted((fast, slow))
+            return Drift(name, medians_s[earlier], medians_s[later], float(edges_s[later]))
+    return None

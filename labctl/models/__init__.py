@@ -1,0 +1,1 @@
+"""Models and adapters: where their files are, and what their configs say."""

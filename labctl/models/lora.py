@@ -1,0 +1,91 @@
+"""A model together with its adapter, whichever of the two the user named."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from labctl.core.errors import InputError
+from labctl.files.atomic import digest
+from labctl.models import hub
+from labctl.workload import tokenizer
+
+CONFIG = "adapter_config.json"
+_SMALL_FILES = ("*.json", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
+_WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin")
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+class Folders(msgspec.Struct):
+    """Where a model's files lie."""
+
+    base_name: str
+    base: str
+    adapter: str | None
+    tokenizer: str
+    revision: str | None
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Model:
+    base: hub.Source
+    adapter: hub.Source | None
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.base.fingerprint, self.adapter.fingerprint) if self.adapter else self.base.fingerprint
+
+    def folders(self, other_tokenizer: Path | None = None) -> Folders:
+        """With all but the weights. An adapter's own tokenizer may have more tokens than its base's."""
+        if "config.json" not in self.base.files:
+            raise InputError(
+                f"{self.base.name} has no config.json; a GGUF model runs only on llama.cpp, with --gpu local"
+            )
+        if self.adapter and CONFIG not in self.adapter.files:
+            raise InputError(f"{self.adapter.name} has no {CONFIG}; a GGUF adapter runs only on llama.cpp")
+        base, adapter = self.base.fetch(_SMALL_FILES), self.adapter and self.adapter.fetch(_SMALL_FILES)
+        own = adapter if adapter and (adapter / tokenizer.FILES[1]).exists() else base
+        return Folders(
+            self.base.name,
+            str(base),
+            str(adapter) if adapter else None,
+            str(other_tokenizer or own),
+            self.base.revision,
+            self.fingerprint,
+        )
+
+    def fetch_weights(self) -> None:
+        self.base.fetch_weights(_WEIGHTS)
+        if self.adapter:
+            self.adapter.fetch_weights(_ADAPTER_WEIGHTS)
+
+
+def is_adapter(source: hub.Source) -> bool:
+    """A merged model may keep the config of the adapter that went into it."""
+    return CONFIG in source.files and not any(file.startswith(("model", "pytorch_model")) for file in source.files)
+
+
+def resolve(model: str, adapter: str | None, find: Callable[[str], hub.Source] = hub.find) -> Model:
+    if not is_adapter(source := find(model)):
+        return Model(source, find(adapter) if adapter else None)
+    if adapter:
+        raise InputError(f"{model} is an adapter itself; give its base as --model")
+    try:
+        return Model(find(base_of(source)), source)
+    except InputError as error:
+        raise InputError(f"the base of {model}: {error}; or pass it as --model, with --adapter {model}") from error
+
+
+def base_of(adapter: hub.Source) -> str:
+    base = str(config_of(adapter.fetch([CONFIG])).get("base_model_name_or_path") or "")
+    # A stranger's adapter must not point at this machine's files.
+    if not base or (adapter.revision and not hub.is_only_an_id(base)):
+        raise InputError(f"its {CONFIG} names no model on the hub")
+    return base
+
+
+def config_of(folder: Path) -> Mapping[str, Any]:
+    return hub.read_json(folder / CONFIG)

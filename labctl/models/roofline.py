@@ -1,0 +1,125 @@
+"""What fits on a GPU under vLLM, and roughly how fast it runs. All of it is estimate: docs/sizing.md has the errors."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from labctl.core.gpus import Card
+from labctl.models.architecture import Shape, bits_of
+
+# What vLLM takes on each GPU for activations and CUDA graphs, before it gives the rest to the cache.
+_WORKING_BYTES = 1.5 * 2**30
+# The settings that decide whether a model fits.
+MEMORY_SETTINGS = (
+    "tensor_parallel_size", "pipeline_parallel_size", "gpu_memory_utilization", "quantization", "dtype",
+    "kv_cache_dtype", "max_model_len", "cpu_offload_gb",
+)  # fmt: skip
+
+
+class Calibration(NamedTuple):
+    """Fitted by `benchmarks.estimate`."""
+
+    # The shares of the peak that reading weights, reading the cache and multiplying reach.
+    weights: float = 0.95
+    cache: float = 0.77
+    compute: float = 0.87
+    # A step's fixed cost for each layer.
+    layer_us: float = 71
+    # Each token's traffic between GPUs and within one, for each layer and each number of its hidden state.
+    exchange_ps: float = 21
+    activation_bytes: float = 63
+    # What decoding a token costs over prefilling one, beside its cache.
+    decoding: float = 1.9
+    # The prompts that a request waits for grow as this power of the concurrency.
+    crowding: float = 0.49
+
+
+FITTED = Calibration()
+
+
+@dataclass(frozen=True)
+class Deployment:
+    shape: Shape
+    card: Card
+    settings: Mapping[str, Any]
+
+    @property
+    def tensor_parallel(self) -> int:
+        return int(self.settings.get("tensor_parallel_size", 1))
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor_parallel * int(self.settings.get("pipeline_parallel_size", 1))
+
+    @property
+    def quantization(self) -> str:
+        return (self.shape.quantization or str(self.settings.get("quantization") or "")).lower()
+
+    @property
+    def _full_bytes(self) -> int:
+        return 4 if self.settings.get("dtype") in ("float32", "float") else 2
+
+    def _layer_bytes(self, expert_share: float = 1) -> float:
+        each = bits_of(self.quantization) / 8 if self.quantization else self._full_bytes
+        return (self.shape.dense + expert_share * self.shape.experts) * each
+
+    @property
+    def weight_bytes(self) -> float:
+        """Embeddings are not quantised."""
+        shape = self.shape
+        return self._layer_bytes() + (shape.parameters - shape.dense - shape.experts) * self._full_bytes
+
+    def cache_bytes(self, tokens: float) -> float:
+        """Of one request, on all GPUs. With fewer key heads than GPUs, they are held more than once."""
+        shape, each = self.shape, 1 if "fp8" in str(self.settings.get("kv_cache_dtype")) else self._full_bytes
+        kept = sum(tokens if window is None else min(tokens, window) for window in shape.windows)
+        return max(1, kept * shape.kv_numbers * each * max(1, self.tensor_parallel / (shape.kv_heads or 1)))
+
+    @property
+    def usable_bytes(self) -> float:
+        return self.gpus * self.card.memory_mib * 2**20 * float(self.settings.get("gpu_memory_utilization", 0.9))
+
+    @property
+    def room_bytes(self) -> float:
+        """For the cache."""
+        return max(0, self.usable_bytes - self.weight_bytes - self.gpus * _WORKING_BYTES)
+
+    def obstacle(self, tokens: int, surely: bool = False) -> str | None:
+        """Why a request of `tokens` cannot be served. `surely` leaves out all doubt, for what skips a measurement."""
+        if self.shape.heads % self.tensor_parallel:
+            return f"its {self.shape.heads} attention heads do not divide among {self.tensor_parallel} GPUs"
+        needed = self.weight_bytes + self.cache_bytes(self.settings.get("max_model_len") or tokens)
+        needed = 0.97 * needed if surely else needed + self.gpus * _WORKING_BYTES
+        if needed <= self.usable_bytes or self.settings.get("cpu_offload_gb"):
+            return None
+        return f"it needs about {needed / 2**30:.1f} GiB, and {self.gpus} GPU(s) offer {self.usable_bytes / 2**30:.1f}"
+
+    def max_concurrency(self, tokens: int) -> int:
+        return int(self.room_bytes // self.cache_bytes(tokens))
+
+    def latencies_s(
+        self, inputs: int, outputs: int, concurrency: int, fitted: Calibration = FITTED
+    ) -> tuple[float, float] | None:
+        """TTFT and TPOT with this many requests in flight. None for a card whose speed is not known."""
+        shape, card, split = self.shape, self.card, self.tensor_parallel
+        if not (card.bandwidth_gb_s and card.tflops):
+            return None
+        bytes_per_s, flops = split * card.bandwidth_gb_s * 1e9, split * 1e12 * fitted.compute
+        own = {"fp8": card.fp8_tflops, "fp4": card.fp4_tflops}
+        tflops = next((each for name, each in own.items() if name in self.quantization and each), card.tflops)
+        held = self.cache_bytes(inputs + outputs / 2)
+        running = max(1, min(concurrency, self.room_bytes / held, self.settings.get("max_num_seqs", math.inf)))
+
+        token_s = 2 * (shape.dense + shape.active_share * shape.experts) / (flops * tflops)
+        moving_s = fitted.activation_bytes * split / bytes_per_s + (1 - 1 / split) * fitted.exchange_ps * 1e-12
+        token_s += shape.layers * shape.hidden * moving_s
+        prefill_s = inputs * token_s + 2 * shape.layers * shape.heads * shape.head_size * inputs**2 / (
+            flops * card.tflops
+        )
+        read = self._layer_bytes(1 - (1 - shape.active_share) ** running) + shape.vocabulary * shape.hidden * 2
+        step_s = (read / fitted.weights + running * held / fitted.cache) / bytes_per_s
+        step_s += shape.layers * fitted.layer_us * 1e-6 + running * token_s * fitted.decoding
+        tpot_s = step_s + (running - 1) * prefill_s / outputs
+        waiting_s = (concurrency / running - 1) * outputs * tpot_s
+        return waiting_s + step_s + prefill_s * running**fitted.crowding, tpot_s

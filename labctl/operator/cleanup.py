@@ -1,0 +1,57 @@
+"""Removes engines that nobody measures, and ends workflows whose steps can never start.
+
+It looks at what is, not at what happened, so an operator that was down misses nothing.
+"""
+
+import time
+
+from labctl.cluster import releases, workflow_status
+from labctl.core.errors import LabError
+from labctl.kube import health
+from labctl.kube.client import Object, is_leaving, labels_of, name_of
+from labctl.lab.cluster import Cluster
+from labctl.lab.config import BENCHMARK_LABEL, ROLE_LABEL
+
+
+def sweep(cluster: Cluster) -> None:
+    kube = cluster.kube
+    # Engines are listed first: an owner is older than its engine, and so cannot be missed.
+    engines = releases.find(kube)
+    steps = {pod["metadata"]["uid"]: pod for pod in kube.find("Pod", f"{ROLE_LABEL}=step")}
+    names = {labels[BENCHMARK_LABEL] for labels in engines.values()}
+    workflows = {name: kube.get("Workflow", name) for name in names}
+    doomed = {
+        release: reason
+        for release, labels in engines.items()
+        if (reason := _why_remove(labels, steps.get(labels[releases.OWNER_LABEL]), workflows[labels[BENCHMARK_LABEL]]))
+    }
+    for release, reason in doomed.items():
+        cluster.say(f"Removing the engine {release}: {reason}")
+        releases.free_gpus(kube, release)
+    for release in doomed:
+        try:
+            cluster.helm.uninstall(kube, release)
+        except LabError as error:
+            cluster.say(str(error))
+    _end_stuck_workflows(cluster, list(steps.values()))
+
+
+def _why_remove(labels: dict[str, str], owner: Object | None, workflow: Object | None) -> str | None:
+    if not workflow or is_leaving(workflow) or workflow_status.is_over(workflow):
+        return "its workflow is over or gone"
+    if not owner or is_leaving(owner) or owner["status"]["phase"] in ("Succeeded", "Failed"):
+        return "the pod that measured it is over or gone"
+    return "it is past its deadline" if time.time() > int(labels[releases.DEADLINE_LABEL]) else None
+
+
+def _end_stuck_workflows(cluster: Cluster, steps: list[Object]) -> None:
+    # A pod that finds no room while others measure is only waiting its turn.
+    placed = (pod for pod in steps if pod["spec"].get("nodeName") and pod["status"]["phase"] in ("Pending", "Running"))
+    busy = any("-measure-" in name_of(pod) for pod in placed)
+    for pod in steps:
+        if pod["status"]["phase"] != "Pending" or is_leaving(pod) or (busy and not pod["spec"].get("nodeName")):
+            continue
+        if (trouble := health.of_pod(cluster.kube, pod)) and trouble.final:
+            reason = f"the pod {name_of(pod)} cannot start: {trouble.cause}"
+            cluster.say(reason)
+            workflow_status.stop(cluster.kube, labels_of(pod)[BENCHMARK_LABEL], reason, how="Terminate")

@@ -1,0 +1,71 @@
+"""The operator's process. It puts no finalizer on anything, so nothing waits for it while it is down."""
+
+import contextlib
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import kopf
+
+from labctl.core.errors import LabError
+from labctl.lab.cluster import Cluster
+from labctl.operator import benchmarks, cleanup, locks
+
+
+def run(
+    cluster: Cluster, health_url: str | None = None, stop: threading.Event | None = None, round_s: float = 3
+) -> None:
+    """Checks the cluster every `round_s`, and whenever a Benchmark changes."""
+    changed, stopping = threading.Event(), stop or threading.Event()
+    registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
+    # Its role allows neither a look at the cluster's namespaces and CRDs, nor events.
+    settings.scanning.disabled = True
+    settings.posting.enabled = False
+
+    @kopf.on.login(registry=registry)
+    def log_in(**context: Any) -> kopf.ConnectionInfo | None:
+        return kopf.login_with_service_account(**context) or kopf.login_with_kubeconfig(**context)
+
+    @kopf.on.event("labctl.dev", "v1alpha1", "benchmarks", registry=registry)
+    def notice(**_: Any) -> None:
+        changed.set()
+
+    def keep_order() -> None:
+        while not stopping.is_set():
+            changed.clear()
+            _round(cluster)
+            changed.wait(round_s)
+            time.sleep(0.1)
+
+    threading.Thread(target=keep_order, daemon=True).start()
+    namespaces = [cluster.kube.namespace]
+    kopf.run(
+        registry=registry,
+        settings=settings,
+        standalone=True,
+        namespaces=namespaces,
+        liveness_endpoint=health_url,
+        stop_flag=stop,
+    )
+
+
+def _round(cluster: Cluster) -> None:
+    """Nothing that goes wrong with one object may keep the GPUs from being freed, now or in the next round."""
+    with _surviving(cluster):
+        cleanup.sweep(cluster)
+    with _surviving(cluster):
+        locks.recover(cluster)
+    with _surviving(cluster):
+        for benchmark in cluster.kube.find("Benchmark"):
+            with _surviving(cluster):
+                benchmarks.reconcile(cluster, benchmark)
+
+
+@contextlib.contextmanager
+def _surviving(cluster: Cluster) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cluster.say(str(error) if isinstance(error, LabError) else traceback.format_exc())

@@ -1,0 +1,179 @@
+"""What `up` installs into a cluster. Each stage can run again at any time, and mends what is missing."""
+
+import json
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from labctl.core.errors import LabError
+from labctl.files.atomic import checksum
+from labctl.kube import health, helm
+from labctl.kube.client import Kube, Object, is_leaving, name_of
+from labctl.kube.share import OWN
+from labctl.lab import charts, runtime
+from labctl.lab.cluster import Cluster, render
+from labctl.lab.config import GPU_RESOURCE, ROLE_LABEL
+from labctl.provision import preexisting
+from labctl.spec.spec import field_schemas
+
+VLLM_CHART = OWN / "charts"
+_USUAL_DCGM_INTERVAL_S = 30
+
+
+def base(cluster: Cluster) -> None:
+    _namespace(cluster, cluster.kube, "baseline")
+    cluster.apply_template("kubernetes/1-base/rbac")
+    lab = cluster.lab
+    # Pods may not look beyond their namespace, so they are told where Prometheus is.
+    if lab.monitoring and not lab.prometheus_url:
+        theirs = preexisting.prometheus(cluster)
+        namespace = theirs["metadata"]["namespace"] if theirs else cluster.monitoring.namespace
+        lab = lab.model_copy(update={"prometheus_url": f"http://prometheus-operated.{namespace}.svc:9090"})
+    if lab.dcgm_interval is None and preexisting.why_no_gpu_operator(cluster):
+        lab = lab.model_copy(update={"dcgm_interval": _USUAL_DCGM_INTERVAL_S})
+    cluster.apply(*render(lab, "kubernetes/1-base/lab"))
+
+
+def storage(cluster: Cluster) -> None:
+    kube = cluster.kube
+    _free_volume(cluster)
+    cluster.apply_template("kubernetes/2-storage/volume", nfs=cluster.lab.storage.nfs)
+    health.remove(kube, "Job", "labctl-handover")
+    cluster.apply_template("kubernetes/2-storage/handover")
+
+    def look() -> health.Trouble | None:
+        job = kube.get("Job", "labctl-handover") or {}
+        if job["status"].get("succeeded"):
+            return None
+        if refusal := health.events(kube, job).get("FailedCreate"):
+            return health.Trouble(refusal, final=True)
+        troubles = (health.of_pod(kube, pod) for pod in health.pods_of(kube, job))
+        return next(filter(None, troubles), health.Trouble("starting"))
+
+    health.wait("handing over the share", look, cluster.say)
+    kube.delete("Job", "labctl-handover")
+
+
+def _free_volume(cluster: Cluster) -> None:
+    """A volume whose claim was deleted binds to no new one until it forgets the old."""
+    for volume in cluster.kube.find("PersistentVolume", cluster.ours):
+        if volume["status"]["phase"] == "Released":
+            cluster.kube.patch("PersistentVolume", name_of(volume), {"spec": {"claimRef": {"uid": None}}})
+
+
+def labctl(cluster: Cluster) -> None:
+    with cluster.share() as share:
+        runtime.install(cluster, share)
+
+
+def monitoring(cluster: Cluster) -> None:
+    lab, kube = cluster.lab, cluster.monitoring
+    (dashboard,) = render(lab, "kubernetes/3-monitoring/dashboard")
+    metadata = {"name": "labctl-dashboard", "labels": {"grafana_dashboard": "1"}}
+    data = {"labctl.json": json.dumps(dashboard)}
+    holder = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+    if preexisting.why_no_monitoring(cluster):
+        cluster.apply(holder)  # For a Grafana that watches every namespace, as the stack's does by default.
+        if lab.monitoring and preexisting.prometheus(cluster):
+            labels = preexisting.monitor_labels(cluster, "pod")
+            cluster.apply_template("kubernetes/3-monitoring/monitors", labels=labels, exporters=[])
+        return
+    _namespace(cluster, kube, "baseline")
+    cluster.apply(holder, kube=kube)
+    cluster.apply_template("kubernetes/3-monitoring/policy", kube)
+    cluster.make_login("labctl-grafana-login", "admin-password", kube, {"admin-user": "admin"})
+    charts.install(cluster, "monitoring", kube)
+    exporters = preexisting.daemons(cluster, "dcgm-exporter") if preexisting.why_no_gpu_operator(cluster) else []
+    cluster.apply_template("kubernetes/3-monitoring/monitors", labels={}, exporters=exporters)
+
+
+def gpu_operator(cluster: Cluster) -> None:
+    if preexisting.why_no_gpu_operator(cluster):
+        return
+    lab, kube = cluster.lab, cluster.gpu_operator
+    _namespace(cluster, kube, "privileged")
+    cluster.apply_template("kubernetes/4-gpu-operator/quota", kube)
+    tolerations: list[object] = [{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
+    tolerations += [each for gpu in lab.gpus.values() for each in gpu.tolerations if each.get("key") != GPU_RESOURCE]
+    has_nfd = bool(preexisting.daemons(cluster, "node-feature-discovery"))
+    labels = preexisting.monitor_labels(cluster, "service")
+    preexisting.keep_runtime_class(cluster)
+    charts.install(cluster, "gpu-operator", kube, tolerations=tolerations, has_nfd=has_nfd, monitor_labels=labels)
+
+
+def argo(cluster: Cluster) -> None:
+    cluster.apply_template("kubernetes/5-argo/login")
+    charts.install(cluster, "argo", cluster.kube)
+
+
+def vllm(cluster: Cluster) -> None:
+    """No engine starts here: a benchmark installs the chart from the share."""
+    if token := os.environ.get("HF_TOKEN", "").strip():
+        cluster.store_secret("labctl-hf-token", {"token": token})
+    chart = cluster.helm.fetch("vllm", cluster.lab.mirrors.charts)
+    folder = VLLM_CHART / str(checksum(chart))[:12]
+    with cluster.share() as share:
+        share.put(folder, {"chart.tgz": chart})
+        script = 'mkdir -p "$HF_HUB_CACHE" && ln -sf "$1/chart.tgz" "$2"'
+        share.shell("prepare the weights cache", script, folder, VLLM_CHART / helm.archive_name("vllm"))
+
+
+def jupyter(cluster: Cluster) -> None:
+    cluster.make_login("labctl-jupyter", "token")
+    cluster.apply_template("kubernetes/7-jupyter/jupyter")
+    health.wait_for_workloads(cluster.kube, f"{cluster.ours},{ROLE_LABEL}=jupyter", cluster.say)
+
+
+def operator(cluster: Cluster) -> None:
+    crd = render(cluster.lab, "kubernetes/8-operator/crd", fields=field_schemas())
+    charts.install_crds(cluster, crd)
+    cluster.apply_template("kubernetes/8-operator/operator")
+    cluster.apply_template("workflows/templates")
+    health.wait_for_workloads(cluster.kube, f"{cluster.ours},{ROLE_LABEL}=operator", cluster.say)
+
+
+def check(cluster: Cluster) -> None:
+    script = 'f=$(mktemp -p /work .check.XXXXXX) && echo ok > "$f" && sync "$f" && rm "$f"'
+    with cluster.share() as share:
+        share.shell("write to the share as user 1000", script)
+        if not share.has(runtime.ready_marker(cluster)):
+            raise LabError("this labctl is not on the share; run `labctl up --stage labctl`")
+
+
+def _namespace(cluster: Cluster, kube: Kube, security: str) -> None:
+    found = kube.get("Namespace", kube.namespace)
+    if found and is_leaving(found):
+        health.remove(kube, "Namespace", kube.namespace)
+    elif found and not cluster.made(found):
+        return
+    labels = {"pod-security.kubernetes.io/enforce": security}
+    wanted: Object = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": kube.namespace, "labels": labels}}
+    cluster.apply(wanted)
+    # No pod can be made until the namespace has its default account.
+    health.wait(
+        f"namespace {kube.namespace}",
+        lambda: None if kube.get("ServiceAccount", "default") else health.Trouble("starting"),
+        cluster.say,
+    )
+
+
+class Stage(NamedTuple):
+    run: Callable[[Cluster], None]
+    after: tuple[str, ...]
+    summary: str
+    # Why the stage would install nothing here.
+    why_not: Callable[[Cluster], str | None] = lambda cluster: None
+
+
+STAGES = {
+    "base": Stage(base, (), "the namespace, accounts and roles"),
+    "storage": Stage(storage, ("base",), "the share's volume and claim"),
+    "labctl": Stage(labctl, ("storage",), "this labctl and its libraries, on the share"),
+    "monitoring": Stage(monitoring, ("base",), "Prometheus and Grafana", preexisting.why_no_monitoring),
+    "gpu-operator": Stage(gpu_operator, ("monitoring",), "NVIDIA's GPU operator", preexisting.why_no_gpu_operator),
+    "argo": Stage(argo, ("base",), "Argo Workflows"),
+    "vllm": Stage(vllm, ("storage",), "the vLLM stack's chart, the hub token and the weights cache"),
+    "jupyter": Stage(jupyter, ("labctl",), "JupyterLab"),
+    "operator": Stage(operator, ("labctl", "argo"), "the operator, the Benchmark CRD and the UI's templates"),
+    "check": Stage(check, ("gpu-operator", "operator", "vllm", "jupyter"), "a pod writes to the share"),
+}

@@ -1,0 +1,1 @@
+"""A server that is ready for requests: its endpoint, and its telemetry."""

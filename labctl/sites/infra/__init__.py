@@ -1,1 +1,0 @@
-"""Making, inspecting and destroying the lab that lab.yaml describes."""

@@ -1,0 +1,88 @@
+"""A point's records and telemetry, as Parquet."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+import pyarrow.parquet as pq
+
+from labctl.core.records import Record
+from labctl.files.atomic import replacing
+from labctl.metrics.columns import Floats, Timings
+from labctl.metrics.telemetry import Sample
+
+_TYPES = {
+    float: pa.float64(),
+    int: pa.int64(),
+    bool: pa.bool_(),
+    str: pa.string(),
+    bytes: pa.list_(pa.float32()),
+}
+_RECORDS = pa.schema(
+    (name, _TYPES[getattr(kind, "__args__", [kind])[0]]) for name, kind in Record.__annotations__.items()
+)
+_SAMPLES = pa.schema((name, _TYPES[kind]) for name, kind in Sample.__annotations__.items())
+# Written a group at a time, which bounds the memory that a large point takes.
+_GROUP_ROWS = 2048
+
+
+def records_path(run_folder: Path, point: int) -> Path:
+    return run_folder / "records" / f"{point:03}.parquet"
+
+
+def telemetry_path(run_folder: Path, point: int) -> Path:
+    return run_folder / "telemetry" / f"{point:03}.parquet"
+
+
+def write_records(path: Path, records: Sequence[Record]) -> None:
+    with replacing(path) as temporary, _writer(temporary, _RECORDS) as writer:
+        for first in range(0, len(records), _GROUP_ROWS):
+            rows = list(map(msgspec.structs.asdict, records[first : first + _GROUP_ROWS]))
+            gaps, place = _gaps([row.pop("gaps_s") for row in rows]), _RECORDS.get_field_index("gaps_s")
+            writer.write_table(_table(rows, _RECORDS.remove(place)).add_column(place, _RECORDS.field(place), gaps))
+
+
+def write_samples(path: Path, samples: Sequence[Sample]) -> None:
+    with replacing(path) as temporary, _writer(temporary, _SAMPLES) as writer:
+        writer.write_table(_table([sample._asdict() for sample in samples], _SAMPLES))
+
+
+def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
+    """Unless named, every column but the gaps, which are most of a file."""
+    with pq.ParquetFile(path) as file:
+        return file.read(columns or [name for name in file.schema_arrow.names if name != "gaps_s"], use_threads=False)
+
+
+def timings(table: pa.Table) -> Timings:
+    def column(field: str) -> Floats:
+        """Records that an earlier release wrote lack some columns."""
+        if field not in table.column_names:
+            return np.full(len(table), np.nan)
+        return np.asarray(table[field].to_numpy(), dtype=np.float64)
+
+    return Timings(table["cause"].is_null().to_numpy(), column)
+
+
+def read_samples(path: Path) -> list[Sample]:
+    return [Sample(**row) for row in read_table(path).to_pylist() if row["value"] is not None]
+
+
+def _writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+    return pq.ParquetWriter(path, schema, compression="zstd", use_dictionary=False)
+
+
+def _table(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
+    """By way of JSON: pyarrow's own conversion imports pandas, which would be a tenth of a short benchmark's time."""
+    lines = msgspec.json.Encoder(enc_hook=lambda number: number.item()).encode_lines(rows)
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines))
+    return pyarrow.json.read_json(pa.BufferReader(lines), reading, pyarrow.json.ParseOptions(explicit_schema=schema))
+
+
+def _gaps(packed: Sequence[bytes]) -> pa.Array:
+    ends = (np.cumsum([0, *map(len, packed)]) // 4).astype(np.int32)
+    values = pa.Array.from_buffers(pa.float32(), int(ends[-1]), [None, pa.py_buffer(b"".join(packed))])
+    return pa.Array.from_buffers(_TYPES[bytes], len(packed), [None, pa.py_buffer(ends)], children=[values])

@@ -1,0 +1,121 @@
+"""Runs in the store: their folders, their manifests, and whether their writer still lives.
+
+A writer holds a lock on a file in its run. The system frees the lock however the writer ends, so a run
+that says "running" and is not locked was interrupted, even if its disk had no room left to say so.
+"""
+
+import contextlib
+import fcntl
+import os
+import re
+import secrets
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Self
+
+import msgspec
+
+from labctl.core import redaction
+from labctl.core.errors import InputError
+from labctl.core.results import FORMAT_VERSION, Run
+from labctl.files.atomic import replacing
+
+MANIFEST = "manifest.json"
+_LOCK = ".writing"
+# Version 0.2 had no `output_check_failed` field. It stored a note that begins with exactly this text.
+_OUTPUT_CHECK_NOTE_0_2 = "The converted model's greedy output is not sane"
+_decode = msgspec.json.Decoder(Run).decode
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+def root(given: Path | str | None = None) -> Path:
+    return Path(given or os.environ.get("LABCTL_RESULTS") or "results").expanduser().absolute()
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-.")[:80]
+
+
+class RunFolder:
+    """A folder that this process alone writes: a new one, unless the run has an id.
+
+    Entering creates it; `save` stores the run's state.
+    """
+
+    def __init__(self, store: Path, run: Run) -> None:
+        self.run, self._is_new = run, not run.id
+        run.started = run.started or now()
+        run.id = run.id or f"{datetime.fromisoformat(run.started):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
+        group = "-".join((run.tool.replace("-", ""), _slug(Path(run.model).name) or "model", _slug(run.gpu)))
+        self.path = store / group / run.id
+        run.path = str(self.path)
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.mkdir(parents=True, exist_ok=not self._is_new)
+            self._lock = (self.path / _LOCK).open("w")
+            fcntl.flock(self._lock, fcntl.LOCK_EX)
+            self.save()
+        except OSError as error:
+            raise InputError(f"cannot write results to {self.path.parents[1]}: {error.strerror}") from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+        (self.path / _LOCK).unlink(missing_ok=True)
+
+    def save(self) -> None:
+        # The path is wherever the folder is found: stores get copied and mounted elsewhere.
+        manifest = msgspec.json.encode(msgspec.structs.replace(self.run, path=""))
+        with replacing(self.path / MANIFEST) as temporary:
+            temporary.write_bytes(msgspec.json.format(manifest) + b"\n")
+
+    def discard(self) -> None:
+        """For a run that measured nothing because its input was wrong."""
+        shutil.rmtree(self.path, ignore_errors=True)
+
+
+def read_run(folder: Path) -> Run:
+    """Raises OSError or ValueError if the manifest cannot be read."""
+    manifest = (folder / MANIFEST).read_bytes()
+    if (version := msgspec.json.decode(manifest, type=_Version).format_version) > FORMAT_VERSION:
+        raise ValueError(f"its format, {version}, needs a newer labctl")
+    run = _decode(manifest)
+    if run.status == "running" and not _is_locked(folder / _LOCK):
+        run = _decode((folder / MANIFEST).read_bytes())  # It may have finished since the first read.
+        if run.status == "running":
+            run.status = "interrupted"
+    if run.spec.get("tool_arg"):  # Release 0.2 stored it whatever it held.
+        run.spec = redaction.public_fields(run.spec)
+    run.path = str(folder)
+    run.output_check_failed |= any(note.startswith(_OUTPUT_CHECK_NOTE_0_2) for note in run.notes)
+    return run
+
+
+def list_runs(store: Path) -> tuple[list[Run], list[str]]:
+    """The runs, oldest first, and a message for each that cannot be read."""
+    runs, damaged = [], []
+    # A store, one of its groups, or a run.
+    for manifest in (found for depth in range(3) for found in store.glob("*/" * depth + MANIFEST)):
+        try:
+            runs.append(read_run(manifest.parent))
+        except (OSError, ValueError) as error:
+            damaged.append(f"cannot read {manifest}: {error}")
+    return sorted(runs, key=lambda run: run.started), damaged
+
+
+def _is_locked(path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), path.open() as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False

@@ -1,0 +1,161 @@
+"""The plots that are stored with a run."""
+
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from labctl.core.results import Point, Run
+from labctl.files.atomic import replacing
+from labctl.metrics.columns import Timings, known
+from labctl.metrics.telemetry import Sample
+
+_LOAD_LABELS = {
+    "rate": "Rate asked (requests/s)",
+    "concurrency": "Concurrency (streams)",
+    "speed": "Trace speed (×)",
+}
+_LATENCIES = {
+    "ttft": "Time to first token",
+    "ttfat": "Time to first answer token",
+    "tpot": "Time per output token",
+    "e2e": "End-to-end latency",
+}
+_BLUE, _ORANGE, _RED, _GREY = "#0072b2", "#e69f00", "#d55e00", "#888888"
+COLOURS = (
+    "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00",
+    "#332288", "#999933", "#882255", "#444444", "#8c564b", "#17becf",
+)  # fmt: skip
+_MOST_DOTS = 5000
+STYLE: dict[Any, Any] = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "font.size": 9,
+    "legend.frameon": False,
+    "text.parse_math": False,  # A model's name may hold dollar signs.
+}
+
+
+def latencies(points: Sequence[Point], slo: Collection[str]) -> dict[str, str]:
+    """The latencies to draw, with their titles. TTFAT is one of them if the model reasons or the SLO limits it."""
+    with_ttfat = "ttfat" in slo or any(point.reasons for point in points)
+    return {name: title for name, title in _LATENCIES.items() if with_ttfat or name != "ttfat"}
+
+
+@matplotlib.rc_context(STYLE)
+def plot_run(run: Run, slo_s: dict[str, float], path: Path) -> None:
+    """Latency and throughput against the load."""
+    points = sorted((point for point in run.points if point.ok), key=lambda point: point.load.value)
+    if not points:
+        return
+    figure = Figure(figsize=(10, 7), layout="constrained")
+    figure.suptitle(_title(run))
+    shown = latencies(points, slo_s)
+    *latency_axes, throughput_axes = (
+        figure.add_subplot(2, len(shown) // 2 + 1, place + 1) for place in range(len(shown) + 1)
+    )
+    for axes, (name, title) in zip(latency_axes, shown.items(), strict=True):
+        for level, colour in (("p50", _BLUE), ("p95", _ORANGE)):
+            _curve(axes, points, f"{name}_ms.{level}", colour)
+        if name in slo_s:
+            axes.axhline(slo_s[name] * 1000, color=_RED, linestyle="--", linewidth=1)
+        axes.set(title=title, ylabel="ms")
+    _curve(throughput_axes, points, "output_tokens_per_s", "black")
+    throughput_axes.set(title="Throughput", ylabel="Output tokens/s")
+    if not any(point.output_tokens_per_s for point in points):
+        text = "Not measured:\nno point had a steady window"
+        throughput_axes.text(0.5, 0.5, text, ha="center", color=_GREY, transform=throughput_axes.transAxes)
+    for axes in figure.axes:
+        _label_loads(axes, points)
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+    key = [
+        Line2D([], [], color=_BLUE, marker="o", label="p50"),
+        Line2D([], [], color=_ORANGE, marker="o", label="p95"),
+        Line2D([], [], color=_GREY, marker="|", markersize=12, linestyle="", label="95% interval"),
+        Line2D([], [], color=_GREY, marker="o", markerfacecolor="white", linestyle="", label="too few requests"),
+        *([Line2D([], [], color=_RED, linestyle="--", label="SLO")] if slo_s else []),
+    ]
+    figure.legend(handles=key, loc="outside lower center", ncols=len(key))
+    save(figure, path)
+
+
+@matplotlib.rc_context(STYLE)
+def timeline(run: Run, point: Point, columns: Timings, samples: Sequence[Sample]) -> Figure:
+    """Each request's latency, the queue and the GPU's use, through the point."""
+    use = [(sample.time_s, 100 * sample.value) for sample in samples if sample.metric == "gpu_use"]
+    figure = Figure(figsize=(11, 6.5 if use else 5.5))
+    figure.suptitle(f"{_title(run)}, {point.load}{_remark(point, ', ')}")
+    margins = {"left": 0.07, "right": 0.83, "bottom": 0.09, "top": 0.92, "hspace": 0.12}
+    heights = [3, 2, 1.3][: 2 + bool(use)]
+    latency, queue, *gpu = figure.subplots(len(heights), sharex=True, height_ratios=heights, gridspec_kw=margins)
+    some = slice(None, None, 1 + len(columns) // _MOST_DOTS)
+    failed_s = np.where(columns.ok, np.nan, columns.end_s - columns.start_s)
+    dots = (("end to end", columns.e2e_s, _ORANGE, "."), ("first token", columns.ttft_s, _BLUE, "."))
+    for label, values_s, colour, marker in dots:
+        latency.plot(columns.start_s[some], values_s[some] * 1000, marker, color=colour, label=label)
+    if len(known(failed_s)):
+        latency.plot(columns.start_s[~columns.ok], known(failed_s) * 1000, "x", color=_RED, label="failed")
+    latency.set(ylabel="Latency, at the request's start (ms)")
+
+    times_s = np.linspace(0, columns.end_s.max(), 1000)
+    in_flight = np.searchsorted(columns.start_s, times_s) - np.searchsorted(np.sort(columns.end_s), times_s)
+    queue.plot(times_s, in_flight, color="black", linewidth=1, label="in flight")
+    for metric, colour in (("running", _BLUE), ("waiting", _RED)):
+        if series := [(s.time_s, s.value) for s in samples if s.metric == f"requests_{metric}"]:
+            queue.plot(*zip(*series, strict=True), ".-", color=colour, linewidth=1, label=f"{metric} in the engine")
+    queue.set(ylabel="Requests")
+    if gpu:
+        gpu[0].plot(*zip(*use, strict=True), ".-", color="black", linewidth=1)
+        gpu[0].set(ylabel="GPU use (%)", ylim=(0, 105))
+    figure.axes[-1].set(xlabel="Time (s)")
+    for axes in (latency, queue):
+        if point.window and point.window.steady:
+            axes.axvspan(point.window.start_s, point.window.end_s, color=_GREY, alpha=0.12, label="steady window")
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
+
+
+def _title(run: Run) -> str:
+    warning = " (nonsense output)" if run.output_check_failed else ""
+    return f"{run.model[-70:]} on {run.hardware.get('device') or run.gpu}{warning}"
+
+
+def _remark(point: Point, lead: str) -> str:
+    return f"{lead}not valid" if not point.valid else f"{lead}saturated" if point.saturated else ""
+
+
+def _curve(axes: Axes, points: Sequence[Point], figure: str, colour: str) -> None:
+    values = [point.figure(figure) for point in points]
+    trusted = [(point.load.value, value) for point, value in zip(points, values, strict=True) if point.valid]
+    axes.plot([load for load, _ in trusted], np.array([value for _, value in trusted], dtype=float), color=colour)
+    for point, value in zip(points, values, strict=True):
+        if value is None:
+            continue
+        low, high = (value if end is None else end for end in point.intervals.get(figure, (None, None)))
+        axes.vlines(point.load.value, low, high, color=colour, linewidth=1)
+        face = "white" if figure in point.unsupported else colour
+        axes.plot(point.load.value, value, "o" if point.valid else "x", color=colour, markerfacecolor=face)
+
+
+def _label_loads(axes: Axes, points: Sequence[Point]) -> None:
+    loads = [point.load.value for point in points]
+    if loads[-1] >= 16 * loads[0]:
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    shown = points[:: 1 + len(points) // 13]
+    labels = [f"{point.load.value:g}" + (_remark(point, "\n") if len(shown) <= 6 else "") for point in shown]
+    axes.set_xticks([point.load.value for point in shown], labels)
+    axes.set_xlabel(_LOAD_LABELS[points[0].load.kind])
+
+
+def save(figure: Figure, path: Path) -> None:
+    with replacing(path) as temporary:
+        figure.savefig(temporary, dpi=110)

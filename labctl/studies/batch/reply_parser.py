@@ -1,0 +1,67 @@
+"""From a complete response to what a batch stores: the text of the cell, and how the answer ended."""
+
+import contextlib
+import json
+from typing import Any
+
+from labctl.measure.loadgen.sse import Answer
+from labctl.studies.batch.replies import Reply
+
+# OpenAI's values of finish_reason, and those that TGI, Together and gateways to Anthropic use for the same.
+_NORMAL = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence", "tool_use")
+_AT_LIMIT = ("length", "max_tokens", "model_length")
+
+
+def reply_of(row: int, answer: Answer, max_tokens: int) -> Reply:
+    text, calls, usage = answer.content.decode(), _tool_calls(answer.tool_calls), answer.usage
+    reply = Reply(row, text, tool_call=bool(calls))
+    if usage:
+        reply.input_tokens, reply.output_tokens = usage.prompt_tokens, usage.completion_tokens
+    if calls:
+        reply.text = json.dumps(({"content": text} if text.strip() else {}) | {"tool_calls": calls}, ensure_ascii=False)
+    ending = (answer.finish_reason or "").lower()
+    reply.cut = ending in _AT_LIMIT or (not ending and (reply.output_tokens or 0) >= max_tokens)
+    blank, reasoned = not reply.text.strip(), bool(answer.reasoning or (usage and usage.reasoning))
+    if blank and reasoned:
+        advice = f"it used all {max_tokens} tokens; raise --max-tokens" if reply.cut else "it then stopped"
+        reply.warning = f"reasoning_only: the model gave only reasoning, and {advice}"
+    elif ending == "content_filter":
+        reply.warning = "content_filter: the server's content filter stopped the answer"
+    elif answer.refused or ending == "refusal":
+        reply.warning = "refusal: the model refused to answer"
+    elif reply.cut:
+        reply.warning = f"length: the answer was cut at the token limit; the request allowed {max_tokens}"
+    elif ending and ending not in _NORMAL:
+        reply.warning = f"other: the server ended the answer with finish_reason {answer.finish_reason!r:.80}"
+    elif any(isinstance(call["arguments"], str) for call in calls):
+        reply.warning = "bad_tool_call: the arguments of a tool call are not a JSON object"
+    if blank and reply.warning:
+        reply.text, reply.error, reply.warning, reply.cut, reply.withheld = "", reply.warning, None, False, True
+    elif blank:  # A model may rightly have nothing to say, so this is no failure.
+        reply.warning = "empty: the model ended its answer without any text"
+    return reply
+
+
+def _tool_calls(pieces: list[Any]) -> list[dict[str, Any]]:
+    """Joins the streamed pieces. Some servers give every call index 0, or none, so a new id also begins a call."""
+    calls: list[dict[str, Any]] = []
+    latest: dict[str, tuple[Any, dict[str, Any]]] = {}
+    for piece in pieces:
+        if not (isinstance(piece, dict) and isinstance(function := piece.get("function") or {}, dict)):
+            continue
+        index, name = str(piece.get("index")), function.get("name")
+        if index not in latest or (
+            name and latest[index][1]["name"] and piece.get("id") not in (None, "", latest[index][0])
+        ):
+            calls.append({"name": "", "arguments": ""})
+            latest[index] = piece.get("id"), calls[-1]
+        call, arguments = latest[index][1], function.get("arguments")
+        if name and name != call["name"]:  # Some servers repeat the name in each piece.
+            call["name"] += str(name)
+        if arguments is not None:
+            call["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
+    for call in calls:
+        with contextlib.suppress(ValueError, RecursionError):
+            if isinstance(parsed := json.loads(call["arguments"] or "{}"), dict):
+                call["arguments"] = parsed
+    return calls

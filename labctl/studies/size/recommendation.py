@@ -1,0 +1,140 @@
+"""From the capacities that were measured to replicas, monthly cost and a recommendation."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from labctl.core.results import Interval, Point, Run
+from labctl.metrics import caveats
+
+HOURS_A_MONTH = 730
+
+
+class Option(Struct, kw_only=True):
+    """One model on one kind of GPU. A replica is one engine, which may take several GPUs."""
+
+    gpu: str
+    model: str
+    run: str | None = None
+    capacity_per_s: float | None = None
+    capacity_interval: Interval = (None, None)
+    binding: str | None = None
+    replicas: int | None = None
+    # What the capacity's interval allows.
+    replicas_interval: tuple[int | None, int | None] = (None, None)
+    gpus: int | None = None
+    # The share of these replicas' capacity that the rate leaves unused.
+    headroom: float | None = None
+    cost_per_month: float | None = None
+    # Whether that many replicas were measured together at the rate, and met the SLO.
+    confirmed: bool = False
+    # Why it cannot be recommended.
+    problem: str | None = None
+    # What to know before trusting its capacity.
+    warnings: list[str] = []
+
+
+class Sizing(Struct, kw_only=True):
+    recommended: str | None
+    recommended_model: str | None
+    rate: float | None
+    ranked_by: Literal["cost", "gpus"]
+    # The best first.
+    options: list[Option]
+    runs: list[Run]
+
+    @property
+    def best(self) -> Option | None:
+        return self.options[0] if self.recommended else None
+
+
+def confirmation_tag(run_id: str) -> str:
+    return f"confirms-{run_id}"
+
+
+def replicas_for(rate: float, capacity_per_s: float) -> int:
+    return max(1, math.ceil(rate / capacity_per_s - 1e-9))
+
+
+def sizing(
+    runs: Sequence[Run],
+    skipped: Sequence[Option] = (),
+    *,
+    rate: float | None = None,
+    problems: Mapping[str, str] | None = None,
+    warnings: Mapping[str, Sequence[str]] | None = None,
+) -> Sizing:
+    """`runs` are searches under one workload and SLO, and the benchmarks that confirm them.
+
+    `rate` replaces the searches' own. `problems` and `warnings` hold what other runs show, by the id of a search.
+    """
+    searches = {run.id: run for run in runs if run.study == "size"}
+    rate = rate or next((run.spec["rate"][0] for run in searches.values() if run.spec["rate"]), None)
+    largest_probes = {run.id: probes[0] for run in searches.values() if (probes := _telling_probes(run))}
+    options = []
+    for run in searches.values():
+        confirmations = [each for each in runs if confirmation_tag(run.id) in each.spec["tag"]]
+        option = _option(run, rate, confirmations, (problems or {}).get(run.id))
+        option.warnings = list((warnings or {}).get(run.id, ()))
+        if run.id in largest_probes:
+            option.warnings += caveats.unequal_work(largest_probes[run.id], list(largest_probes.values()))
+        for each in confirmations:
+            option.warnings += caveats.of_run(each, each.points)
+        option.warnings += caveats.of_run(run, _telling_probes(run))
+        options.append(option)
+    by_cost = all(searches[str(each.run)].price_per_hour for each in options if not each.problem)
+
+    def rank(option: Option) -> tuple[float, float]:
+        if option.problem or not option.capacity_per_s:
+            return math.inf, 0
+        run = searches[str(option.run)]
+        each = run.price_per_hour if by_cost and run.price_per_hour else run.gpu_count
+        return each * (option.replicas or 1 / option.capacity_per_s), each / option.capacity_per_s
+
+    options.sort(key=rank)
+    best = next((each for each in options if not each.problem), None)
+    return Sizing(
+        recommended=best.gpu if best else None,
+        recommended_model=best.model if best else None,
+        rate=rate,
+        ranked_by="cost" if by_cost and best else "gpus",
+        options=[*options, *skipped],
+        runs=list(runs),
+    )
+
+
+def _telling_probes(run: Run) -> list[Point]:
+    """The probes that the capacity mostly rests on, the largest first."""
+    probes = [point for point in run.points if point.load.rate and point.valid and point.steady]
+    return sorted(probes, key=lambda point: -point.ok)
+
+
+def _option(run: Run, rate: float | None, confirmations: Sequence[Run], problem: str | None) -> Option:
+    option = Option(gpu=run.gpu, model=run.model, run=run.id)
+    if not (found := run.capacity):
+        option.problem = (run.error or f"its search is {run.status}").splitlines()[0]
+        return option
+    option.capacity_per_s, option.capacity_interval, option.binding = found.per_s, found.interval, found.binding
+    if found.problems or not found.per_s:
+        option.problem = f"not valid: {found.problems[0]}" if found.problems else found.ended
+    elif run.output_check_failed or problem:
+        option.problem = caveats.NONSENSE if run.output_check_failed else problem
+    elif rate:
+        verdicts = {}
+        for each in confirmations:
+            for point in each.points:
+                carried = bool(point.slo_met and not point.saturated)
+                judged = point.valid and (point.saturated or point.slo_met is not None)
+                # A pass says nothing about a higher rate, and a miss nothing about a lower one.
+                if judged and (point.load.value >= rate if carried else point.load.value <= rate):
+                    verdicts[each.spec["replicas"]] = carried
+        too_few = max((count for count, carried in verdicts.items() if not carried), default=0)
+        option.replicas = replicas = max(replicas_for(rate, found.per_s), too_few + 1)
+        most, fewest = (replicas_for(rate, end) if end else None for end in found.interval)
+        option.replicas_interval = fewest and max(fewest, too_few + 1), most and max(most, replicas)
+        option.gpus, option.headroom = replicas * run.gpu_count, 1 - rate / (replicas * found.per_s)
+        option.cost_per_month = run.price_per_hour and replicas * run.price_per_hour * HOURS_A_MONTH
+        option.confirmed = verdicts.get(replicas, False)
+    return option

@@ -1,0 +1,151 @@
+"""A search's trials, in an Optuna journal that several workers share and that outlives a kill.
+
+A worker holds a lock on a file for its trial. The system frees it however the worker ends, so a trial that
+runs and is not locked was lost to its machine, not to its settings, and is tried again.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import msgspec
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import FrozenTrial, TrialState
+
+from labctl.core.results import Trial
+from labctl.spec.search_space import Dimension
+
+FILE = "journal.log"
+_RANDOM_TRIALS = 5
+# After this many proposals that were all tried before or impossible, the space counts as exhausted.
+_PROPOSALS = 100
+
+Filter = Callable[[Mapping[str, Any]], bool]
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+
+class Claim(NamedTuple):
+    settings: dict[str, Any]
+    record: Callable[[Trial], None]
+
+
+def _distribution(dimension: Dimension) -> BaseDistribution:
+    if dimension.choices:
+        return CategoricalDistribution(dimension.choices)
+    (low, high), step = dimension.ends, dimension.step
+    if all(isinstance(each, int) for each in (low, high, step or 1)):
+        return IntDistribution(low, high, dimension.log, int(step or 1))
+    return FloatDistribution(low, high, dimension.log, step)
+
+
+class Journal:
+    def __init__(self, folder: Path, space: Mapping[str, Dimension], seed: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self._seed = folder, seed
+        self._distributions = {name: _distribution(each) for name, each in space.items()}
+        self._lock: Any = filelock.FileLock(folder / "lock")
+
+    def trials(self) -> list[Trial]:
+        """Those that have a result."""
+        with self._opened() as study:
+            return _results(study)
+
+    def running(self) -> int:
+        with self._opened() as study:
+            return len(self._running(study))
+
+    def importance(self) -> dict[str, float]:
+        with self._opened() as study, warnings.catch_warnings(action="ignore"):
+            if len(study.get_trials(states=[TrialState.COMPLETE])) < _RANDOM_TRIALS:
+                return {}
+            return {name: float(share) for name, share in optuna.importance.get_param_importances(study).items()}
+
+    @contextlib.contextmanager
+    def claim(
+        self, may_begin: Callable[[list[Trial], int], bool], is_possible: Filter = lambda _: True
+    ) -> Iterator[Claim | None]:
+        """Possible settings that nobody has tried or is trying. The first claim has none: it is for the defaults."""
+        with contextlib.ExitStack() as stack:
+            with self._opened() as study:
+                running = self._running(study)
+                asked = self._ask(study, running, is_possible) if may_begin(_results(study), len(running)) else None
+                if asked:
+                    stack.enter_context(self._lock_of(asked.number))
+
+            def record(result: Trial) -> None:
+                assert asked
+                with self._opened() as study:
+                    result.number = len(_results(study))
+                    results = study.user_attrs.get("results", {}) | {str(asked.number): msgspec.to_builtins(result)}
+                    study.set_user_attr("results", results)
+                    self._tell(study, asked.number, result)
+
+            yield Claim(_settings(asked.params), record) if asked else None
+
+    def _ask(self, study: optuna.Study, running: list[FrozenTrial], is_possible: Filter) -> optuna.Trial | None:
+        known = [(each.settings, each) for each in _results(study)] + [(_settings(t.params), None) for t in running]
+        if not any(settings == {} for settings, _ in known):
+            return study.ask()
+        for proposal in range(_PROPOSALS):
+            seed = (self._seed + len(study.trials)) % 2**32
+            # In a small space TPE keeps proposing its favourite.
+            study.sampler = optuna.samplers.TPESampler(
+                n_startup_trials=_RANDOM_TRIALS if proposal < 3 else 10**9, seed=seed
+            )
+            asked = study.ask(self._distributions)
+            proposed = _settings(asked.params)
+            if not any(settings == proposed for settings, _ in known) and is_possible(proposed):
+                return asked
+            study.tell(asked, state=TrialState.FAIL)
+        return None
+
+    def _running(self, study: optuna.Study) -> list[FrozenTrial]:
+        alive = []
+        for trial in study.get_trials(states=[TrialState.RUNNING]):
+            try:
+                with self._lock_of(trial.number).acquire(blocking=False):
+                    result = study.user_attrs.get("results", {}).get(str(trial.number))
+                    self._tell(study, trial.number, result and msgspec.convert(result, Trial))
+                    if trial.params and not result:
+                        study.enqueue_trial(trial.params)
+            except filelock.Timeout:
+                alive.append(trial)
+        return alive
+
+    def _tell(self, study: optuna.Study, number: int, result: Trial | None) -> None:
+        """A crash scores 0, which steers the search away.
+
+        An invalid trial says nothing about its settings, and the defaults have no place in the space.
+        """
+        if result and result.settings and result.outcome != "invalid":
+            study.tell(number, result.score)
+        else:
+            study.tell(number, state=TrialState.FAIL)
+
+    def _lock_of(self, number: int) -> filelock.BaseFileLock:
+        return filelock.FileLock(self.folder / f"{number}.lock")
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[optuna.Study]:
+        with self._lock:
+            with (self.folder / FILE).open("a+b") as file:  # A full disk can leave half a line.
+                file.seek(0)
+                file.truncate(file.read().rfind(b"\n") + 1)
+            storage = JournalStorage(JournalFileBackend(str(self.folder / FILE), self._lock))
+            if not storage.get_all_studies():
+                optuna.create_study(storage=storage, study_name="tune", direction="maximize")
+            yield optuna.load_study(storage=storage, study_name="tune")
+
+
+def _settings(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in params.items()}
+
+
+def _results(study: optuna.Study) -> list[Trial]:
+    return msgspec.convert(list(study.user_attrs.get("results", {}).values()), list[Trial])

@@ -1,0 +1,239 @@
+"""From a spec and its files to the workload, checked against the model's context before anything runs."""
+
+import dataclasses
+import random
+from array import array
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from labctl.core.errors import InputError
+from labctl.spec.spec import Spec
+from labctl.workload.conversations import CPU_LENGTHS, GPU_LENGTHS, Prompt, Trace, Workload, user, with_lead
+from labctl.workload.prompts_file import check_endpoint, read_prompts
+from labctl.workload.tokenizer import Tokenizer
+from labctl.workload.trace_file import read_trace
+
+# Room for what a chat template adds to each later turn, and at most to a whole prompt.
+_TURN_TOKENS = 16
+_TEMPLATE_TOKENS = 256
+# Room for the words that may be put before one of the user's prompts, to keep it out of the server's cache.
+_MARK_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Files:
+    prompts: Sequence[Prompt] = ()
+    trace: Trace | None = None
+    # For the user: how the file was understood, and what of it is left out.
+    notes: Sequence[str] = ()
+    # The duration and rate of a trace that is replayed, as a sentence.
+    trace_timing: str = ""
+
+
+@dataclass(frozen=True)
+class Longest:
+    """The conversation that needs the most context."""
+
+    tokens: int
+    # False if `tokens` is only a bound, for want of a tokenizer.
+    counted: bool
+    # A workload of nothing but its first request.
+    workload: Workload
+    what: str
+    remedy: str
+
+    def check(self, context_tokens: int | None) -> None:
+        if self.counted and context_tokens and self.tokens > context_tokens:
+            raise InputError(
+                f"{self.what} needs {self.tokens:,} tokens with its answer, "
+                f"but the context holds {context_tokens:,}; {self.remedy}"
+            )
+
+
+def read_files(spec: Spec, seed: int) -> Files:
+    notes: list[str] = []
+    if spec.trace:
+        trace = read_trace(spec.trace, spec.encoding, notes.append)
+        if spec.study != "bench":
+            return Files(trace=_lengths_of(trace, spec, seed), notes=notes)
+        trace = _cut(trace, spec)
+        return Files(trace=trace, notes=notes, trace_timing=_trace_timing(trace, spec.speed))
+    if not spec.prompts:
+        return Files()
+    prompts = read_prompts(spec.prompts, spec.turns, spec.encoding, notes.append)
+    if spec.endpoint != "chat":
+        for prompt in prompts:
+            check_endpoint(prompt, spec.endpoint)
+    # Files are often sorted by length or topic, and a point may use only their beginning.
+    random.Random(seed).shuffle(prompts)
+    seen = set()
+    for index, prompt in enumerate(prompts):
+        if (text := hash(msgspec.json.encode([prompt.messages, _tools(prompt)]))) in seen:
+            prompts[index] = dataclasses.replace(prompt, duplicate=True)
+        seen.add(text)
+    return Files(prompts=prompts, notes=notes)
+
+
+def notes_on(files: Files, workload: Workload) -> list[str]:
+    """What a run says about its files."""
+    too_long = len(files.prompts) - len(workload.prompts)
+    return [*files.notes, *([f"Left out {too_long:,} prompt(s) longer than --max-input-tokens."] if too_long else [])]
+
+
+def _trace_timing(trace: Trace, speeds: Sequence[float]) -> str:
+    count, duration_s = len(trace.offsets_s), trace.offsets_s[-1]
+    if not duration_s:
+        return f"Replaying {count:,} request(s) of the trace, all at the same moment."
+
+    def timing(speed: float) -> str:
+        rate = (count - 1) * speed / duration_s
+        return f"{duration_s / speed:,.3f} s at {f'{rate:,.0f}' if rate >= 100 else f'{rate:.3g}'} requests/s"
+
+    others = "".join(f" At --speed {speed:g}: {timing(speed)}." for speed in speeds if speed != 1)
+    return f"Replaying {count:,} requests of the trace, recorded over {timing(1)}.{others}"
+
+
+def _tools(prompt: Prompt) -> object:
+    return prompt.fields.get("tools") if prompt.fields else None
+
+
+def build_workload(spec: Spec, files: Files, seed: int, on_cpu: bool, tokenizer: Tokenizer | None) -> Workload:
+    input_tokens, output_tokens = CPU_LENGTHS if on_cpu else GPU_LENGTHS
+    workload = Workload(
+        seed=seed,
+        input_tokens=spec.input_tokens or input_tokens,
+        output_tokens=spec.output_tokens or output_tokens,
+        input_stddev=spec.input_stddev,
+        output_stddev=spec.output_stddev,
+        prefix_tokens=spec.prefix_tokens,
+        turns=spec.turns,
+        follow_up_tokens=spec.follow_up_tokens,
+        prompts=_short_enough(files.prompts, spec, tokenizer),
+        trace=files.trace,
+    )
+    return with_tokenizer(workload, tokenizer, spec.endpoint == "chat") if tokenizer else workload
+
+
+def with_tokenizer(workload: Workload, tokenizer: Tokenizer, chat: bool) -> Workload:
+    words = workload.words if workload.prompts else tokenizer.single_token_words()
+    template_tokens = tokenizer.count_prompt([user(words[0])], chat) - 1
+    return dataclasses.replace(workload, words=words, template_tokens=template_tokens)
+
+
+def check_room(workload: Workload) -> None:
+    """A synthetic prompt must have room for words of its own, or it could be neither exact nor unique."""
+    least = workload.template_tokens + workload.prefix_tokens + 1
+    if not (workload.prompts or workload.trace) and workload.input_tokens < least:
+        prefix = f" and --prefix-tokens {workload.prefix_tokens}" if workload.prefix_tokens else ""
+        raise InputError(
+            f"--input-tokens {workload.input_tokens} includes the template's {workload.template_tokens} tokens"
+            f"{prefix}, so it must be at least {least}"
+        )
+
+
+def longest(workload: Workload, tokenizer: Tokenizer | None, chat: bool) -> Longest:
+    if workload.prompts:
+        return _longest_prompt(workload, tokenizer, chat)
+    if trace := workload.trace:
+        lengths = max(zip(trace.input_tokens, trace.output_tokens, strict=True), key=sum)
+        tokens = max(lengths[0], workload.template_tokens + 1) + lengths[1]
+        what, remedy = "the trace's longest request", "cut it with --max-input-tokens and --max-output-tokens"
+    else:
+        lengths = workload.longest_input, workload.longest_output
+        added = workload.follow_up_tokens or lengths[0] - workload.prefix_tokens
+        tokens = sum(lengths) + (added + lengths[1] + _TURN_TOKENS) * (workload.turns - 1)
+        what = "the longest prompt" if workload.turns == 1 else "the last turn"
+        remedy = "lower --input-tokens or --output-tokens" + (
+            ", --follow-up-tokens or --turns" if workload.turns > 1 else ""
+        )
+    return Longest(tokens, True, synthetic(workload, *lengths), what, remedy)
+
+
+def synthetic(workload: Workload, input_tokens: int, output_tokens: int) -> Workload:
+    """Single requests of these lengths, in `workload`'s words."""
+    return Workload(
+        workload.seed,
+        input_tokens,
+        output_tokens,
+        words=workload.words,
+        template_tokens=workload.template_tokens,
+    )
+
+
+def _longest_prompt(workload: Workload, tokenizer: Tokenizer | None, chat: bool) -> Longest:
+    def answers(prompt: Prompt) -> int:
+        turns = 1 + len(prompt.followups)
+        return (prompt.output_tokens or workload.longest_output) * turns + _TURN_TOKENS * (turns - 1)
+
+    bounds = sorted(((_bound(p) + answers(p), index) for index, p in enumerate(workload.prompts)), reverse=True)
+    tokens, index = bounds[0]
+    if tokenizer:
+        tokens = 0
+        for bound, candidate in bounds:
+            if bound <= tokens:
+                break
+            prompt = workload.prompts[candidate]
+            later = sum(tokenizer.count(str(text)) for text in prompt.followups)
+            count = (
+                tokenizer.count_prompt(prompt.messages, chat, prompt.fields) + _MARK_TOKENS + later + answers(prompt)
+            )
+            tokens, index = max((tokens, index), (count, candidate))
+    prompt = workload.prompts[index]
+    # A word in front keeps the trial from putting the real prompt in the server's cache.
+    first, *rest = prompt.messages
+    output_tokens = prompt.output_tokens or workload.longest_output
+    trial = Prompt([with_lead(first, "So"), *rest], output_tokens=output_tokens, fields=prompt.fields)
+    remedy = "leave out long prompts with --max-input-tokens, or lower --output-tokens"
+    return Longest(tokens, bool(tokenizer), dataclasses.replace(workload, prompts=[trial]), prompt.where, remedy)
+
+
+def _bound(prompt: Prompt) -> int:
+    """No tokenizer makes more tokens of a text than it has bytes."""
+    text_bytes = len(msgspec.json.encode([prompt.messages, prompt.followups]))
+    # A template may indent the tools, and adds instructions on how to call them.
+    tool_tokens = 2 * len(msgspec.json.encode(tools)) + _TEMPLATE_TOKENS if (tools := _tools(prompt)) else 0
+    return text_bytes + tool_tokens + _TEMPLATE_TOKENS
+
+
+def _short_enough(prompts: Sequence[Prompt], spec: Spec, tokenizer: Tokenizer | None) -> Sequence[Prompt]:
+    if not prompts or not (limit := spec.max_input_tokens):
+        return prompts
+    if not tokenizer:
+        raise InputError("--max-input-tokens needs --tokenizer to count the prompts' tokens")
+    chat = spec.endpoint == "chat"
+    if kept := [
+        p for p in prompts if _bound(p) <= limit or tokenizer.count_prompt(p.messages, chat, p.fields) <= limit
+    ]:
+        return kept
+    raise InputError(f"every prompt in {spec.prompts} is longer than --max-input-tokens {limit}")
+
+
+def _lengths_of(trace: Trace, spec: Spec, seed: int) -> Trace:
+    """In random order, unless they share prefixes, which only their own order keeps in a cache."""
+    trace = _cut(trace, spec.model_copy(update={"duration": None}))
+    rows = list(range(len(trace.offsets_s)))
+    if not trace.blocks:
+        random.Random(seed).shuffle(rows)
+    inputs, outputs = (array("l", (each[row] for row in rows)) for each in (trace.input_tokens, trace.output_tokens))
+    return Trace((), inputs, outputs, trace.blocks, trace.block_tokens)
+
+
+def _cut(trace: Trace, spec: Spec) -> Trace:
+    """The part that the run can reach, so that no row beyond it sizes the engine or is refused."""
+    count = min(spec.requests or len(trace.offsets_s), len(trace.offsets_s))
+    if spec.duration:
+        count = min(count, bisect_left(trace.offsets_s, spec.duration * max(spec.speed)))
+
+    def clipped(lengths: Sequence[int], limit: int | None) -> Sequence[int]:
+        return array("l", (min(length, limit) for length in lengths[:count])) if limit else lengths[:count]
+
+    return Trace(
+        trace.offsets_s[:count],
+        clipped(trace.input_tokens, spec.max_input_tokens),
+        clipped(trace.output_tokens, spec.max_output_tokens),
+        trace.blocks[:count],
+        trace.block_tokens,
+    )

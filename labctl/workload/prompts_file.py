@@ -1,0 +1,227 @@
+"""The user's prompts, for `bench` and `batch` alike.
+
+`read_prompts` reads a whole file. To stream one and keep every cell, as `batch` does:
+
+    table = Table(path, encoding)                   # tables.py; its default limits are those of batch
+    reader = PromptReader(column, prefer="input")   # column=None finds the prompt by the usual names
+    with table.opened(reader.wanted) as (header, rows):
+        reader.check_header(path, header)
+        for number, cells in enumerate(rows, 1):
+            prompt = reader.prompt(dict(zip(header, cells)), f"{path}, row {number}")
+    for note in reader.notes(): ...                 # show these: what is sent besides the text, and what is not
+
+- Each row is a list as long as the header. `rows.ABSENT` stands for a key that a line of JSON lacks, and
+  `rows.text_of` gives any cell as text. `tables.column_index` finds another column, such as that of --expected.
+- `table.format` is .csv, .tsv, .jsonl, .xlsx, .parquet or .txt, whether or not the file is compressed with gzip.
+- `prompt` is None if the row has no prompt. Otherwise send `prompt.messages`, add `prompt.fields` (tools,
+  temperature...; None if there are none) to the request, and take `prompt.output_tokens`, if set, as its limit.
+  All of these can be encoded as JSON. `check_endpoint` refuses a prompt that only a chat endpoint can take.
+- With a `column`, that column alone is the text, or the messages. A system column and request fields still apply.
+- Whatever is wrong raises InputError.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from labctl.core.errors import InputError
+from labctl.files import rows
+from labctl.files.headers import Wanted
+from labctl.files.table_reader import Table, column_index
+from labctl.files.text import Limits
+from labctl.spec.spec import MAX_TOKENS
+from labctl.workload.chat_messages import read_history, read_messages, with_media, with_tool_calls
+from labctl.workload.conversations import Message, Prompt, is_text_part, user
+from labctl.workload.prompt_columns import PROMPT_NAMES, Columns, find_columns
+from labctl.workload.request_fields import read_fields
+
+MAX_PROMPTS = 1_000_000
+_LIMITS = Limits(max_bytes=1 << 30, max_entries=MAX_PROMPTS, entries="prompts")
+_USUAL_COLUMNS = "text, prompt, input, instruction or messages"
+_MAX_LAYOUTS = 1000
+
+
+def read_prompts(
+    path: Path, turns: int = 1, encoding: str = "utf-8", note: Callable[[str], None] = lambda _: None
+) -> list[Prompt]:
+    """With more than one turn, a conversation's user messages are replayed one by one, up to `turns`."""
+    table, reader = Table(path, encoding, _LIMITS), PromptReader(turns=turns)
+    if table.format == ".txt":
+        prompts = [Prompt([user(line)], where=where) for where, line in table.text.lines()]
+    else:
+        description = f"a column named {_USUAL_COLUMNS} (for a prompt on each line, name the file .txt)"
+        prompts, skipped, first_skipped = [], 0, ""
+        for where, item in table.records(reader.wanted._replace(description=description)):
+            if prompt := reader.prompt(item, where):
+                prompts.append(prompt)
+            else:
+                skipped, first_skipped = skipped + 1, first_skipped or where
+        if skipped:
+            note(f"Left out {skipped:,} row(s) with no prompt, the first at {first_skipped}.")
+    if not prompts:
+        raise InputError(f"{path} holds no prompt")
+    if turns > 1 and not any(prompt.followups for prompt in prompts):
+        raise InputError(f"--turns needs conversations, but nothing in {path} has a second user message")
+    for each in reader.notes():
+        note(each)
+    return prompts
+
+
+def check_endpoint(prompt: Prompt, endpoint: str) -> None:
+    """Refuse a prompt of which a completions request would lose a part."""
+    if endpoint == "chat":
+        return
+    content = prompt.messages[0]["content"]
+    if len(prompt.messages) > 1:
+        raise InputError(f"{prompt.where} has several messages, which needs --endpoint chat")
+    if isinstance(content, list) and not all(map(is_text_part, content)):
+        raise InputError(f"{prompt.where} has content that is not text, which needs --endpoint chat")
+    if prompt.fields and prompt.fields.keys() & {"tools", "functions"}:
+        raise InputError(f"{prompt.where} has tools, which needs --endpoint chat")
+
+
+class PromptReader:
+    """Turns the rows of one file into prompts."""
+
+    def __init__(self, column: str | None = None, turns: int = 1, prefer: str = "text") -> None:
+        """Of the columns text, prompt and input, a row that has several gives the one to `prefer`."""
+        self._column, self._turns, self._prefer = column, turns, prefer
+        self._layouts: dict[tuple[object, ...], Columns] = {}
+        # Ordered sets, for the notes.
+        self._sent: dict[str, None] = {}
+        self._unused: dict[str, None] = {}
+
+    @property
+    def wanted(self) -> Wanted:
+        if self._column:
+            return Wanted(self._is_header, f"a column named {self._column}; check --column")
+        return Wanted(self._is_header, f"a column named {_USUAL_COLUMNS}; name the one with the prompts with --column")
+
+    def check_header(self, path: Path, header: list[str]) -> None:
+        if self._column:
+            column_index(path, header, self._column)
+        elif not self._is_header([rows.name(each) for each in header]):
+            raise InputError(f"{path} has no header with {self.wanted.description}")
+        elif text := self._columns(header).text:
+            column_index(path, header, text[0])
+
+    def prompt(self, row: Any, where: str) -> Prompt | None:
+        """None for a row in which the user says nothing."""
+        if not isinstance(row, dict):
+            row = {"text" if isinstance(row, str) else "messages": row}
+        columns = self._layouts.get((False, *row)) or self._columns(row)
+        if columns.only_text and isinstance(text := row[columns.only_text], str):
+            length = _output_length(rows.first_value(row, columns.length), where) if columns.length else None
+            return Prompt([user(text)], (), length, where) if text.strip() else None
+        try:
+            if columns.body and rows.has_value(row[columns.body]):
+                row = _request_body(row, columns.body, where)
+                columns = self._columns(row, is_body=True)
+            return self._prompt(row, columns, where)
+        except RecursionError:
+            raise InputError(f"{where} is nested too deeply (recursion limit)") from None
+
+    def notes(self) -> list[str]:
+        """About the rows so far."""
+        lists = {
+            "Sent with the prompts, from their file": self._sent,
+            "In the prompts file, but not sent": [key for key in self._unused if key not in self._sent],
+        }
+        return [f"{title}: {', '.join(keys)[:300]}." for title, keys in lists.items() if keys]
+
+    def _is_header(self, names: Collection[str]) -> bool:
+        return rows.name(self._column) in names if self._column else not PROMPT_NAMES.isdisjoint(names)
+
+    def _columns(self, keys: Collection[str], is_body: bool = False) -> Columns:
+        if not (columns := self._layouts.get(layout := (is_body, *keys))):
+            columns = find_columns(keys, None if is_body else self._column, self._prefer, is_body)
+            if len(self._layouts) < _MAX_LAYOUTS:
+                self._layouts[layout] = columns
+                self._unused |= dict.fromkeys(columns.unused)
+        return columns
+
+    def _prompt(self, row: Mapping[str, Any], columns: Columns, where: str) -> Prompt | None:
+        messages, is_sharegpt = self._messages(row, columns, where)
+        if columns.history and (history := self._sent_value(row, columns.history)):
+            messages = [*read_history(history, where), *messages] if messages else []
+        if columns.system and (system := self._sent_value(row, columns.system)):
+            first = {"role": "system", "content": rows.text_of(system)}
+            messages = messages if first in messages[:1] else [first, *messages]
+        asking = [index for index, each in enumerate(messages) if each["role"] == "user" and each["content"]]
+        if not asking:
+            return None
+        fields = self._fields(row, columns, where) if columns.fields else {}
+        followups: Sequence[str] = ()
+        if self._turns == 1 and not is_sharegpt:  # A chat request is sent whole, less any answer to it.
+            while messages[-1]["role"] in ("assistant", "function_call") and not fields.get("continue_final_message"):
+                messages.pop()
+            if len(messages) > 2:
+                messages = with_tool_calls(messages, where)
+        else:
+            followups = [messages[index]["content"] for index in asking[1 : self._turns]]
+            # ShareGPT cuts long conversations in pieces, some of which begin with an answer.
+            messages = [each for each in messages[: asking[0] + 1] if each["role"] in ("system", "developer", "user")]
+        for key, kind in columns.media:
+            if media := self._sent_value(row, key):
+                last = max(index for index, each in enumerate(messages) if each["role"] == "user")
+                messages[last] = with_media(messages[last], key, kind, media, where)
+        length = _output_length(rows.first_value(row, columns.length), where) if columns.length else None
+        return Prompt(messages, followups, length, where, fields=fields or None)
+
+    def _messages(self, row: Mapping[str, Any], columns: Columns, where: str) -> tuple[list[Message], bool]:
+        """The row's messages, and whether they are a ShareGPT conversation."""
+        talk = rows.first_value(row, columns.messages) if columns.messages else None
+        if talk is not None and not (isinstance(talk, str) and columns.text):
+            return read_messages(rows.parsed_json(talk, columns.messages[0], where), where), columns.is_sharegpt
+        if columns.is_lone_message:
+            raise InputError(f'{where} is a lone message; write each conversation as {{"messages": […]}}')
+        if not (columns.text or columns.instruction or columns.messages or columns.body or self._column):
+            raise InputError(f"{where} has no text under {_USUAL_COLUMNS}, and no conversations or body")
+        value = next((row[key] for key in columns.text if row[key] is not rows.ABSENT), None)
+        if isinstance(value, list) and value and rows.named(value[0]).keys() & {"role", "from"}:
+            return read_messages(value, where), "from" in value[0]
+        if isinstance(value, list | dict) and not self._column and self._prefer == "text":
+            raise InputError(f"{where}: {columns.text[0]} is neither a text nor a list of messages")
+        text = rows.text_of(value)
+        if columns.instruction:
+            instruction = rows.text_of(row[columns.instruction])
+            if not text.strip():
+                text = instruction
+            elif instruction.strip() and (columns.is_alpaca or instruction not in text):
+                text = f"{instruction}\n\n{text}"
+        return [user(text)] if text.strip() else [], False
+
+    def _fields(self, row: Mapping[str, Any], columns: Columns, where: str) -> dict[str, Any]:
+        given = {field: value for key, field in columns.fields if (value := self._sent_value(row, key)) is not None}
+        return _as_plain_json(read_fields(given, where))
+
+    def _sent_value(self, row: Mapping[str, Any], key: str) -> Any:
+        if not rows.has_value(value := row[key]):
+            return None
+        self._sent[key] = None
+        return value
+
+
+def _request_body(row: Mapping[str, Any], key: str, where: str) -> dict[str, Any]:
+    """The request in a line of an OpenAI batch file."""
+    url = rows.text_of(rows.named(row).get("url"))
+    if url and not url.rstrip("/").endswith("/completions"):
+        raise InputError(f"{where} is a request to {url[:60]}; labctl reads only chat and text completions")
+    if not isinstance(body := rows.parsed_json(row[key], key, where), dict):
+        raise InputError(f"{where}: {key} must be a JSON object with messages or a prompt")
+    return body
+
+
+def _as_plain_json(fields: dict[str, Any]) -> dict[str, Any]:
+    """A Decimal would be sent as a string."""
+    return msgspec.json.decode(rows.encode(fields), type=dict[str, Any])
+
+
+def _output_length(value: Any, where: str) -> int | None:
+    if value is None:
+        return None
+    if not 0 < (count := rows.count(value, where)) <= MAX_TOKENS:
+        raise InputError(f"{where}: an output length must be from 1 to {MAX_TOKENS:,}, not {value}")
+    return count

@@ -1,0 +1,139 @@
+"""Counts tokens on this side, for sizing an engine and for servers that report no usage."""
+
+import contextlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import tokenizers
+
+from labctl.core.errors import InputError
+from labctl.models import hub
+from labctl.workload.conversations import Message, plain_text, text_of_message
+from labctl.workload.vocabulary import WORDS
+
+if TYPE_CHECKING:
+    import jinja2
+
+FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+_FEWEST_WORDS = 16
+# transformers' own tag. It marks the assistant's text for training, and changes none of it.
+_GENERATION = re.compile(r"(\{%[-+]?\s*(end)?)generation(?=\s*[-+]?%\})")
+
+
+class Tokenizer:
+    def __init__(self, name: str, folder: Path) -> None:
+        self._name, self.folder = name, folder
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / FILES[0])).compile()
+            config = folder / FILES[1]
+            self._config: dict[str, Any] = json.loads(config.read_bytes()) if config.exists() else {}
+        except Exception as error:  # The library raises bare Exceptions.
+            raise InputError(f"cannot read the {FILES[0]} of {name}: {error}") from error
+
+    @classmethod
+    def named(cls, name: str) -> "Tokenizer":
+        return cls(name, hub.find(name).fetch(FILES))
+
+    @classmethod
+    def of_a_model(cls, name: str, folder: Path, chat: bool) -> "Tokenizer | None":
+        """For an engine that loads the same files. None if they are in a form that only it reads."""
+        if not (folder / FILES[0]).exists():
+            if not (folder / FILES[1]).exists():
+                raise InputError(
+                    f"{name} was saved without its tokenizer; name the one it was trained with as --tokenizer"
+                )
+            return None
+        if not (found := cls(name, folder))._template and chat:
+            raise InputError(f"{name} has no chat template; pass --endpoint completions")
+        return found
+
+    def count(self, text: str, special_tokens: bool = False) -> int:
+        return len(self._tokenizer.encode(text, add_special_tokens=special_tokens, padding=None, truncation=None))
+
+    def count_prompt(self, messages: Sequence[Message], chat: bool, fields: Mapping[str, Any] | None = None) -> int:
+        """As the server would: with the chat template, or with the start token of a bare prompt.
+
+        The `tools` among the request's `fields` count too. Images, audio and video do not.
+        """
+        if not chat or not self._template:
+            return self.count(plain_text(messages), special_tokens=True)
+        fields = fields or {}
+        tools = fields.get("tools")
+        template = (self._tool_template if tools else None) or self._template
+        try:
+            variables = {
+                "add_generation_prompt": fields.get("add_generation_prompt", True),
+                **fields.get("chat_template_kwargs", {}),
+                "messages": [_for_template(message) for message in messages],
+                "tools": tools,
+            }
+            return self.count(template.render(variables))
+        except Exception as error:  # A template may raise anything.
+            raise InputError(f"the chat template of {self._name} refuses a prompt: {error}") from error
+
+    def single_token_words(self) -> Sequence[str]:
+        """Those of the synthetic words that are one token here, first in a prompt or later."""
+        words = [word for word in WORDS if self.count(word) == 1 and self.count(f"{word} {word}") == 2]
+        if len(words) < _FEWEST_WORDS:
+            raise InputError(f"the tokenizer of {self._name} splits common English words; pass --prompts")
+        return words
+
+    @cached_property
+    def _template(self) -> "jinja2.Template | None":
+        return self._compiled("default")
+
+    @cached_property
+    def _tool_template(self) -> "jinja2.Template | None":
+        """Some models have a second template for requests with tools."""
+        return self._compiled("tool_use")
+
+    def _compiled(self, name: str) -> "jinja2.Template | None":
+        """Compiled as transformers does it; in a sandbox, for a template is a stranger's code."""
+        from jinja2 import TemplateError
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        file = self.folder / FILES[2]
+        source = file.read_text(encoding="utf-8") if file.exists() else self._config.get("chat_template")
+        if isinstance(source, list):
+            source = {entry["name"]: entry["template"] for entry in source}.get(name)
+        if not source:
+            return None
+
+        def raise_exception(message: str) -> NoReturn:
+            raise TemplateError(message)
+
+        names = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name, token in self._config.items()
+            if name.endswith("_token") and token
+        } | {"raise_exception": raise_exception, "strftime_now": datetime.now().strftime}
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = _to_json
+        source = _GENERATION.sub(lambda tag: tag[1] + ("if" if tag[2] else "if 1"), source)
+        try:
+            return sandbox.from_string(source, globals=names)
+        except TemplateError as error:
+            raise InputError(f"cannot read the chat template of {self._name}: {error}") from error
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which gives other tokens than the server sees."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _for_template(message: Message) -> Message:
+    """Templates expect text as the content, and an object as the arguments of a tool call."""
+    message = message | {"content": text_of_message(message)}
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [call | {"function": dict(call["function"])} for call in calls]
+        for call in message["tool_calls"]:
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    return message

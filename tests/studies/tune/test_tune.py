@@ -1,0 +1,99 @@
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from labctl.core.errors import CrashError, PreemptedError
+from labctl.core.results import Tuning
+from labctl.spec.search_space import Dimension
+from labctl.studies.tune.journal import FILE, Journal
+from labctl.studies.tune.tuner import Budget, Tuner
+from tests.small_models import LOCAL
+from tests.standins.simulated import Case, Slots, VirtualBench
+
+SPACE = {"slots": Dimension(choices=[2, 4, 16, 64])}
+
+
+def engine(settings):
+    if settings.get("slots") == 64:
+        raise CrashError("out of memory")
+    return Case(Slots(settings.get("slots", 8), 0.05, 0.008), {"ttft": 0.3})
+
+
+def tuner_of(folder, case_of=engine, space=SPACE):
+    return Tuner(VirtualBench(case_of), Journal(folder, space, seed=1), per_gpu=True, say=lambda _: None)
+
+
+def tuned(tuner, **budget):
+    tuner.search(Budget(**budget).allows)
+    tuner.rematch(found := Tuning(trials=tuner.journal.trials()))
+    return found
+
+
+def test_each_setting_is_tried_once_and_the_gain_is_measured_again(tmp_path):
+    found = tuned(tuner := tuner_of(tmp_path), trials=50)
+    outcomes = {trial.settings.get("slots"): trial.outcome for trial in found.trials}
+    assert outcomes == {None: "measured", 2: "pruned", 4: "pruned", 16: "measured", 64: "crashed"}
+    assert (tuner.bench.started[0], tuner.bench.started[5:]) == ({}, [{}, {"slots": 16}])
+    assert found.best_settings == {"slots": 16}
+    assert found.gain_interval[0] < 1.14 < found.gain_interval[1]
+
+
+def test_no_gain_is_claimed_where_settings_do_nothing(tmp_path):
+    found = tuned(tuner_of(tmp_path, lambda _: engine({})), trials=5)
+    assert not found.improved
+
+
+def test_twice_the_gpus_must_carry_more_than_twice_the_load(tmp_path):
+    space = {"tensor_parallel_size": Dimension(choices=[2])}
+    assert (
+        tuned(tuner_of(tmp_path, lambda settings: engine({"slots": 12} if settings else {}), space)).best_settings == {}
+    )
+
+
+def test_a_lost_trial_is_no_crash_and_is_tried_again(tmp_path):
+    def preempted(settings):
+        if settings:
+            raise PreemptedError("its node was lost")
+        return engine(settings)
+
+    with pytest.raises(PreemptedError):
+        tuned(first := tuner_of(tmp_path, preempted))
+    with (tmp_path / FILE).open("a") as journal:
+        journal.write('{"half a li')
+    (second := tuner_of(tmp_path)).search(Budget(trials=2).allows)
+    assert second.bench.started == first.bench.started[1:]
+
+
+def test_workers_never_hold_the_same_settings(tmp_path):
+    journals = [Journal(tmp_path, {"slots": Dimension(choices=[1])}, seed=0) for _ in range(3)]
+    allows = Budget().allows
+    with journals[0].claim(allows) as first, journals[1].claim(allows) as second, journals[2].claim(allows) as third:
+        assert (first.settings, second.settings, third) == ({}, {"slots": 1}, None)
+
+
+@pytest.mark.parametrize("limit", ["gpu_seconds", pytest.param("seconds", marks=pytest.mark.slow)])
+def test_a_budget_covers_the_rematch(tmp_path, limit):
+    found = tuned(tuner := tuner_of(tmp_path, space={"slots": Dimension(low=1, high=40)}), **{limit: 900})
+    assert len(found.trials) > 3
+    assert tuner.bench.now_s <= 900
+
+
+def test_an_engine_is_tuned_across_a_kill(labctl, local_model):
+    trial_time = "8s" if local_model.stat().st_size else "2s"  # The real engine is slower than the stand-in.
+    (labctl.folder / "space.yaml").write_text("Max-Num-Seqs: [1, 2]\n")
+    line = f"tune --model {local_model} {LOCAL} --slo ttft=2s --input-tokens 40 --output-tokens 4"
+    process = labctl.start(line := f"{line} --trial-time {trial_time} --space space.yaml --json")
+    next(each for each in process.stderr if each.startswith("Trial 1, the defaults"))
+    process.send_signal(signal.SIGKILL)
+    process.wait()
+    labctl.draws_plots = True
+    result = labctl(line)
+    assert "Going on after 1 trial" in result.stderr
+    (run,) = json.loads(result.stdout)["runs"]
+    assert (run["status"], len(run["tuning"]["trials"])) == ("complete", 3)
+    assert json.loads(Path(run["path"], "best.json").read_text()) == run["spec"]["set"] | run["tuning"]["best_settings"]
+    assert Path(run["path"], "plots", "tuning.png").read_bytes().startswith(b"\x89PNG")
+    assert not list((labctl.folder / "results" / ".tuning").iterdir())
+    assert "3 trials" in labctl("report --output report.md").stdout
