@@ -83,7 +83,7 @@ def test_a_wheel_holds_the_same_labctl_as_the_checkout(tmp_path):
     )
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path)
-    script = "from labctl.adapters import bundle; print(bundle.ROOT, bundle.code_digest())"
+    script = "from labctl.system import bundle; print(bundle.ROOT, bundle.code_digest())"
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert output.split() == [str(tmp_path / "labctl" / "bundled"), bundle.code_digest()]
     assert (tmp_path / "labctl/bundled/terraform/selectel/.envrc.example").exists()
