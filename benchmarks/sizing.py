@@ -16,12 +16,11 @@ import numpy as np
 from labctl.core.errors import CrashError
 from labctl.core.results import Tuning
 from labctl.measure.tools.aiperf import AiPerf
-from labctl.models.hub import find
+from labctl.models.hub import TOKENIZER_FILES, find
 from labctl.spec.search_space import USUAL_TRIALS, Dimension
 from labctl.studies.size.capacity_search import Goal, find_capacity
 from labctl.studies.tune.journal import Journal
 from labctl.studies.tune.tuner import Budget, Tuner
-from labctl.workload.tokenizer import FILES
 from tests.small_models import MODEL
 from tests.standins.server import Running
 from tests.standins.simulated import Batching, Case, Slots, VirtualBench, VirtualClock
@@ -158,7 +157,7 @@ def aiperf():
     server, limit_s, _ = next(first := servers())
     tool = AiPerf(print)
     options = f"""profile --model m --url {server.url} --endpoint-type chat --streaming --isl 57 --osl 32
-        --tokenizer {find(MODEL).fetch(FILES)} --use-server-token-count --no-gpu-telemetry
+        --tokenizer {find(MODEL).fetch(TOKENIZER_FILES)} --use-server-token-count --no-gpu-telemetry
         --no-server-metrics --ui-type none
         --search-space phases.profiling.rate:1,200:int --search-planner monotonic-sla --benchmark-duration 20
         --request-rate 1

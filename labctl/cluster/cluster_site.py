@@ -22,12 +22,13 @@ from labctl.lab.cluster import Cluster
 from labctl.lab.config import BENCHMARK_LABEL, GPU_LABEL, LAB_LABEL
 from labctl.models import hub, lora
 from labctl.models.architecture import context_of
+from labctl.models.hub import TOKENIZER_FILES
 from labctl.serving import dcgm
 from labctl.serving.server import Server
 from labctl.sites.url import endpoint_of, look_up
 from labctl.spec.search_space import Dimension
 from labctl.spec.spec import Spec
-from labctl.workload.tokenizer import FILES, Tokenizer
+from labctl.workload.tokenizer import Tokenizer
 
 _START_TIMEOUT_S = 3600
 _LOOK_EVERY_S = 1.0
@@ -89,7 +90,7 @@ class ClusterSite:
         own_context = context_of(self._config)
         self.context_tokens: int | None = engine_checks.given_settings(spec).get("max_model_len") or own_context
         self._own_context, tokenizer = own_context, Path(folders.tokenizer)
-        self.tokenizer = Tokenizer(self.model, tokenizer) if (tokenizer / FILES[0]).exists() else None
+        self.tokenizer = Tokenizer(self.model, tokenizer) if (tokenizer / TOKENIZER_FILES[0]).exists() else None
         self._gpus_each, self._release, self._starts = 0, "", 0
         self._failure: LabError | None = None
 

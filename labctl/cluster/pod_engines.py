@@ -8,6 +8,7 @@ from typing import Any
 from labctl.cluster import engine_pods, helm_values, releases
 from labctl.core.errors import LabError
 from labctl.engines.triton import triton_server
+from labctl.engines.triton.triton_api import triton_name
 from labctl.engines.vllm import vllm_settings
 from labctl.kube import helm
 from labctl.kube.client import Object, name_of
@@ -16,7 +17,6 @@ from labctl.lab.cluster import Cluster, render
 from labctl.models import hub, lora
 from labctl.provision.stages import VLLM_CHART
 from labctl.serving import monitoring
-from labctl.serving.endpoint import triton_name
 from labctl.serving.server import Server
 from labctl.sites.url import endpoint_of
 from labctl.spec.spec import Spec

@@ -1,21 +1,102 @@
-"""The kinds of request that labctl can send, such as chat and completions."""
+"""The kinds of request that `--endpoint` chooses from. To add one, write a class and list it in `REQUEST_KINDS`.
+
+Both of today's kinds stream generated text, so one parser reads their responses and every metric applies to both.
+`labctl --help` imports this module, so it must import nothing heavy.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from labctl.core.errors import InputError
+from labctl.core.messages import Message, is_text_part, plain_text, user
 
 
-class RequestKind:
-    """One kind of request."""
-
+class RequestKind(ABC):
+    # The value of --endpoint. It is stored with each run.
     name: str
+    # The path that follows the API's base URL.
+    route: str
+    # The field of the request body that holds the prompt.
+    prompt_field: str
+    # The value of --endpoint-type in genai-perf and AIPerf.
+    tool_endpoint_type: str
+    # Whether the server applies the model's chat template, whose tokens then count as input.
+    uses_chat_template: bool
+
+    @abstractmethod
+    def prompt(self, messages: Sequence[Message]) -> Any:
+        """The value to send in `prompt_field`."""
+
+    @abstractmethod
+    def messages(self, prompt: Any) -> list[Message]:
+        """The reverse of `prompt`, for a request that another tool recorded."""
+
+    @abstractmethod
+    def check_prompt(self, messages: Sequence[Message], fields: Mapping[str, Any] | None, where: str) -> None:
+        """Raises InputError if this kind of request cannot carry all of a prompt from the user's file."""
 
 
-class Chat(RequestKind):
+class ChatKind(RequestKind):
     name = "chat"
+    route = "chat/completions"
+    prompt_field = "messages"
+    tool_endpoint_type = "chat"
+    uses_chat_template = True
+
+    def prompt(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return messages
+
+    def messages(self, prompt: Any) -> list[Message]:
+        return list(prompt)
+
+    def check_prompt(self, messages: Sequence[Message], fields: Mapping[str, Any] | None, where: str) -> None:
+        """A chat request can carry any prompt."""
 
 
-class Completions(RequestKind):
+class CompletionsKind(RequestKind):
     name = "completions"
+    route = "completions"
+    prompt_field = "prompt"
+    tool_endpoint_type = "completions"
+    uses_chat_template = False
+
+    def prompt(self, messages: Sequence[Message]) -> str:
+        return plain_text(messages)
+
+    def messages(self, prompt: Any) -> list[Message]:
+        return [user(str(prompt))]
+
+    def check_prompt(self, messages: Sequence[Message], fields: Mapping[str, Any] | None, where: str) -> None:
+        content = messages[0]["content"]
+        if len(messages) > 1:
+            raise InputError(f"{where} has several messages, which needs --endpoint chat")
+        if isinstance(content, list) and not all(map(is_text_part, content)):
+            raise InputError(f"{where} has content that is not text, which needs --endpoint chat")
+        if fields and fields.keys() & {"tools", "functions"}:
+            raise InputError(f"{where} has tools, which needs --endpoint chat")
 
 
 REQUEST_KINDS: dict[str, RequestKind] = {
-    "chat": Chat(),
-    "completions": Completions(),
+    "chat": ChatKind(),
+    "completions": CompletionsKind(),
 }
+DEFAULT_KIND = REQUEST_KINDS["chat"]
+
+
+def kind_of_body(body: Mapping[str, Any]) -> RequestKind:
+    """The kind of a recorded request. Raises ValueError if the body has no prompt."""
+    for kind in REQUEST_KINDS.values():
+        if body.get(kind.prompt_field) is not None:
+            return kind
+    raise ValueError("a request has no prompt")
+
+
+def kind_named_in(label: str) -> RequestKind:
+    """The kind that another tool means by a label such as `openai-chat`. Labels such as `vllm` mean completions."""
+    return next((kind for kind in REQUEST_KINDS.values() if kind.name in label), REQUEST_KINDS["completions"])
+
+
+def without_route(path: str) -> str:
+    """Removes the route of any kind from the end of a URL's path."""
+    return min((path.removesuffix(f"/{kind.route}") for kind in REQUEST_KINDS.values()), key=len)

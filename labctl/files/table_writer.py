@@ -8,13 +8,22 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from labctl.core.errors import LabError
-from labctl.studies.batch.sheet import ABSENT, encode, format_of, text_of
+from labctl.core.errors import InputError, LabError
+from labctl.files.rows import ABSENT, encode, text_of
 
+_FORMATS = (".csv", ".tsv", ".xlsx", ".jsonl")
+_ALIASES = {".ndjson": ".jsonl", ".json": ".jsonl", ".txt": ".csv", ".tab": ".tsv", ".xlsm": ".xlsx", "": ".csv"}
 XLSX_ROWS, _XLSX_CHARACTERS = 1_048_575, 32_767
 _XLSX_TYPES = (int, float, Decimal, date, time, timedelta)
 _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"[-+]\d+([.,]\d+)?")
+
+
+def format_of(path: Path) -> str:
+    """The format in which a file of this name is written."""
+    if (kind := _ALIASES.get(path.suffix.lower(), path.suffix.lower())) not in _FORMATS:
+        raise InputError(f"cannot write {path.name}: the name must end in one of {', '.join(_FORMATS)}")
+    return kind
 
 
 def inert(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Models by Hugging Face id or by path."""
+"""Finds and downloads a model's files, given a Hugging Face id or a path."""
 
 import contextlib
 import json
@@ -13,11 +13,12 @@ from labctl.checkpoints.selectors import INFO
 from labctl.core.errors import InputError, LabError
 from labctl.files.atomic import digest
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _CONFIG_BYTES = 16 << 20
 # The index of a large mixture of experts names hundreds of thousands of tensors.
 _INDEX_BYTES = 128 << 20
 _INDEX = "model.safetensors.index.json"
-# Older checkpoints of NVIDIA's ModelOpt tell of their quantisation only here.
+# Older checkpoints of NVIDIA's ModelOpt record their quantization only in this file.
 _MODELOPT = "hf_quant_config.json"
 
 
@@ -29,34 +30,34 @@ class Source:
     files: Sequence[str]
     # The hub's commit; None for a path on this machine.
     revision: str | None = None
-    # Where the files lie, if the hub is not to be asked for them.
+    # The local folder of the files. If it is set, nothing is downloaded.
     folder: Path | None = None
-    # Why the hub did not answer, if `folder` is only what the cache happens to hold.
+    # Set if the hub could not be reached. Then `folder` is a cached copy, which may be incomplete.
     failure: LabError | None = None
 
     @property
     def fingerprint(self) -> str:
-        """It changes when the files do, but for a checkpoint's annotations."""
+        """Changes whenever a file changes, except for a checkpoint's annotations."""
         if self.revision or not self.folder:
             return str(self.revision)
         stamps = ((file, (self.folder / file).stat()) for file in self.files if file != INFO)
         return digest(str(self.folder), *(f"{file} {each.st_size} {each.st_mtime_ns}" for file, each in stamps))
 
     def fetch(self, patterns: Sequence[str]) -> Path:
-        """The folder that holds the files that match, downloading those that are missing."""
+        """Downloads the files that match, if they are missing, and returns their folder."""
         if self.folder:
             return self.folder
         import huggingface_hub
 
         wanted = self._matching(patterns)
-        with _explained(self.name):
+        with _plain_hub_errors(self.name):
             paths = [huggingface_hub.hf_hub_download(self.name, file, revision=self.revision) for file in wanted]
         if not paths:
             raise InputError(f"{self.name} has no {patterns[0]}")
         return Path(paths[0].removesuffix(wanted[0]))
 
     def fetch_weights(self, kinds: Sequence[str]) -> Path:
-        """Of the first kind that it has, as repositories often hold them twice; with every shard that is indexed."""
+        """Downloads all shards in the first of `kinds` that the model has. Many repositories hold several formats."""
         wanted = next(filter(None, (self._matching([kind]) for kind in kinds)), [])
         if _INDEX in self.files and any(file.endswith(".safetensors") for file in wanted):
             shards = read_json(self.fetch([_INDEX]) / _INDEX, _INDEX_BYTES).get("weight_map") or {}
@@ -72,10 +73,10 @@ class Source:
 
 
 def find(name: str) -> Source:
-    """A folder, a file, or a repository: as the hub has it now or, with no network, as last seen."""
+    """Looks up a folder, a file or a hub repository. If the hub cannot be reached, it uses the latest cached copy."""
     path = Path(name).expanduser()
     if path.is_dir():
-        return _folder(name, path.resolve())
+        return _files_in(name, path.resolve())
     if path.is_file():
         return Source(name, [path.name], folder=path.parent.resolve())
     if _is_a_path(name):
@@ -83,16 +84,16 @@ def find(name: str) -> Source:
 
     from huggingface_hub import constants, model_info
 
-    cache = _cache_of(name, constants.HF_HUB_CACHE)
+    cache = _cache_folder(name, constants.HF_HUB_CACHE)
     try:
-        with _explained(name):
+        with _plain_hub_errors(name):
             info = model_info(name, timeout=30)
     except InputError:
         raise
     except LabError as error:
-        if not (seen := sorted(cache.glob("snapshots/*"), key=lambda folder: folder.stat().st_mtime)):
+        if not (snapshots := sorted(cache.glob("snapshots/*"), key=lambda folder: folder.stat().st_mtime)):
             raise
-        return replace(_folder(name, seen[-1]), revision=seen[-1].name, failure=error)
+        return replace(_files_in(name, snapshots[-1]), revision=snapshots[-1].name, failure=error)
     return Source(name, [sibling.rfilename for sibling in info.siblings or []], info.sha)
 
 
@@ -101,22 +102,22 @@ def local_config(name: str) -> Path | None:
     if not (path := Path(name).expanduser()).exists():
         from huggingface_hub import constants
 
-        cache = _cache_of(name, constants.HF_HUB_CACHE)
+        cache = _cache_folder(name, constants.HF_HUB_CACHE)
         with contextlib.suppress(OSError):
             path = cache / "snapshots" / (cache / "refs" / "main").read_text() / "config.json"
     return path if path.exists() else None
 
 
 def config_of(name: str) -> dict[str, Any]:
-    """A model's config.json. One that was fetched before is not asked for again."""
+    """Returns a model's config.json. It is downloaded only if it is not in the cache."""
     if not (path := local_config(name)):
         if _is_a_path(name):
             raise InputError(f"there is no file or folder {name}")
         from huggingface_hub import hf_hub_download
 
-        with _explained(name):
+        with _plain_hub_errors(name):
             path = Path(hf_hub_download(name, "config.json"))
-        with contextlib.suppress(LabError), _explained(name):
+        with contextlib.suppress(LabError), _plain_hub_errors(name):
             hf_hub_download(name, _MODELOPT)
     return config_in(path)
 
@@ -124,47 +125,47 @@ def config_of(name: str) -> dict[str, Any]:
 def config_in(path: Path) -> dict[str, Any]:
     """`path` is a config.json, or its folder."""
     config = read_json(path := path / "config.json" if path.is_dir() else path)
-    if not config.get("quantization_config") and (beside := path.with_name(_MODELOPT)).exists():
-        config["quantization_config"] = read_json(beside).get("quantization")
+    if not config.get("quantization_config") and (modelopt_file := path.with_name(_MODELOPT)).exists():
+        config["quantization_config"] = read_json(modelopt_file).get("quantization")
     return config
 
 
-def read_json(path: Path, most_bytes: int = _CONFIG_BYTES) -> dict[str, Any]:
+def read_json(path: Path, max_bytes: int = _CONFIG_BYTES) -> dict[str, Any]:
     try:
-        if path.stat().st_size > most_bytes:
-            raise ValueError(f"it is over {most_bytes >> 20} MiB, which is too large for a model's JSON file")
+        if path.stat().st_size > max_bytes:
+            raise ValueError(f"it is over {max_bytes >> 20} MiB, which is too large for a model's JSON file")
         return dict(json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from error
 
 
 def is_only_an_id(name: str) -> bool:
-    """Whether it can be nothing on this machine. An id may end in a GGUF variant."""
-    spelt = re.fullmatch(r"(\w[\w.-]{0,95}(/\w[\w.-]{0,95})?)(:\w[\w.-]{0,95})?", name, re.ASCII)
-    return bool(spelt and not (_is_a_path(spelt[1]) or Path(spelt[1]).exists() or Path(name).exists()))
+    """Whether the name is a hub id and cannot be a path on this machine. An id may end in a GGUF variant."""
+    match = re.fullmatch(r"(\w[\w.-]{0,95}(/\w[\w.-]{0,95})?)(:\w[\w.-]{0,95})?", name, re.ASCII)
+    return bool(match and not (_is_a_path(match[1]) or Path(match[1]).exists() or Path(name).exists()))
 
 
 def _is_a_path(name: str) -> bool:
     return name.startswith((".", "/", "~")) or Path(name).suffix.lower() in (".gguf", ".json")
 
 
-def _cache_of(name: str, caches: str) -> Path:
+def _cache_folder(name: str, caches: str) -> Path:
     return Path(caches) / f"models--{name.replace('/', '--')}"
 
 
-def _folder(name: str, folder: Path) -> Source:
+def _files_in(name: str, folder: Path) -> Source:
     files = [*folder.glob("*"), *folder.glob("*/*.gguf")]
     return Source(name, sorted(str(f.relative_to(folder)) for f in files if f.is_file()), folder=folder)
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _plain_hub_errors(name: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
         yield
     except errors.HFValidationError:
-        raise InputError(f"{name!r} is neither a path here nor a hub id such as Qwen/Qwen3-8B") from None
+        raise InputError(f"{name!r} is neither a local path nor a hub id such as Qwen/Qwen3-8B") from None
     except Exception as error:  # The hub client passes on the errors of whichever HTTP library it uses.
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         if isinstance(cause, errors.GatedRepoError):
@@ -173,7 +174,7 @@ def _explained(name: str) -> Iterator[None]:
             ) from error
         if isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
             raise InputError(
-                f"{name} is not a folder here, and the hub has no such model that you may read; "
+                f"{name} is not a local folder, and the hub has no such model that you can read; "
                 "check the name, and set HF_TOKEN if it is private or gated"
             ) from error
         reason = str(cause or error).partition("\n")[0]

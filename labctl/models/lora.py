@@ -1,4 +1,4 @@
-"""A model together with its adapter, whichever of the two the user named."""
+"""A base model together with its LoRA adapter, whichever of the two the user named."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import msgspec
 from labctl.core.errors import InputError
 from labctl.files.atomic import digest
 from labctl.models import hub
-from labctl.workload import tokenizer
+from labctl.models.hub import TOKENIZER_FILES
 
 CONFIG = "adapter_config.json"
 _SMALL_FILES = ("*.json", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
@@ -19,7 +19,7 @@ _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 class Folders(msgspec.Struct):
-    """Where a model's files lie."""
+    """The local folders of a model's files."""
 
     base_name: str
     base: str
@@ -39,7 +39,7 @@ class Model:
         return digest(self.base.fingerprint, self.adapter.fingerprint) if self.adapter else self.base.fingerprint
 
     def folders(self, other_tokenizer: Path | None = None) -> Folders:
-        """With all but the weights. An adapter's own tokenizer may have more tokens than its base's."""
+        """Downloads everything except the weights. It prefers the adapter's tokenizer, which may have added tokens."""
         if "config.json" not in self.base.files:
             raise InputError(
                 f"{self.base.name} has no config.json; a GGUF model runs only on llama.cpp, with --gpu local"
@@ -47,12 +47,12 @@ class Model:
         if self.adapter and CONFIG not in self.adapter.files:
             raise InputError(f"{self.adapter.name} has no {CONFIG}; a GGUF adapter runs only on llama.cpp")
         base, adapter = self.base.fetch(_SMALL_FILES), self.adapter and self.adapter.fetch(_SMALL_FILES)
-        own = adapter if adapter and (adapter / tokenizer.FILES[1]).exists() else base
+        default_tokenizer = adapter if adapter and (adapter / TOKENIZER_FILES[1]).exists() else base
         return Folders(
             self.base.name,
             str(base),
             str(adapter) if adapter else None,
-            str(other_tokenizer or own),
+            str(other_tokenizer or default_tokenizer),
             self.base.revision,
             self.fingerprint,
         )
@@ -72,7 +72,7 @@ def resolve(model: str, adapter: str | None, find: Callable[[str], hub.Source] =
     if not is_adapter(source := find(model)):
         return Model(source, find(adapter) if adapter else None)
     if adapter:
-        raise InputError(f"{model} is an adapter itself; give its base as --model")
+        raise InputError(f"{model} is an adapter itself; pass its base model as --model")
     try:
         return Model(find(base_of(source)), source)
     except InputError as error:
@@ -81,7 +81,7 @@ def resolve(model: str, adapter: str | None, find: Callable[[str], hub.Source] =
 
 def base_of(adapter: hub.Source) -> str:
     base = str(config_of(adapter.fetch([CONFIG])).get("base_model_name_or_path") or "")
-    # A stranger's adapter must not point at this machine's files.
+    # An adapter from the hub must not be able to point at this machine's files.
     if not base or (adapter.revision and not hub.is_only_an_id(base)):
         raise InputError(f"its {CONFIG} names no model on the hub")
     return base

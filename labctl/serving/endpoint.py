@@ -1,8 +1,8 @@
-"""An endpoint, OpenAI-compatible or Triton's: where it is, and the bytes of a request to it."""
+"""An HTTP endpoint that serves a model: its address, the API that it speaks, and the bytes of a request to it."""
 
 import http.client
-import re
 import ssl
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,39 +13,73 @@ import msgspec
 
 from labctl import __version__
 from labctl.core import redaction
-from labctl.core.notation import short_name
-from labctl.workload.conversations import Message, plain_text
+from labctl.core.messages import Message
+from labctl.core.request_kinds import DEFAULT_KIND, RequestKind, without_route
 
 _PAGE_LIMIT_BYTES = 32 << 20
 _MESSAGE_LIMIT = 500
-# What labctl adds to OpenAI's bare request, and what is lost when a server refuses it.
+# The optional fields that labctl adds to a request, each with a note for the user in case the server rejects it.
 _OPTIONAL_FIELDS = {
-    "ignore_eos": "The server refuses ignore_eos, so answers are as long as the model makes them, up to the limit.",
+    "ignore_eos": "The server rejects ignore_eos, so answers may end before the requested output length.",
     "skip_special_tokens": "",
     "cache_salt": "",
-    "stream_options": "The server refuses stream_options, so it may report no usage.",
+    "stream_options": "The server rejects stream_options, so it may not report token counts.",
 }
 
 
-def triton_name(model: str) -> str:
-    """Triton names a model by its folder."""
-    return re.sub(r"[^\w.-]+", "-", short_name(model), flags=re.ASCII).strip(".") or "model"
+class ServerApi(ABC):
+    """The protocol that a server speaks: where requests go and which fields they have."""
+
+    name: str
+    # Only such a server works with genai-perf and AIPerf, and may accept the field `cache_salt`.
+    openai_compatible: bool
+
+    @abstractmethod
+    def path(self, endpoint: "Endpoint") -> str:
+        """The path and query to which requests are posted."""
+
+    @abstractmethod
+    def request_fields(self, endpoint: "Endpoint", messages: Sequence[Message], output_tokens: int) -> dict[str, Any]:
+        """The fields that hold the prompt and the output length of one request."""
+
+    @abstractmethod
+    def shared_fields(self, endpoint: "Endpoint") -> dict[str, Any]:
+        """The fields that are the same in every request."""
+
+
+class OpenAiApi(ServerApi):
+    name = "OpenAI"
+    openai_compatible = True
+
+    def path(self, endpoint: "Endpoint") -> str:
+        return endpoint.api_path(endpoint.kind.route)
+
+    def request_fields(self, endpoint: "Endpoint", messages: Sequence[Message], output_tokens: int) -> dict[str, Any]:
+        return {endpoint.kind.prompt_field: endpoint.kind.prompt(messages), endpoint.length_field: output_tokens}
+
+    def shared_fields(self, endpoint: "Endpoint") -> dict[str, Any]:
+        fields = {"model": endpoint.model, "stream": True, "stream_options": {"include_usage": True}}
+        # A model that is forced past its natural end may write only special tokens, which vLLM sends as empty text.
+        return fields | {"skip_special_tokens": False} if endpoint.forces_length else fields
 
 
 @dataclass(frozen=True)
 class Endpoint:
     url: str = field(repr=False)
     model: str
-    chat: bool = True
+    kind: RequestKind = DEFAULT_KIND
+    api: ServerApi = OpenAiApi()  # noqa: RUF009 (it has no state)
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
-    # Laid over labctl's own fields; a None removes one.
+    # These fields override labctl's own. A value of None removes the field.
     body: Mapping[str, Any] = field(default_factory=dict, repr=False)
     length_field: str = "max_tokens"
     ca_cert: str | None = None
-    # Whether it is labctl's model on Triton, which has its own routes and fields.
-    triton: bool = False
-    # The address that answered, so that no request waits for a name lookup.
+    # The host's IP address, so that no request waits for a DNS lookup.
     ip: str = ""
+
+    @property
+    def chat(self) -> bool:
+        return self.kind.uses_chat_template
 
     @cached_property
     def parts(self) -> SplitResult:
@@ -61,47 +95,44 @@ class Endpoint:
 
     @property
     def origin(self) -> str:
-        """The address without its path and query, fit to show."""
+        """The scheme, host and port. It holds no secret, so it may be shown."""
         return f"{self.parts.scheme}://{self.parts.netloc}"
 
     @property
     def address(self) -> str:
-        """Where requests go, without the query."""
+        """The URL to which requests go, without the query, which may hold a secret."""
         return self.origin + self.path.partition("?")[0]
 
     def api_path(self, route: str) -> str:
-        """The URL is the API's base URL, as in OpenAI's SDK, or a whole route. A bare host stands for its /v1."""
-        base = re.sub(r"/(chat/)?completions$", "", self.parts.path.rstrip("/") or "/v1")
+        """`url` is the API's base URL, as in OpenAI's SDK, or the URL of a route. A bare host means its /v1."""
+        base = without_route(self.parts.path.rstrip("/") or "/v1")
         return f"{base}/{route}" + (f"?{self.parts.query}" if self.parts.query else "")
+
+    def at_root(self) -> "Endpoint":
+        """The same endpoint with its API at the root of the host, instead of under /v1."""
+        return replace(self, url=self.parts._replace(path=f"/{self.kind.route}").geturl())
 
     def tls(self) -> ssl.SSLContext | None:
         return ssl.create_default_context(cafile=self.ca_cert) if self.parts.scheme == "https" else None
 
-    def triton_path(self, route: str) -> str:
-        return f"{self.parts.path.partition('/v2')[0].rstrip('/')}/v2/models/{triton_name(self.model)}/{route}"
-
     @property
     def path(self) -> str:
-        if self.triton:
-            return self.triton_path("generate_stream")
-        return self.api_path("chat/completions" if self.chat else "completions")
+        return self.api.path(self)
 
     def payload(
-        self, messages: Sequence[Message], output_tokens: int, own_fields: Mapping[str, Any] | None = None
+        self, messages: Sequence[Message], output_tokens: int, prompt_fields: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
-        """`own_fields` are this request's alone. The endpoint's `body` overrides them."""
-        own = {name: value for name, value in (own_fields or {}).items() if name not in self.body}
-        if self.triton:
-            own.pop("cache_salt", None)
-            text = msgspec.json.encode(messages).decode() if self.chat else plain_text(messages)
-            return {"text_input": text, "max_new_tokens": output_tokens, **own, **self.fields}
-        prompt = {"messages": messages} if self.chat else {"prompt": plain_text(messages)}
-        return {**prompt, self.length_field: output_tokens, **own, **self.fields}
+        """The body of one request. `prompt_fields` come with its prompt, and the endpoint's `body` overrides them."""
+        extra = {name: value for name, value in (prompt_fields or {}).items() if name not in self.body}
+        if not self.sends_salt:
+            extra.pop("cache_salt", None)
+        return {**self.api.request_fields(self, messages, output_tokens), **extra, **self._shared_fields}
 
     def request(
-        self, messages: Sequence[Message], output_tokens: int, own_fields: Mapping[str, Any] | None = None
+        self, messages: Sequence[Message], output_tokens: int, prompt_fields: Mapping[str, Any] | None = None
     ) -> bytes:
-        body = msgspec.json.encode(self.payload(messages, output_tokens, own_fields))
+        """The complete HTTP request."""
+        body = msgspec.json.encode(self.payload(messages, output_tokens, prompt_fields))
         return b"%bContent-Length: %d\r\n\r\n%b" % (self._head, len(body), body)
 
     @property
@@ -110,18 +141,13 @@ class Endpoint:
 
     @property
     def sends_salt(self) -> bool:
-        return not self.triton and "cache_salt" not in self.body
+        return self.api.openai_compatible and "cache_salt" not in self.body
 
     @cached_property
-    def fields(self) -> dict[str, Any]:
-        own: dict[str, Any] = {} if self.triton else {"model": self.model}
-        own |= {"stream": True, "stream_options": None if self.triton else {"include_usage": True}}
-        # Past its own end a model may write only special tokens, which vLLM would send as no text.
-        if self.forces_length and not self.triton:
-            own["skip_special_tokens"] = False
-        # False is every server's default, and hosted APIs refuse the field whatever its value.
-        own |= {**self.body, "ignore_eos": self.forces_length or None}
-        return {name: value for name, value in own.items() if value is not None}
+    def _shared_fields(self) -> dict[str, Any]:
+        # ignore_eos=false is never sent: it is every server's default, and hosted APIs reject the field.
+        fields = {**self.api.shared_fields(self), **self.body, "ignore_eos": self.forces_length or None}
+        return {name: value for name, value in fields.items() if value is not None}
 
     @cached_property
     def _head(self) -> bytes:
@@ -135,23 +161,26 @@ class Endpoint:
         return "".join([f"POST {self.path} HTTP/1.1\r\n", *(f"{k}: {v}\r\n" for k, v in headers.items())]).encode()
 
     def adapted(self, refusal: str) -> tuple["Endpoint", str] | None:
-        """Without a field that the refusal names, unless the user set it; and what is lost by that."""
+        """A copy without the field that the server's error names, and a note for the user.
+
+        None if the error names no optional field. A field that the user set is never removed.
+        """
         for name, note in _OPTIONAL_FIELDS.items():
             if name in refusal and name not in self.body:
                 return replace(self, body={**self.body, name: None}), note
-        # OpenAI's reasoning models ask for the newer name.
+        # OpenAI's reasoning models require the newer name.
         if "max_completion_tokens" in refusal and self.length_field == "max_tokens":
             return replace(self, length_field="max_completion_tokens"), ""
         return None
 
     def without_extensions(self) -> tuple["Endpoint", str] | None:
-        """Without the fields that labctl adds and OpenAI's API lacks; and what is lost by that. None if it has none."""
+        """A copy without the fields that OpenAI's API lacks, and a note for the user. None if it sends none of them."""
         names = [name for name in _OPTIONAL_FIELDS if name not in self.body and name != "stream_options"]
         note = " ".join(filter(None, map(_OPTIONAL_FIELDS.get, names)))
         return (replace(self, body={**self.body, **dict.fromkeys(names)}), note) if names else None
 
     def fetch(self, path: str, timeout_s: float, post: bytes | None = None) -> tuple[int, bytes]:
-        """A page's status and body. No redirect is followed: the headers are for this host alone."""
+        """Returns the status and the body. It follows no redirect, because the headers may hold this host's key."""
         if context := self.tls():
             connection: http.client.HTTPConnection = http.client.HTTPSConnection(
                 self.host, self.port, timeout=timeout_s, context=context
@@ -163,12 +192,12 @@ class Endpoint:
             response = connection.getresponse()
             return response.status, response.read(_PAGE_LIMIT_BYTES)
         except http.client.HTTPException as error:
-            raise OSError(f"it did not answer in HTTP ({type(error).__name__})") from error
+            raise OSError(f"the response is not HTTP ({type(error).__name__})") from error
         finally:
             connection.close()
 
     def page(self, path: str, timeout_s: float) -> bytes | None:
-        """None unless it answers with one."""
+        """The body of a page, or None if the request fails."""
         try:
             status, body = self.fetch(path, timeout_s)
         except OSError:
@@ -179,7 +208,7 @@ class Endpoint:
         return self.page(path, timeout_s=1) is not None
 
     def scrubbed(self, message: str) -> str:
-        """The beginning of a server's message, without terminal escapes or the secrets that it may have echoed."""
+        """A server's message, shortened, and without terminal escapes or any secret that the server echoed."""
         return redaction.clean(message[: 4 * _MESSAGE_LIMIT], self._secrets)[:_MESSAGE_LIMIT]
 
     @cached_property

@@ -8,9 +8,9 @@ from typing import Any
 
 from labctl.engines.server_process import free_port, started_server
 from labctl.engines.triton import triton_server
+from labctl.engines.triton.triton_api import triton_name
 from labctl.models import hub, lora
 from labctl.models.architecture import context_of
-from labctl.serving.endpoint import triton_name
 from labctl.serving.server import Server
 from labctl.sites import machine
 from labctl.sites.url import endpoint_of, look_up

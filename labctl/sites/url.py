@@ -13,6 +13,8 @@ from typing import Any
 import msgspec
 
 from labctl.core.errors import InputError, LabError
+from labctl.core.request_kinds import REQUEST_KINDS
+from labctl.engines.triton.triton_api import TritonApi
 from labctl.serving import monitoring
 from labctl.serving.endpoint import Endpoint
 from labctl.serving.server import Server
@@ -45,7 +47,7 @@ class _Listing(msgspec.Struct):
 
 
 def endpoint_of(spec: Spec, url: str, model: str, **known: Any) -> Endpoint:
-    return Endpoint(url, model, chat=spec.endpoint == "chat", body=spec.body, **known)
+    return Endpoint(url, model, REQUEST_KINDS[spec.endpoint], body=spec.body, **known)
 
 
 def look_up(endpoint: Endpoint) -> Server:
@@ -54,12 +56,11 @@ def look_up(endpoint: Endpoint) -> Server:
         with socket.create_connection((endpoint.host, endpoint.port), _TIMEOUT_S) as connection:
             endpoint = dataclasses.replace(endpoint, ip=connection.getpeername()[0])
         try:
-            _, page = endpoint.fetch(endpoint.api_path("models"), _TIMEOUT_S)
-            listed = msgspec.json.decode(page, type=_Listing).data
-        except (TimeoutError, msgspec.DecodeError):  # A server need not list its models.
+            endpoint, listed = _find_model_list(endpoint)
+        except TimeoutError:
             listed = []
-    if not listed and endpoint.answers(endpoint.triton_path("ready")) and endpoint.answers("/v2/health/live"):
-        return Server(dataclasses.replace(endpoint, triton=True), "triton")
+    if not listed and (triton := TritonApi()).is_served_at(endpoint):
+        return Server(dataclasses.replace(endpoint, api=triton), "triton")
     entry = next((entry for entry in listed if endpoint.model in (entry.id, *(entry.aliases or []))), None)
     if not entry:
         # llama.cpp answers to any name, which would put another model's figures under this one.
@@ -69,6 +70,23 @@ def look_up(endpoint: Endpoint) -> Server:
         return Server(endpoint)
     engine = entry.owned_by if entry.owned_by in ("vllm", "llamacpp", "sglang") else None
     return Server(endpoint, engine, entry.max_model_len or (entry.meta.n_ctx if entry.meta else None))
+
+
+def _find_model_list(endpoint: Endpoint) -> tuple[Endpoint, list[_Listed]]:
+    """A bare host means its /v1, unless it lists its models only at the root. A server need not list them at all."""
+    listed = _models_in(endpoint.fetch(endpoint.api_path("models"), _TIMEOUT_S)[1])
+    if not listed and not endpoint.parts.path.rstrip("/"):
+        root = endpoint.at_root()
+        if listed := _models_in(root.page(root.api_path("models"), _TIMEOUT_S) or b""):
+            return root, listed
+    return endpoint, listed
+
+
+def _models_in(page: bytes) -> list[_Listed]:
+    try:
+        return msgspec.json.decode(page, type=_Listing).data
+    except msgspec.DecodeError:
+        return []
 
 
 class UrlSite:
@@ -81,8 +99,8 @@ class UrlSite:
         self.model = model
         ca_cert = str(spec.ca_cert) if spec.ca_cert else None
         self._server = server = look_up(endpoint_of(spec, spec.url, model, headers=_headers(spec), ca_cert=ca_cert))
-        if server.endpoint.triton and spec.load_tool != "builtin":
-            raise InputError(f"{server.endpoint.origin} is a Triton; pass --tool builtin")
+        if not server.endpoint.api.openai_compatible and spec.load_tool != "builtin":
+            raise InputError(f"{server.endpoint.origin} is a {server.endpoint.api.name} server; pass --tool builtin")
         server.engine, server.external = spec.engine or server.engine, True
         if monitoring.is_wanted(spec):
             url_telemetry.describe(server, spec.metrics_url)

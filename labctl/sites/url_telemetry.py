@@ -3,6 +3,7 @@
 import dataclasses
 import re
 
+from labctl.core.request_kinds import without_route
 from labctl.serving import engine_version, monitoring
 from labctl.serving.endpoint import Endpoint
 from labctl.serving.monitoring import MetricsPage
@@ -11,8 +12,8 @@ from labctl.serving.server import Server
 
 def describe(server: Server, metrics_url: str | None) -> None:
     endpoint = server.endpoint
-    if endpoint.triton and not metrics_url:
-        server.notes.append(f"{monitoring.NO_ENGINE_METRICS}: labctl does not read Triton's.")
+    if not endpoint.api.openai_compatible and not metrics_url:
+        server.notes.append(f"{monitoring.NO_ENGINE_METRICS}: labctl does not read {endpoint.api.name}'s.")
         return
     own = _find_page(endpoint)
     page = _named_page(metrics_url, endpoint) if metrics_url else own
@@ -32,7 +33,7 @@ def describe(server: Server, metrics_url: str | None) -> None:
 
 def _root(endpoint: Endpoint) -> str:
     """The URL's path up to where the engine's own routes begin."""
-    return re.sub(r"(/v\d\w*(/openai)?)?(/(chat/)?completions|/metrics)?$", "", endpoint.parts.path.rstrip("/"))
+    return re.sub(r"(/v\d\w*(/openai)?)?(/metrics)?$", "", without_route(endpoint.parts.path.rstrip("/")))
 
 
 def _find_page(endpoint: Endpoint) -> MetricsPage:

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 
 from labctl.core.errors import InputError
+from labctl.core.messages import Message, user
 from labctl.files import rows
-from labctl.workload.conversations import Message, user
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),

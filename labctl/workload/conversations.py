@@ -9,9 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from labctl.core.messages import Message, plain_text, user, with_prefix  # noqa: F401
 from labctl.workload.vocabulary import WORDS
-
-Message = dict[str, Any]
 
 # Input and output tokens, unless the user says otherwise.
 GPU_LENGTHS = (512, 128)
@@ -130,7 +129,7 @@ class Workload:
         prompt, lap = self.prompts[serial % len(self.prompts)], index // len(self.prompts)
         salt, messages = f"{self.cache_salt}-{lap}", list(prompt.messages)
         if self.marks_prompts:
-            messages[0] = with_lead(messages[0], " ".join(random.Random(salt).choices(self.words, k=_LEAD_WORDS)))
+            messages[0] = with_prefix(messages[0], " ".join(random.Random(salt).choices(self.words, k=_LEAD_WORDS)))
         fields = dict(prompt.fields or {})
         # A salt in the file keeps its own requests apart. It must not let them find those of an earlier point.
         fields["cache_salt"] = f"{salt}-{fields['cache_salt']}" if "cache_salt" in fields else salt
@@ -161,34 +160,10 @@ class Workload:
         return lead + random.Random(f"{self.seed} {kind} {number}").choices(self.words, k=count - len(lead))
 
 
-def user(text: str) -> Message:
-    return {"role": "user", "content": text}
-
-
-def with_lead(message: Message, words: str) -> Message:
-    """The message with `words` before its content."""
-    if isinstance(content := message.get("content") or "", str):
-        return message | {"content": f"{words} {content}"}
-    return message | {"content": [{"type": "text", "text": words}, *content]}
-
-
-def plain_text(messages: Sequence[Message]) -> str:
-    """The messages as a completions prompt."""
-    return "\n".join(map(text_of_message, messages))
-
-
-def text_of_message(message: Message) -> str:
-    """Its content, less any images, audio or video."""
-    if isinstance(content := message.get("content") or "", list):
-        return "\n".join(part if isinstance(part, str) else part["text"] for part in content if is_text_part(part))
-    return str(content)
-
-
-def is_text_part(part: Any) -> bool:
-    return isinstance(part, str) or (isinstance(part, dict) and isinstance(part.get("text"), str))
-
-
 def _drawn(lengths: random.Random, mean: int, stddev: float, least: int) -> int:
     """A normal length, cut off equally on both sides so that the mean stays the one asked for."""
     reach = min(_DEVIATIONS * stddev, max(0, mean - least))
     return max(least, round(mean + max(-reach, min(reach, lengths.gauss(0, stddev)))))
+
+
+with_lead = with_prefix

@@ -27,13 +27,14 @@ from typing import Any
 import msgspec
 
 from labctl.core.errors import InputError
+from labctl.core.messages import Message, is_text_part, user
 from labctl.files import rows
 from labctl.files.headers import Wanted
 from labctl.files.table_reader import Table, column_index
 from labctl.files.text import Limits
 from labctl.spec.spec import MAX_TOKENS
 from labctl.workload.chat_messages import read_history, read_messages, with_media, with_tool_calls
-from labctl.workload.conversations import Message, Prompt, is_text_part, user
+from labctl.workload.conversations import Prompt
 from labctl.workload.prompt_columns import PROMPT_NAMES, Columns, find_columns
 from labctl.workload.request_fields import read_fields
 

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import tokenizers
 
 from labctl.core.errors import InputError
+from labctl.core.messages import Message, plain_text, text_of_message
 from labctl.models import hub
-from labctl.workload.conversations import Message, plain_text, text_of_message
 from labctl.workload.vocabulary import WORDS
 
 if TYPE_CHECKING:
     import jinja2
 
-FILES = ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
+FILES = hub.TOKENIZER_FILES
 _FEWEST_WORDS = 16
 # transformers' own tag. It marks the assistant's text for training, and changes none of it.
 _GENERATION = re.compile(r"(\{%[-+]?\s*(end)?)generation(?=\s*[-+]?%\})")

@@ -5,10 +5,11 @@ import huggingface_hub
 import pytest
 
 from labctl.core.errors import InputError, LabError
+from labctl.core.messages import user
 from labctl.models import hub as hubs
 from labctl.models import lora
-from labctl.workload.conversations import user
-from labctl.workload.tokenizer import FILES, Tokenizer
+from labctl.models.hub import TOKENIZER_FILES
+from labctl.workload.tokenizer import Tokenizer
 from tests.small_models import CONFIGS, MODEL
 
 
@@ -43,6 +44,6 @@ def test_a_quantisation_that_is_told_beside_the_config_counts(labctl, hub):
 
 
 def test_a_template_that_marks_the_assistants_text_is_read(tmp_path):
-    shutil.copy(hubs.find(MODEL).fetch(FILES) / FILES[0], tmp_path)
-    (tmp_path / FILES[2]).write_text("{{ messages[0].content }} {%- generation %} two {%- endgeneration -%} ")
+    shutil.copy(hubs.find(MODEL).fetch(TOKENIZER_FILES) / TOKENIZER_FILES[0], tmp_path)
+    (tmp_path / TOKENIZER_FILES[2]).write_text("{{ messages[0].content }} {%- generation %} two {%- endgeneration -%} ")
     assert Tokenizer("m", tmp_path).count_prompt([user("one")], chat=True) == 2

@@ -4,8 +4,10 @@ import socket
 import pytest
 from pytest import approx
 
+from labctl.core.request_kinds import REQUEST_KINDS
 from labctl.serving.endpoint import Endpoint
 from labctl.serving.telemetry_sampler import parse_metrics
+from labctl.sites.url import look_up
 from tests.measure.test_sse import CAPTURES
 from tests.small_models import MODEL
 from tests.standins.tls import terminating
@@ -72,7 +74,7 @@ def test_openais_key_goes_to_no_other_server(labctl, serve):
 def test_fields_that_the_server_refuses_are_left_out(labctl, serve):
     run = labctl.run(serve(refuses=["skip_special_tokens", "ignore_eos", "max_tokens"]), FEW)
     assert run["points"][0]["ok"] == 4
-    assert "refuses ignore_eos" in run["notes"][0]
+    assert "rejects ignore_eos" in run["notes"][0]
 
 
 @pytest.mark.parametrize("names_refused", [True, False])
@@ -94,6 +96,25 @@ def test_a_url_with_a_path_is_the_base_url_and_an_error_shows_the_path_tried(lab
     assert f"{url}/other/chat/completions answered HTTP 404" in labctl.refusal(
         f"bench --model m --url {url}/other {FEW}"
     )
+
+
+def test_a_bare_host_whose_api_is_at_the_root_is_measured_there(labctl, serve):
+    server = serve(base="")
+    assert labctl.point(server, FEW)["ok"] == 4
+    assert {entry["url"] for entry in server.requests()} == {"/chat/completions"}
+
+
+@pytest.mark.parametrize(
+    ("config", "path", "expected"),
+    [
+        ({"base": ""}, "/?key=k", "/completions?key=k"),
+        ({"base": ""}, "/v1", "/v1/completions"),
+        ({"base": "", "list_models": False}, "", "/v1/completions"),
+        ({}, "", "/v1/completions"),
+    ],
+)
+def test_the_root_is_used_only_for_a_bare_host_that_lists_its_models_there(serve, config, path, expected):
+    assert look_up(Endpoint(serve(**config).url + path, "m", REQUEST_KINDS["completions"])).endpoint.path == expected
 
 
 def test_without_usage_the_tokenizer_counts_and_adds_no_special_token(labctl, serve):

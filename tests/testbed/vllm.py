@@ -14,8 +14,8 @@ from pathlib import Path
 from labctl.engines.llamacpp import gguf_weights
 from labctl.engines.server_process import free_port, started_server
 from labctl.files.atomic import digest
+from labctl.models.hub import TOKENIZER_FILES
 from labctl.system import programs
-from labctl.workload import tokenizer
 from tests.small_models import MODEL
 
 VERSION = "0.33.0"
@@ -66,7 +66,7 @@ def warm_up() -> None:
 
 def small_model() -> Path:
     """A folder with the config and the tokenizer of the tests' model. The simulated GPU needs no weights."""
-    return gguf_weights.source_of(MODEL).fetch(["config.json", "generation_config.json", *tokenizer.FILES])
+    return gguf_weights.source_of(MODEL).fetch(["config.json", "generation_config.json", *TOKENIZER_FILES])
 
 
 def read_steps(step_log: Path) -> list[dict]:

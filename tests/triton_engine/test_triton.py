@@ -11,8 +11,8 @@ import pytest
 import urllib3
 
 from labctl.engines.triton import triton_server
+from labctl.engines.triton.triton_api import triton_name
 from labctl.models.hub import find
-from labctl.serving.endpoint import triton_name
 from tests.command import Labctl
 from tests.small_models import MODEL
 from tests.studies.batch.conftest import table

@@ -8,11 +8,12 @@ import pyarrow.parquet
 import pytest
 
 from labctl.core.errors import InputError
+from labctl.core.messages import plain_text, user
 from labctl.files.table_reader import Table
 from labctl.files.text import Limits
 from labctl.spec.spec import parse_spec
 from labctl.workload import inputs
-from labctl.workload.conversations import Prompt, Workload, plain_text, user
+from labctl.workload.conversations import Prompt, Workload
 from labctl.workload.prompts_file import PromptReader, read_prompts
 from labctl.workload.tokenizer import Tokenizer
 from labctl.workload.trace_file import read_trace

@@ -9,8 +9,8 @@ from typing import Any
 from labctl.core.errors import InputError
 from labctl.files.atomic import digest
 from labctl.models import hub
+from labctl.models.hub import TOKENIZER_FILES
 from labctl.system.programs import cache_folder
-from labctl.workload import tokenizer
 
 WHAT_TO_PASS = (
     "pass a GGUF file, a GGUF repository (such as Qwen/Qwen3-0.6B-GGUF:Q8_0), or serve the model "
@@ -66,7 +66,7 @@ def find(model: str, source: hub.Source | None = None) -> Weights:
         return Weights(source, _chosen(name, ggufs, variant))
     if variant or not convertible:
         raise InputError(f"{model} holds no GGUF file, nor a config.json with safetensors; {WHAT_TO_PASS}")
-    folder = source.fetch(["config.json", *tokenizer.FILES])
+    folder = source.fetch(["config.json", *TOKENIZER_FILES])
     config = read_config(folder)
     if obstacle := _obstacle(config, folder):
         raise InputError(

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from labctl.core.messages import Message, user
 from labctl.core.records import Record
 from labctl.measure.loadgen.sse import Answer
 from labctl.measure.loadgen.usage import Usage
-from labctl.workload.conversations import Conversation, Message, user
+from labctl.workload.conversations import Conversation
 from labctl.workload.schedule import Arrival
 
 if TYPE_CHECKING:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from labctl.core.messages import user
 from labctl.measure.loadgen.exchange import Exchange, Finished
 from labctl.measure.loadgen.sse import Answer
 from labctl.serving.endpoint import Endpoint
 from labctl.system import processes, programs
-from labctl.workload.conversations import Conversation, user
+from labctl.workload.conversations import Conversation
 from labctl.workload.schedule import Arrival
 
 
@@ -99,7 +100,7 @@ class Tool:
         endpoint = order.endpoint
         return [
             *(str(self.program), "profile", "--streaming", f"--model={endpoint.model}", f"--url={endpoint.origin}"),
-            f"--endpoint-type={'chat' if endpoint.chat else 'completions'}",
+            f"--endpoint-type={endpoint.kind.tool_endpoint_type}",
             f"--tokenizer={order.tokenizer or _blank_tokenizer(order.folder)}",
             f"--artifact-dir={order.folder}",
             *([f"--concurrency={order.concurrency}"] if order.concurrency else []),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from labctl.core.messages import is_text_part
 from labctl.core.notation import short_name
 from labctl.core.progress import Progress
 from labctl.files.atomic import checksum, digest
@@ -19,7 +20,6 @@ from labctl.studies.batch import answer_store, request_file
 from labctl.studies.batch.adaptive_concurrency import Window
 from labctl.studies.batch.replies import Request
 from labctl.studies.batch.sender import Sender
-from labctl.workload.conversations import is_text_part
 
 _MOST_IN_FLIGHT = 1024
 # Room for a chat template, and the context of a model that does not say how much it holds.

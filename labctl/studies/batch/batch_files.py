@@ -6,8 +6,9 @@ from pathlib import Path
 
 from labctl.core.errors import InputError
 from labctl.files.outputs import Output
+from labctl.files.rows import text_of
 from labctl.files.table_reader import Table
-from labctl.studies.batch.sheet import Sheet, text_of
+from labctl.studies.batch.sheet import Sheet
 
 
 def output_format(source: Path, encoding: str) -> str:

@@ -13,11 +13,11 @@ from msgspec import Struct
 from labctl.core.formatting import Table, figure, share
 from labctl.core.notation import short_name
 from labctl.files.outputs import Output
+from labctl.files.rows import text_of
 from labctl.files.table_writer import write_sheet
 from labctl.studies.batch.answer_store import Answers
 from labctl.studies.batch.batch_files import Files, Outputs
 from labctl.studies.batch.replies import Reply, Tally
-from labctl.studies.batch.sheet import text_of
 from labctl.studies.batch.snapshot import Snapshot
 
 PAGE_ROWS = 1000

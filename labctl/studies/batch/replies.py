@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from labctl.workload.conversations import Message
+from labctl.core.messages import Message
 
 
 class Request(Struct, omit_defaults=True):

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import msgspec
 
+from labctl.core.messages import user
 from labctl.core.notation import option
 from labctl.spec.spec import Spec
 from labctl.studies.batch.replies import Request
-from labctl.workload.conversations import Prompt, user
+from labctl.workload.conversations import Prompt
 from labctl.workload.prompts_file import check_endpoint
 
 _decode = msgspec.json.Decoder(str | Request).decode

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from labctl.core.errors import InputError, LabError
 from labctl.core.progress import Progress
-from labctl.files.table_writer import XLSX_ROWS
+from labctl.files.table_writer import XLSX_ROWS, format_of
 from labctl.spec.spec import Spec
 from labctl.studies import local
 from labctl.studies.batch import answering, snapshot
@@ -16,7 +16,6 @@ from labctl.studies.batch.batch_files import Files, Outputs
 from labctl.studies.batch.merging import Merged, Share, merge
 from labctl.studies.batch.request_file import Encoder
 from labctl.studies.batch.resuming import Resumption
-from labctl.studies.batch.sheet import format_of
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The input of a batch, and the formats that its output can have."""
+"""The input of a batch."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,21 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from labctl.core.errors import InputError
-from labctl.files.rows import ABSENT, encode, text_of
 from labctl.files.table_reader import Contents, Table, column_index
 from labctl.workload.prompts_file import PromptReader
-
-__all__ = ["ABSENT", "FORMATS", "Contents", "Sheet", "encode", "format_of", "text_of"]
-
-FORMATS = (".csv", ".tsv", ".xlsx", ".jsonl")
-_ALIASES = {".ndjson": ".jsonl", ".json": ".jsonl", ".txt": ".csv", ".tab": ".tsv", ".xlsm": ".xlsx", "": ".csv"}
-
-
-def format_of(path: Path) -> str:
-    if (kind := _ALIASES.get(path.suffix.lower(), path.suffix.lower())) not in FORMATS:
-        raise InputError(f"{path.name} is not one of {', '.join(FORMATS)}")
-    return kind
 
 
 @dataclass(frozen=True)

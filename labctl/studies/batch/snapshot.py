@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from labctl.core.errors import InputError
+from labctl.core.messages import text_of_message
 from labctl.files.rows import name
 from labctl.files.table_reader import Table
 from labctl.studies.batch.request_file import Encoder
 from labctl.studies.batch.sheet import Sheet
-from labctl.workload.conversations import text_of_message
 from labctl.workload.prompts_file import PromptReader
 
 

@@ -6,7 +6,7 @@ import json
 import pyarrow
 import pyarrow.parquet
 
-from labctl.workload.conversations import user
+from labctl.core.messages import user
 from tests.studies.batch.conftest import table
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
