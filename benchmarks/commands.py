@@ -31,7 +31,7 @@ def timings(labctl, server, scale):
         save(folder / "exp" / f"checkpoint-{number}", eval_loss=number)
     add_searches(folder / "results")
     for kind in ("csv", "xlsx"):
-        write_sheet(folder / f"in.{kind}", ["id", "input"], rows, foreign=0)
+        write_sheet(folder / f"in.{kind}", ["id", "input"], rows, untrusted_columns=0)
     where, points = f"--url {server.url} --max-tokens 2", ",".join(map(str, range(1, 1 + 3 * scale)))
     for name, line in {
         "estimate, 15 GPUs × 3 concurrencies": f"estimate --model ./config.json --concurrency {points}",

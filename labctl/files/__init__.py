@@ -1,1 +1,1 @@
-"""Reads text, YAML and tables as users save them, and writes files without losing any."""
+"""Reads text, YAML and tables as users save them, and writes files safely."""

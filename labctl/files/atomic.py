@@ -1,4 +1,4 @@
-"""Whole files: written so that a reader or a crash finds all or nothing, and told apart by their content."""
+"""Atomic writes, which never leave a partly written file, and content hashes."""
 
 import contextlib
 import hashlib
@@ -39,5 +39,5 @@ def checksum(path: Path) -> str | None:
 
 
 def digest(*texts: str) -> str:
-    """Short enough for a name."""
+    """A hash that is short enough to be part of a name."""
     return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:12]

@@ -1,4 +1,4 @@
-"""CSV and TSV, with any usual separator."""
+"""Reads CSV and TSV files, with any common separator."""
 
 import csv
 import re
@@ -7,17 +7,17 @@ from itertools import islice
 from typing import Any
 
 from labctl.core.errors import InputError
-from labctl.files.headers import TITLE_LINES, Wanted, find_header
+from labctl.files.headers import TITLE_LINES, ExpectedHeader, find_header
 from labctl.files.rows import NumberedRows
 from labctl.files.text import TextFile
 
 _SEPARATORS = (",", ";", "\t", "|")
-# Stands for no separator: in a table of one column, commas are text.
+# The separator for a table of one column, in which commas are part of the text.
 _ONE_COLUMN = "\x1f"
 
 
-def read_delimited(text: TextFile, wanted: Wanted, verbatim: bool) -> NumberedRows:
-    """The header and then each row, as long as the header, with its line number.
+def read_delimited(text: TextFile, expected_header: ExpectedHeader, verbatim: bool) -> NumberedRows:
+    """Yields the header and then each row, padded to the header's length, with its line number.
 
     Unless `verbatim`, line ends in a cell become \\n and spaces after a separator are left out.
     """
@@ -26,10 +26,10 @@ def read_delimited(text: TextFile, wanted: Wanted, verbatim: bool) -> NumberedRo
         top = list(islice(file, TITLE_LINES))
     if not top:
         raise InputError(f"{text.path} is empty")
-    if not (found := _header_and_separator(top, wanted)):
-        raise InputError(f"{text.path} has no header with {wanted.description}")
-    skipped, separator = found
-    # A space after each separator of the header tells that the rows have them too.
+    if not (layout := _header_and_separator(top, expected_header)):
+        raise InputError(f"{text.path} has no header with {expected_header.description}")
+    skipped, separator = layout
+    # If the header has a space after each separator, the rows have them too.
     spaced = separator in top[skipped] and not re.search(rf"{re.escape(separator)}(?! )", top[skipped])
     dialect: dict[str, Any] = {"delimiter": separator, "strict": True, "skipinitialspace": spaced or not verbatim}
     try:
@@ -46,15 +46,15 @@ def read_delimited(text: TextFile, wanted: Wanted, verbatim: bool) -> NumberedRo
                 first_line, line = line + 1, skipped + reader.line_num
                 if line > first_line and separator == "\t" and _are_joined_rows(cells, width):
                     raise InputError(
-                        f"{text.path}, line {first_line}: a quote opens here and closes on line {line}, which makes "
-                        "one cell of lines that look like rows. If the quote is part of the text, put the cell in "
+                        f"{text.path}, line {first_line}: a quote opens here and closes on line {line}, which joins "
+                        "several rows into one cell. If the quote is part of the text, put the cell in "
                         'quotes and write that one twice (""); otherwise save the file as CSV or JSON Lines'
                     )
                 if len(cells) != width:
                     if "".join(cells[width:]).strip():
                         raise InputError(
                             f"{text.path}, line {line} has more cells than the header; "
-                            f"quote text that holds {separator!r}"
+                            f"put quotes around any text that contains {separator!r}"
                         )
                     if not "".join(cells).strip():
                         continue
@@ -65,19 +65,19 @@ def read_delimited(text: TextFile, wanted: Wanted, verbatim: bool) -> NumberedRo
         raise InputError(f"{text.path}, line {skipped + reader.line_num}: {error}; check the quotes") from error
 
 
-def _header_and_separator(top: Sequence[str], wanted: Wanted) -> tuple[int, str] | None:
+def _header_and_separator(top: Sequence[str], expected_header: ExpectedHeader) -> tuple[int, str] | None:
     """The number of lines above the header, and the separator that splits it."""
-    found: list[tuple[int, str]] = []
+    candidates: list[tuple[int, str]] = []
     for separator in _SEPARATORS:
         if any(separator in line for line in top):
             rows = _split(top, separator)
-            if (index := find_header(rows, wanted)) is not None and len(rows[index]) > 1:
+            if (index := find_header(rows, expected_header)) is not None and len(rows[index]) > 1:
                 if index == 0:
                     return 0, separator
-                found.append((index, separator))
-    if found:
-        return min(found, key=lambda each: each[0])
-    index = find_header(_split(top, _ONE_COLUMN), wanted)
+                candidates.append((index, separator))
+    if candidates:
+        return min(candidates, key=lambda each: each[0])
+    index = find_header(_split(top, _ONE_COLUMN), expected_header)
     return None if index is None else (index, _ONE_COLUMN)
 
 
@@ -88,7 +88,7 @@ def _split(lines: Sequence[str], separator: str) -> list[list[str]]:
 def _are_joined_rows(cells: Sequence[str], width: int) -> bool:
     """Whether each line of a row that spans lines is a complete row by itself.
 
-    Some programs quote the cells of a TSV file and others never do, so there a stray quote can swallow rows.
+    Some programs quote the cells of a TSV file and others never do, so a stray quote can join several rows.
     """
     lines = [line for line in re.split(r"[\r\n]+", "\t".join(cells)) if line]
     return len(lines) > 1 and all(line.count("\t") == width - 1 and line[0] != "\t" for line in lines)

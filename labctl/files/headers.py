@@ -1,37 +1,37 @@
-"""Finds a table's header among its first lines, under any title."""
+"""Finds a table's header among its first lines, skipping any title above it."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from labctl.files.rows import name
+from labctl.files.rows import normalize_name
 
 TITLE_LINES = 50
 
 
-class Wanted(NamedTuple):
+class ExpectedHeader(NamedTuple):
     """How to recognize a header."""
 
-    # Is given the `name` of each cell of a line.
+    # Receives the cells of one line, each normalized by `rows.normalize_name`.
     matches: Callable[[Collection[str]], bool]
     # Completes "The file has no header with …".
     description: str
 
 
-def find_header(top: Sequence[Sequence[str]], wanted: Wanted) -> int | None:
+def find_header(top: Sequence[Sequence[str]], expected_header: ExpectedHeader) -> int | None:
     """The index of the header in a table's first rows."""
-    if top and _is_plain_header(top, wanted):
+    if top and _is_plain_header(top, expected_header):
         return 0
-    names = [[name(cell) for cell in row if cell.strip()] for row in top]
-    matching = [index for index, row in enumerate(names) if wanted.matches(row)]
+    names = [[normalize_name(cell) for cell in row if cell.strip()] for row in top]
+    matching = [index for index, row in enumerate(names) if expected_header.matches(row)]
     if not matching or _is_data(names, matching):
         return None
     return matching[1] if len(matching) > 1 and _is_title(top, names, *matching[:2]) else matching[0]
 
 
-def _is_plain_header(top: Sequence[Sequence[str]], wanted: Wanted) -> bool:
+def _is_plain_header(top: Sequence[Sequence[str]], expected_header: ExpectedHeader) -> bool:
     """The usual case: the first row matches, names several columns, and no row is wider."""
-    names = [name(cell) for cell in top[0] if cell.strip()]
-    return len(names) > 1 and len(top[0]) == max(map(len, top)) and wanted.matches(names)
+    names = [normalize_name(cell) for cell in top[0] if cell.strip()]
+    return len(names) > 1 and len(top[0]) == max(map(len, top)) and expected_header.matches(names)
 
 
 def _is_data(names: Sequence[list[str]], matching: Sequence[int]) -> bool:

@@ -1,4 +1,4 @@
-"""JSON Lines, a JSON array, or one JSON object."""
+"""Reads JSON Lines, a JSON array, or one JSON object."""
 
 from collections.abc import Iterator
 from decimal import Decimal
@@ -14,7 +14,7 @@ _MAX_DOCUMENT_BYTES = 1 << 30
 
 
 def read_json_items(text: TextFile, verbatim: bool) -> Iterator[tuple[str, Any]]:
-    """Each item with its place. If `verbatim`, a fraction is a Decimal, which keeps the digits it was written with."""
+    """Yields each item with its location. If `verbatim`, a fraction is a Decimal, which keeps its exact digits."""
     float_hook = Decimal if verbatim else None
     where = path = str(text.path)
     try:
@@ -44,7 +44,7 @@ def _document(text: TextFile, float_hook: type[Decimal] | None) -> list[Any] | N
             raise too_many_entries(text.path, text.limits)
         return kind()
 
-    shape = list[_Item] if is_array else _Item
+    shape = list[_OpaqueItem] if is_array else _OpaqueItem
     try:
         msgspec.json.Decoder(shape, dec_hook=keep, float_hook=float_hook).decode(text.read_utf8())
     except msgspec.DecodeError:
@@ -54,7 +54,7 @@ def _document(text: TextFile, float_hook: type[Decimal] | None) -> list[Any] | N
     return items
 
 
-class _Item:
-    """A type that msgspec does not know, so that it hands over an array's items one by one."""
+class _OpaqueItem:
+    """A type that msgspec does not know, so that it passes an array's items to the hook one by one."""
 
     __slots__ = ()

@@ -1,4 +1,4 @@
-"""Guards the files that a command writes for the user.
+"""Protects the user's files from being overwritten by a command's output.
 
 A file is replaced or removed only if labctl wrote it and it is unchanged since, or `--force` is given.
 
@@ -8,7 +8,7 @@ A file is replaced or removed only if labctl wrote it and it is unchanged since,
     output.notice                        # a message for the user if that is not `path`, else None
 
 The check is made again just before the file is replaced. If it has appeared or changed meanwhile, it is left alone,
-even with `--force`, and the output goes beside it under a free name.
+even with `--force`, and the output is written next to it under an unused name.
 
 The checksum of each output is kept in the user's state folder. It is therefore found with any `--results`, and
 nothing is added to the folder of the output.
@@ -26,16 +26,16 @@ from labctl.core.errors import InputError
 from labctl.files import atomic
 
 
-class Output:
+class OutputFile:
     def __init__(self, path: Path, force: bool = False) -> None:
         self.path = self.written = path
         try:
             _check_writable(path)
-            found = atomic.checksum(path)
+            checksum = atomic.checksum(path)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from error
-        # What may be replaced without a record: with --force the content as it is now, but no later edit.
-        self._replaceable = found if force else None
+        # --force allows replacing the file's current content, but not an edit that is made later.
+        self._replaceable = checksum if force else None
         self._diverted_because = "was changed while labctl was working"
         if not self._may_replace(path):
             raise InputError(f"{path} {_why_protected(path)}. Choose another --output, or pass --force to replace it")
@@ -47,9 +47,9 @@ class Output:
         return f"{self.path} {self._diverted_because}, so it was kept. The new output is in {self.written}."
 
     def divert(self, because: str) -> None:
-        """Keeps the file that is there, and writes beside it. `because` follows the file's name in `notice`."""
+        """Keeps the file that is there, and writes next to it. `because` follows the file's name in `notice`."""
         if self.written == self.path and self.path.exists():
-            self.written, self._diverted_because = _free_name(self.path), because
+            self.written, self._diverted_because = _unused_name(self.path), because
 
     def write(self, content: str | bytes) -> None:
         with self.writing() as temporary:
@@ -67,18 +67,18 @@ class Output:
             atomic.sync(temporary)
             checksum = atomic.checksum(temporary)
             if target.is_file():
-                with contextlib.suppress(PermissionError):  # Only a member of the group may give a file to it.
+                with contextlib.suppress(PermissionError):  # Only a member of the group may set it.
                     os.chown(temporary, -1, target.stat().st_gid)
                 shutil.copymode(target, temporary)
             if not self._may_replace(self.written):
-                self.written = _free_name(self.path)
+                self.written = _unused_name(self.path)
             if self.written != self.path and target.parent != _real(self.written).parent:
-                # The link leads elsewhere, perhaps to another file system.
+                # The link points elsewhere, perhaps to another file system.
                 shutil.move(temporary, self.written)
             else:
                 temporary.replace(_real(self.written))
             self._replaceable = checksum
-            remember(self.written, checksum)
+            store_checksum(self.written, checksum)
         finally:
             temporary.unlink(missing_ok=True)
 
@@ -87,14 +87,14 @@ class Output:
         if self.written.is_file() and self._may_replace(self.written):
             _real(self.written).unlink()
             with contextlib.suppress(OSError, RuntimeError):
-                _record(self.written).unlink()
+                _checksum_file(self.written).unlink()
 
     def _may_replace(self, path: Path) -> bool:
         if not path.exists():
             return True
-        found = atomic.checksum(path)
-        is_ours = found == remembered(path) and bool(path.stat().st_mode & 0o222)
-        return found is not None and (is_ours or found == self._replaceable)
+        checksum = atomic.checksum(path)
+        is_ours = checksum == stored_checksum(path) and bool(path.stat().st_mode & 0o222)
+        return checksum is not None and (is_ours or checksum == self._replaceable)
 
 
 def _real(path: Path) -> Path:
@@ -111,30 +111,30 @@ def _check_writable(path: Path) -> None:
 
 
 def _why_protected(path: Path) -> str:
-    if (known := remembered(path)) is None:
+    if (known := stored_checksum(path)) is None:
         return "exists, and labctl has no record of writing it"
     return "is read-only" if known == atomic.checksum(path) else "was edited after labctl wrote it"
 
 
-def _free_name(path: Path) -> Path:
+def _unused_name(path: Path) -> Path:
     names = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
     return next(name for name in names if not os.path.lexists(name))
 
 
-def _record(path: Path) -> Path:
+def _checksum_file(path: Path) -> Path:
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state, "labctl", "outputs", atomic.digest(ascii(str(_real(path)))))
 
 
-def remembered(path: Path) -> str | None:
+def stored_checksum(path: Path) -> str | None:
     """The checksum of what labctl last wrote there."""
     try:
-        return _record(path).read_text(encoding="utf-8")
-    except (OSError, RuntimeError):  # The second if the user has no home folder.
+        return _checksum_file(path).read_text(encoding="utf-8")
+    except (OSError, RuntimeError):  # RuntimeError means that the user has no home folder.
         return None
 
 
-def remember(path: Path, checksum: str | None) -> None:
-    """If this fails, the output is written all the same, and the next run asks for --force."""
+def store_checksum(path: Path, checksum: str | None) -> None:
+    """If this fails, the output is still written, and the next run asks for --force."""
     with contextlib.suppress(OSError, RuntimeError):
-        atomic.write(_record(path), checksum or "")
+        atomic.write(_checksum_file(path), checksum or "")

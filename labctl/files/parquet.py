@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""Reads Parquet files."""
 
 import dataclasses
 from pathlib import Path
@@ -6,13 +6,13 @@ from typing import Any
 
 from labctl.core.errors import InputError
 from labctl.files.rows import NumberedRows
-from labctl.files.text import Limits, check_size, too_large, too_many_entries
+from labctl.files.text import FileLimits, check_size, too_large, too_many_entries
 
 _BATCH_ROWS = 256
 
 
-def read_parquet(path: Path, limits: Limits) -> NumberedRows:
-    """The header and then each row, with its number."""
+def read_parquet(path: Path, limits: FileLimits) -> NumberedRows:
+    """Yields the header and then each row, with its number."""
     import pyarrow.parquet
 
     check_size(path, limits.max_bytes)
@@ -34,7 +34,7 @@ def read_parquet(path: Path, limits: Limits) -> NumberedRows:
                     number += 1
                     yield number, list(cells)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise InputError(f"{path} is not a Parquet file that can be read: {error}") from error
+        raise InputError(f"cannot read {path} as a Parquet file: {error}") from error
 
 
 def _without_null_keys(value: Any) -> Any:

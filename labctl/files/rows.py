@@ -1,4 +1,4 @@
-"""The names and values in a row, as people and spreadsheets write them."""
+"""Normalizes the column names and the cell values of a table."""
 
 import functools
 import re
@@ -11,20 +11,20 @@ from labctl.core.errors import InputError
 
 # A table's header and then its rows, each with the number of its line or row.
 NumberedRows = Generator[tuple[int, list[Any]], None, None]
-# What a line of JSON has in place of a key that other lines have.
+# The value of a cell when its line of JSON lacks a key that other lines have.
 ABSENT = msgspec.UNSET
 encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
 @functools.lru_cache(maxsize=256)
-def name(key: str) -> str:
-    """A column's or a key's name with case, spaces and punctuation taken out."""
+def normalize_name(key: str) -> str:
+    """A column's or a key's name in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", key).lower()
 
 
-def named(item: Any) -> dict[str, Any]:
-    """An object by the `name`s of its keys. Empty for anything else."""
-    return {name(key): value for key, value in item.items()} if isinstance(item, dict) else {}
+def with_normalized_keys(item: Any) -> dict[str, Any]:
+    """A copy of a dict with its keys normalized by `normalize_name`. Empty if `item` is not a dict."""
+    return {normalize_name(key): value for key, value in item.items()} if isinstance(item, dict) else {}
 
 
 def text_of(cell: Any) -> str:
@@ -45,15 +45,15 @@ def first_value(row: Mapping[str, Any], keys: Iterable[str]) -> Any:
 
 
 def parsed_json(cell: Any, what: str, where: str) -> Any:
-    """A list or an object, which a table holds as JSON text."""
+    """Parses a cell that holds a list or an object as JSON text."""
     try:
         return msgspec.json.decode(cell) if isinstance(cell, str) else cell
     except msgspec.DecodeError as error:
         raise InputError(f"{where}: {what} is not valid JSON: {error}") from error
 
 
-def count(value: object, where: str) -> int:
-    """A whole number that is not negative, perhaps as a spreadsheet spells it: `1,032`, `32.0` or `3.2E+01`."""
+def parse_count(value: object, where: str) -> int:
+    """A whole number that is not negative, perhaps as a spreadsheet writes it: `1,032`, `32.0` or `3.2E+01`."""
     if type(value) is int and value >= 0:
         return value
     text = str(value).strip()

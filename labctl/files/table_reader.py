@@ -1,4 +1,4 @@
-"""The one reader of rows: CSV, TSV, JSON, JSON Lines (each also with gzip), xlsx and Parquet."""
+"""Reads the rows of any table: CSV, TSV, JSON, JSON Lines (each also with gzip), xlsx and Parquet."""
 
 import contextlib
 from collections.abc import Generator, Iterator
@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from labctl.core.errors import InputError
 from labctl.files.delimited import read_delimited
-from labctl.files.headers import Wanted
+from labctl.files.headers import ExpectedHeader
 from labctl.files.json_items import read_json_items
 from labctl.files.parquet import read_parquet
-from labctl.files.rows import ABSENT, NumberedRows, name
-from labctl.files.text import Limits, TextFile
+from labctl.files.rows import ABSENT, NumberedRows, normalize_name
+from labctl.files.text import FileLimits, TextFile
 from labctl.files.workbook import read_workbook
 
-BATCH_LIMITS = Limits(max_bytes=16 << 30, max_lines=50_000_000, max_line_length=16 << 20)
+BATCH_LIMITS = FileLimits(max_bytes=16 << 30, max_lines=50_000_000, max_line_length=16 << 20)
 _MAX_COLUMNS = 16_384
 _FORMATS = {
     ".csv": ".csv", ".tsv": ".tsv", ".tab": ".tsv", ".jsonl": ".jsonl", ".ndjson": ".jsonl", ".json": ".jsonl",
@@ -30,17 +30,17 @@ _UNSUPPORTED = {
 }
 
 
-class Contents(NamedTuple):
+class TableContents(NamedTuple):
     header: list[str]
-    # Each as long as the header.
+    # Every row has the same length as the header.
     rows: Iterator[list[Any]]
 
 
 @dataclass(frozen=True)
-class Table:
+class TableFile:
     path: Path
     encoding: str = "utf-8"
-    limits: Limits = BATCH_LIMITS
+    limits: FileLimits = BATCH_LIMITS
 
     @cached_property
     def text(self) -> TextFile:
@@ -51,47 +51,47 @@ class Table:
         """.csv, .tsv, .jsonl (for any JSON), .xlsx, .parquet, or .txt for any other text."""
         compressed = self.path.suffix.lower() == ".gz"
         suffix = (Path(self.path.stem) if compressed else self.path).suffix.lower()
-        found = _FORMATS.get(suffix, ".txt")
+        by_suffix = _FORMATS.get(suffix, ".txt")
         if suffix in _UNSUPPORTED:
             raise InputError(f"{self.path} is a {suffix} file, which labctl does not read; {_UNSUPPORTED[suffix]}")
-        if found in (".xlsx", ".parquet"):
+        if by_suffix in (".xlsx", ".parquet"):
             if compressed:
                 raise InputError(f"{self.path} is a {suffix} file inside gzip; unpack it first")
-            return found
-        return ".jsonl" if self.text.begins_with(r'(\[\s*)?\{\s*"') else found
+            return by_suffix
+        return ".jsonl" if self.text.begins_with(r'(\[\s*)?\{\s*"') else by_suffix
 
     @contextlib.contextmanager
-    def opened(self, wanted: Wanted) -> Iterator[Contents]:
+    def opened(self, expected_header: ExpectedHeader) -> Iterator[TableContents]:
         """The header and the rows, with every cell as it was written. Titles and rows with no cell are left out."""
         if self.format == ".jsonl":
             with contextlib.closing(self._json_cells()) as rows:
-                yield Contents(next(rows), rows)
+                yield TableContents(next(rows), rows)
         else:
-            with contextlib.closing(self._numbered_rows(wanted, verbatim=True)) as numbered:
-                yield Contents(next(numbered)[1], map(itemgetter(1), numbered))
+            with contextlib.closing(self._numbered_rows(expected_header, verbatim=True)) as numbered:
+                yield TableContents(next(numbered)[1], map(itemgetter(1), numbered))
 
-    def records(self, wanted: Wanted) -> Iterator[tuple[str, Any]]:
-        """In one pass, each row as a dict by column, or each item of JSON as it is, with its place for messages."""
-        return read_json_items(self.text, verbatim=False) if self.format == ".jsonl" else self._records(wanted)
+    def records(self, expected_header: ExpectedHeader) -> Iterator[tuple[str, Any]]:
+        """Yields each row as a dict, or each JSON item unchanged, with its location for error messages."""
+        return read_json_items(self.text, verbatim=False) if self.format == ".jsonl" else self._records(expected_header)
 
-    def _records(self, wanted: Wanted) -> Iterator[tuple[str, Any]]:
-        rows = self._numbered_rows(wanted, verbatim=False)
+    def _records(self, expected_header: ExpectedHeader) -> Iterator[tuple[str, Any]]:
+        rows = self._numbered_rows(expected_header, verbatim=False)
         _, header = next(rows)
-        names = [name(column) for column in header]
-        if twice := [column for column in names if column and names.count(column) > 1]:
-            raise InputError(f"{self.path} has the column {twice[0]} twice")
+        names = [normalize_name(column) for column in header]
+        if repeated := [column for column in names if column and names.count(column) > 1]:
+            raise InputError(f"{self.path} has the column {repeated[0]} twice")
         place = f"{self.path}, {'row' if self.format in ('.xlsx', '.parquet') else 'line'}"
         for number, cells in rows:
-            # Files that were joined repeat their header.
+            # Concatenated files repeat their header.
             if cells != header and (str(cells[0]).strip() or any(str(cell).strip() for cell in cells)):
                 yield f"{place} {number}", dict(zip(header, cells, strict=False))
 
-    def _numbered_rows(self, wanted: Wanted, verbatim: bool) -> NumberedRows:
+    def _numbered_rows(self, expected_header: ExpectedHeader, verbatim: bool) -> NumberedRows:
         if self.format == ".xlsx":
-            return read_workbook(self.path, self.limits, wanted)
+            return read_workbook(self.path, self.limits, expected_header)
         if self.format == ".parquet":
             return read_parquet(self.path, self.limits)
-        return read_delimited(self.text, wanted, verbatim)
+        return read_delimited(self.text, expected_header, verbatim)
 
     def _json_cells(self) -> Generator[list[Any], None, None]:
         header: dict[str, None] = {}
@@ -111,14 +111,16 @@ class Table:
             elif isinstance(item, str | list):
                 yield {"input" if isinstance(item, str) else "messages": item}
             else:
-                raise InputError(f"{where} is not a JSON object, a text or a list of messages")
+                raise InputError(f"{where} is not a JSON object, a string or a list of messages")
 
 
 def column_index(path: Path, header: list[str], column: str, option: str = "--column") -> int:
-    """A name is matched as it is written or, failing that, regardless of case and spaces."""
-    found = [index for index, each in enumerate(header) if each == column]
-    found = found or [index for index, each in enumerate(header) if name(each) == name(column)]
-    if len(found) != 1:
+    """Looks for an exact match first, and then ignores case and spaces."""
+    matches = [index for index, each in enumerate(header) if each == column]
+    matches = matches or [index for index, each in enumerate(header) if normalize_name(each) == normalize_name(column)]
+    if len(matches) != 1:
         names = ", ".join(header)[:300]
-        raise InputError(f"{path} has {len(found) or 'no'} columns named {column} ({option}); it has {names}")
-    return found[0]
+        raise InputError(
+            f"{path} has {len(matches) or 'no'} columns named {column} ({option}); its columns are {names}"
+        )
+    return matches[0]

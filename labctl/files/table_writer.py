@@ -19,37 +19,38 @@ _FORMULA = re.compile(r"\s*[=+@-]|[\t\r]")
 _NUMBER = re.compile(r"[-+]\d+([.,]\d+)?")
 
 
-def format_of(path: Path) -> str:
+def output_format(path: Path) -> str:
     """The format in which a file of this name is written."""
     if (kind := _ALIASES.get(path.suffix.lower(), path.suffix.lower())) not in _FORMATS:
         raise InputError(f"cannot write {path.name}: the name must end in one of {', '.join(_FORMATS)}")
     return kind
 
 
-def inert(text: str) -> str:
-    """A spreadsheet would run text that begins like a formula."""
+def escape_formula(text: str) -> str:
+    """Puts an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
-def write_sheet(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]], foreign: int) -> None:
-    """The last `foreign` columns hold text that is not the user's own."""
-    kind = format_of(path)
+def write_sheet(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]], untrusted_columns: int) -> None:
+    """The last `untrusted_columns` columns hold text such as a model's answers, so formulas in them are escaped."""
+    kind = output_format(path)
     if kind == ".xlsx":
-        _workbook(path, header, rows)
+        _write_workbook(path, header, rows)
     elif kind == ".jsonl":
         with path.open("wb") as lines:
             for row in rows:
                 lines.write(encode({k: v for k, v in zip(header, row, strict=True) if v is not ABSENT}) + b"\n")
     else:
         with path.open("w", encoding="utf-8", newline="") as file:
-            writer, own = csv.writer(file, delimiter="\t" if kind == ".tsv" else ","), len(header) - foreign
-            writer.writerow([*header[:own], *map(inert, header[own:])])
+            writer = csv.writer(file, delimiter="\t" if kind == ".tsv" else ",")
+            trusted = len(header) - untrusted_columns
+            writer.writerow([*header[:trusted], *map(escape_formula, header[trusted:])])
             for row in rows:
                 texts = [cell if type(cell) is str else text_of(cell) for cell in row]
-                writer.writerow([*texts[:own], *map(inert, texts[own:])])
+                writer.writerow([*texts[:trusted], *map(escape_formula, texts[trusted:])])
 
 
-def _workbook(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+def _write_workbook(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     import openpyxl
     from openpyxl.cell import WriteOnlyCell
 
@@ -64,15 +65,15 @@ def _workbook(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) 
             (type(value) is int and abs(value) >= 10**15) or getattr(value, "tzinfo", None)
         ):
             return value
-        # This is how the format spells what XML cannot hold.
+        # xlsx escapes the characters that XML cannot hold in this way.
         text = re.sub(
             r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[\dA-Fa-f]{4}_)", lambda m: f"_x{ord(m[0]):04X}_", text_of(value)
         )
         if len(text) > _XLSX_CHARACTERS:
-            raise LabError(f"a cell is over the {_XLSX_CHARACTERS:,} characters that xlsx holds; write a .csv")
-        made = WriteOnlyCell(sheet, text)
-        made.data_type = "s"  # Or one that begins with = would be a formula.
-        return made
+            raise LabError(f"a cell is over xlsx's limit of {_XLSX_CHARACTERS:,} characters; write a .csv instead")
+        text_cell = WriteOnlyCell(sheet, text)
+        text_cell.data_type = "s"  # Otherwise text that begins with = would be a formula.
+        return text_cell
 
     sheet.append(list(map(cell, header)))
     for row in rows:

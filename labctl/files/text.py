@@ -20,22 +20,22 @@ _CHUNK = 1 << 16
 
 
 @dataclass(frozen=True)
-class Limits:
+class FileLimits:
     max_bytes: int
-    # Rows or items that are not blank, and what a message calls them.
+    # The most rows or items that are not blank, and the word for them in an error message.
     max_entries: int | None = None
     entries: str = "rows"
     max_lines: int | None = None
     max_line_length: int | None = None
 
 
-SETTINGS_LIMITS = Limits(max_bytes=1 << 20)
+SETTINGS_LIMITS = FileLimits(max_bytes=1 << 20)
 
 
 @dataclass(frozen=True)
 class TextFile:
     path: Path
-    limits: Limits
+    limits: FileLimits
     # None for a kind of file to which --encoding does not apply. It is UTF-8.
     encoding: str | None = None
 
@@ -57,7 +57,7 @@ class TextFile:
             return whole.getvalue()
 
     def lines(self) -> Iterator[tuple[str, str]]:
-        """The lines that are not blank, stripped, each with its place for messages."""
+        """The lines that are not blank, stripped, each with its location for error messages."""
         if self.may_have_too_many_entries:
             with self.opened() as file:
                 self.check_entries(filter(None, map(str.strip, file)))
@@ -71,7 +71,7 @@ class TextFile:
         return bool(re.match(rf"\s*{pattern}", self._scanned[0]))
 
     def check(self) -> None:
-        """Refuse a file that is too large or is not text. This is far quicker than parsing it."""
+        """Rejects a file that is too large or is not text. This is much faster than parsing it."""
         _ = self._scanned
 
     @property
@@ -79,7 +79,7 @@ class TextFile:
         return self.limits.max_entries is not None and self._scanned[1] >= self.limits.max_entries
 
     def check_entries(self, entries: Iterable[object]) -> None:
-        """Count the entries without keeping them."""
+        """Raises InputError if there are too many entries, without keeping them in memory."""
         if next(islice(entries, self.limits.max_entries, None), None):
             raise too_many_entries(self.path, self.limits)
 
@@ -112,16 +112,16 @@ class TextFile:
         return beginning, lines
 
     @cached_property
-    def _held(self) -> bytes | None:
+    def _in_memory(self) -> bytes | None:
         """The content of a pipe, which can be read only once, or of a small file. None for any other."""
         if stat.S_ISREG((status := self.path.stat()).st_mode):
             if status.st_size > self.limits.max_bytes:
                 raise too_large(self.path, self.limits.max_bytes)
             return self.path.read_bytes() if status.st_size <= _CHUNK else None
-        most = min(self.limits.max_bytes, 1 << 30)
+        max_bytes = min(self.limits.max_bytes, 1 << 30)
         with self.path.open("rb") as pipe:
-            if len(data := pipe.read(most + 1)) > most:
-                raise too_large(self.path, most)
+            if len(data := pipe.read(max_bytes + 1)) > max_bytes:
+                raise too_large(self.path, max_bytes)
         return data
 
     @contextlib.contextmanager
@@ -129,11 +129,11 @@ class TextFile:
         encoding = self.encoding or "utf-8"
         try:
             codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
-            "".encode(codec)  # Refuses a codec that is not for text, such as base64.
+            "".encode(codec)  # Rejects a codec that is not for text, such as base64.
         except (LookupError, ValueError):
             raise InputError(f"--encoding {encoding} is not known; try euc-kr, cp1252 or utf-16") from None
         try:
-            with self.path.open("rb") if self._held is None else io.BytesIO(self._held) as raw:
+            with self.path.open("rb") if self._in_memory is None else io.BytesIO(self._in_memory) as raw:
                 unpacked = gzip.GzipFile(fileobj=raw) if self.path.suffix.lower() == ".gz" else raw
                 with io.TextIOWrapper(unpacked, codec, newline="" if keep_line_ends else None) as file:
                     yield file
@@ -159,5 +159,5 @@ def too_large(path: Path, max_bytes: int) -> InputError:
     return InputError(f"{path} is over the limit of {limit}")
 
 
-def too_many_entries(path: Path, limits: Limits) -> InputError:
-    return InputError(f"{path} is over the limit of {limits.max_entries:,} {limits.entries}; give a part of it")
+def too_many_entries(path: Path, limits: FileLimits) -> InputError:
+    return InputError(f"{path} is over the limit of {limits.max_entries:,} {limits.entries}; use a smaller file")

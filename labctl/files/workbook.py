@@ -1,4 +1,4 @@
-"""Excel workbooks."""
+"""Reads Excel workbooks."""
 
 import re
 import zipfile
@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from labctl.core.errors import InputError
-from labctl.files.headers import TITLE_LINES, Wanted, find_header
+from labctl.files.headers import TITLE_LINES, ExpectedHeader, find_header
 from labctl.files.rows import NumberedRows, text_of
-from labctl.files.text import Limits, check_size, too_many_entries
+from labctl.files.text import FileLimits, check_size, too_many_entries
 
 _MAX_UNPACKED_BYTES = 2 << 30
 
 
-def read_workbook(path: Path, limits: Limits, wanted: Wanted) -> NumberedRows:
-    """The header and the rows of the first sheet that has the header. A formula gives the value saved with it."""
+def read_workbook(path: Path, limits: FileLimits, expected_header: ExpectedHeader) -> NumberedRows:
+    """Yields the header and the rows of the first sheet that has the header. A formula gives its saved value."""
     import openpyxl
 
     check_size(path, limits.max_bytes)
@@ -28,7 +28,7 @@ def read_workbook(path: Path, limits: Limits, wanted: Wanted) -> NumberedRows:
                 sheet.reset_dimensions()  # Some programs state them wrongly, and rows would be lost.
                 rows = ([_value(cell) for cell in row] for row in sheet.iter_rows())
                 top = list(islice(rows, TITLE_LINES))
-                if (index := find_header([list(map(text_of, row)) for row in top], wanted)) is None:
+                if (index := find_header([list(map(text_of, row)) for row in top], expected_header)) is None:
                     continue
                 width = len(top[index])
                 yield index + 1, list(map(text_of, top[index]))
@@ -42,9 +42,9 @@ def read_workbook(path: Path, limits: Limits, wanted: Wanted) -> NumberedRows:
                 return
     except InputError:
         raise
-    except Exception as error:  # openpyxl passes on those of zipfile, zlib and the XML parser.
-        raise InputError(f"{path} is not a workbook that can be read: {error}") from error
-    raise InputError(f"{path} has no header with {wanted.description}")
+    except Exception as error:  # openpyxl passes on the errors of zipfile, zlib and the XML parser.
+        raise InputError(f"cannot read {path} as a workbook: {error}") from error
+    raise InputError(f"{path} has no header with {expected_header.description}")
 
 
 def _value(cell: Any) -> Any:

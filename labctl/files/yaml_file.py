@@ -1,4 +1,4 @@
-"""A YAML file of settings that a person wrote."""
+"""Reads a YAML file of settings."""
 
 from collections.abc import Hashable
 from pathlib import Path
@@ -11,8 +11,8 @@ from labctl.core.errors import InputError
 from labctl.files.text import SETTINGS_LIMITS, TextFile
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which one would be lost, and aliases, which can expand without bound."""
+class _StrictLoader(yaml.SafeLoader):
+    """Rejects a repeated key, because one value would be lost, and aliases, which can expand without limit."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
@@ -26,14 +26,14 @@ class _Loader(yaml.SafeLoader):
         raise yaml.MarkedYAMLError(problem="aliases are not supported", problem_mark=self.get_mark())
 
 
-# A date, as in a tag, stays the text that it was.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+# A value that looks like a date, such as a --tag, stays a string.
+_StrictLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
     try:
-        document = yaml.load(TextFile(path, SETTINGS_LIMITS).read(), _Loader)
-    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a secret.
+        document = yaml.load(TextFile(path, SETTINGS_LIMITS).read(), _StrictLoader)
+    except yaml.MarkedYAMLError as error:  # PyYAML's message quotes the line, which may hold a secret.
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}") from None
     except (yaml.YAMLError, RecursionError, ValueError) as error:

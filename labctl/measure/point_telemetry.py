@@ -1,4 +1,4 @@
-"""Adds the engine's and the GPU's readings to a point, and says what they show about its figures."""
+"""Adds the engine's and the GPU's readings to a point, and checks the point's latencies against them."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -18,8 +18,8 @@ class TelemetryCheck(NamedTuple):
 
 def add_telemetry(point: Point, columns: Columns, server: Server, samples: list[telemetry.Sample]) -> TelemetryCheck:
     problems: list[str] = []
-    warnings = list(_missing(server, samples)) if point.ok else []
-    if lag_s := server.gpu_readings_lag_s:  # Until then they may be of the time before the point.
+    warnings = list(_missing_metric_warnings(server, samples)) if point.ok else []
+    if lag_s := server.gpu_readings_lag_s:  # Earlier readings may be from before the point began.
         kept = [each for each in samples if each.time_s >= lag_s or not each.metric.startswith("gpu_")]
         if _has_gpu_readings(samples) and not _has_gpu_readings(kept):
             warnings.append(f"no GPU readings: the point was shorter than dcgm_interval, which is {lag_s:g} s")
@@ -37,18 +37,18 @@ def add_telemetry(point: Point, columns: Columns, server: Server, samples: list[
         point.cache_hit_rate = point.telemetry.get("prefix_cache_hit_rate")
 
     if gap := engine_timings.find_gap(engine_s, compared, point.load, remote=server.external):
-        # With --url the figures are still what that endpoint's users get. Otherwise they would be taken for the GPU's.
+        # With --url these are still the latencies that users see. Otherwise they would be mistaken for the GPU's.
         (warnings if server.external else problems).append(_describe_gap(gap, point, server))
     elif growth and not engine_s and not server.external and point.ok >= engine_timings.FEWEST_REQUESTS:
         warnings.append(
             "the latencies could not be checked against the engine's own: its metrics counted "
-            f"{growth.get('engine_e2e_count', 0):.0f} finished requests, and {point.ok} succeeded here"
+            f"{growth.get('engine_e2e_count', 0):.0f} finished requests, but labctl counted {point.ok}"
         )
     return TelemetryCheck(samples, problems, warnings)
 
 
 def _engine_means_s(samples: list[telemetry.Sample], columns: Columns) -> tuple[dict[str, float], Columns]:
-    """The engine's mean latencies, and the requests that they are of."""
+    """The engine's mean latencies, and the client's records of the same requests."""
     counts = [(each.time_s, each.value) for each in samples if each.metric == "engine_e2e_count"]
     if (start_s := engine_timings.matching_start_s(counts, columns)) is None:
         return {}, columns
@@ -58,10 +58,10 @@ def _engine_means_s(samples: list[telemetry.Sample], columns: Columns) -> tuple[
     return engine_timings.means_s(growth, columns), columns
 
 
-def _missing(server: Server, samples: list[telemetry.Sample]) -> Iterator[str]:
-    """Each reason is given once for a server."""
-    found = {sample.metric for sample in samples}
-    for metric in [metric for metric in server.expected_telemetry if metric not in found]:
+def _missing_metric_warnings(server: Server, samples: list[telemetry.Sample]) -> Iterator[str]:
+    """Explains each expected metric that has no readings, once for each server."""
+    present = {sample.metric for sample in samples}
+    for metric in [metric for metric in server.expected_telemetry if metric not in present]:
         yield server.expected_telemetry.pop(metric)()
 
 
@@ -69,7 +69,7 @@ def _has_gpu_readings(samples: list[telemetry.Sample]) -> bool:
     return any(sample.metric.startswith("gpu_") for sample in samples)
 
 
-def _describe_gap(gap: engine_timings.Gap, point: Point, server: Server) -> str:
+def _describe_gap(gap: engine_timings.LatencyGap, point: Point, server: Server) -> str:
     suspects, advice = ["the engine's front end"], []
     if not point.workers:  # Another tool sent the load, and does not report its own delays.
         suspects.append("the load tool")

@@ -204,10 +204,10 @@ class Endpoint:
             return None
         return body if status == 200 else None
 
-    def answers(self, path: str) -> bool:
+    def responds_at(self, path: str) -> bool:
         return self.page(path, timeout_s=1) is not None
 
-    def scrubbed(self, message: str) -> str:
+    def redact(self, message: str) -> str:
         """A server's message, shortened, and without terminal escapes or any secret that the server echoed."""
         return redaction.clean(message[: 4 * _MESSAGE_LIMIT], self._secrets)[:_MESSAGE_LIMIT]
 

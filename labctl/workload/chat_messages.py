@@ -1,4 +1,4 @@
-"""Chat messages as data sets write them, turned into those of the OpenAI API."""
+"""Converts the chat messages of common data set formats to the format of the OpenAI API."""
 
 from typing import Any
 
@@ -21,16 +21,16 @@ _OTHER_KEYS = ("name", "tool_calls", "tool_call_id", "function_call", "reasoning
 def read_messages(items: Any, where: str) -> list[Message]:
     """A ShareGPT function call keeps the role `function_call`, for `with_tool_calls` to convert if it is sent."""
     if not isinstance(items, list):
-        raise InputError(f"{where} is neither a text nor a list of messages")
+        raise InputError(f"{where} is neither text nor a list of messages")
     return [_message(item, where) for item in items]
 
 
 def _message(item: Any, where: str) -> Message:
-    if type(item) is dict and len(item) == 2:  # Nearly every message, and several times quicker.
+    if type(item) is dict and len(item) == 2:  # A fast path that fits nearly every message.
         role, content = item.get("role") or item.get("from"), item.get("content") or item.get("value")
         if type(content) is str and type(role) is str and role in _ROLES:
             return {"role": _ROLES[role], "content": content}
-    fields = rows.named(item)
+    fields = rows.with_normalized_keys(item)
     written = fields.get("role", fields.get("from"))
     if not (role := _ROLES.get(str(written).strip().lower())):
         problem = "no role" if written is None else f"the unknown role {str(written)[:40]!r}"
@@ -47,7 +47,7 @@ def _message(item: Any, where: str) -> Message:
 
 
 def with_tool_calls(messages: list[Message], where: str) -> list[Message]:
-    """Turn ShareGPT's function calls into tool calls, and give each result the id of its call."""
+    """Converts ShareGPT's function calls to tool calls, and gives each result the id of its call."""
     converted: list[Message] = []
     open_ids: list[str] = []
     for message in messages:
@@ -76,19 +76,19 @@ def _tool_calls(content: Any, position: int, where: str) -> list[dict[str, Any]]
 
 
 def read_history(history: Any, where: str) -> list[Message]:
-    """Alpaca's earlier turns: pairs of a question and its answer."""
+    """Reads Alpaca's `history`, which holds the earlier turns as pairs of a question and its answer."""
     pairs = rows.parsed_json(history, "history", where)
     if isinstance(pairs, list) and all(isinstance(each, dict) for each in pairs):
         return read_messages(pairs, where)
     try:
         turns = msgspec.convert(pairs, list[tuple[str, str]])
     except msgspec.ValidationError:
-        raise InputError(f"{where}: history must be a list of [question, answer] pairs; or rename it") from None
+        raise InputError(f"{where}: history must be a list of [question, answer] pairs; fix or rename it") from None
     return [each for question, answer in turns for each in (user(question), {"role": "assistant", "content": answer})]
 
 
 def with_media(message: Message, column: str, kind: str, value: Any, where: str) -> Message:
-    """The message with the images, audio or video of a column before its text."""
+    """A copy of the message with the images, audio or video from a column before its text."""
     if isinstance(value, str) and value.lstrip().startswith("["):
         value = rows.parsed_json(value, column, where)
     urls = value if isinstance(value, list) else [value]
@@ -98,6 +98,6 @@ def with_media(message: Message, column: str, kind: str, value: Any, where: str)
             "To send the text alone, rename or remove that column"
         )
     if isinstance(content := message["content"], str):
-        # The server puts in its own placeholder for each part.
+        # The server inserts its own placeholder for each part.
         content = [{"type": "text", "text": content.replace(f"<{kind}>", "").strip()}]
     return message | {"content": [*({"type": f"{kind}_url", f"{kind}_url": {"url": url}} for url in urls), *content]}

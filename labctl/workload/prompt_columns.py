@@ -1,9 +1,9 @@
-"""What each column or key of a prompts file is for."""
+"""Works out the purpose of each column or key of a prompts file from its name."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from labctl.files.rows import name
+from labctl.files.rows import normalize_name
 from labctl.workload.request_fields import FIELDS, ONLY_IN_REQUESTS, SET_BY_LABCTL
 
 _TEXT = ("text", "prompt", "input", "textinput", "prompts")
@@ -17,8 +17,8 @@ PROMPT_NAMES = frozenset((*_TEXT, *_MESSAGES, "instruction", "body"))
 
 
 @dataclass(frozen=True, slots=True)
-class Columns:
-    """Keys as the file spells them. Where there are several, the first that a row has is taken."""
+class PromptColumns:
+    """Column names as they are written in the file. Of several names, the first that a row has is used."""
 
     text: tuple[str, ...]
     instruction: str | None
@@ -26,22 +26,24 @@ class Columns:
     system: str | None
     history: str | None
     length: tuple[str, ...]
-    # The request of an OpenAI batch file.
+    # The column that holds the request in an OpenAI batch file.
     body: str | None
     # Each key with its kind of media, or with the name of its field in the request.
     media: tuple[tuple[str, str], ...]
     fields: tuple[tuple[str, str], ...]
     unused: tuple[str, ...]
-    # The column of the text, if no other is used but that of the output length.
+    # The text column, if no other column is used except the output length. This allows a fast path.
     only_text: str | None
     is_alpaca: bool
     is_sharegpt: bool
     is_lone_message: bool
 
 
-def find_columns(keys: Collection[str], column: str | None, prefer: str, is_body: bool) -> Columns:
-    chosen = [key for key in keys if key == column] or [key for key in keys if column and name(key) == name(column)]
-    by_name = {name(key): key for key in keys if key not in chosen}
+def find_columns(keys: Collection[str], column: str | None, prefer: str, is_body: bool) -> PromptColumns:
+    chosen = [key for key in keys if key == column] or [
+        key for key in keys if column and normalize_name(key) == normalize_name(column)
+    ]
+    by_name = {normalize_name(key): key for key in keys if key not in chosen}
     if prefer in keys and not column:
         by_name[prefer] = prefer
 
@@ -52,7 +54,7 @@ def find_columns(keys: Collection[str], column: str | None, prefer: str, is_body
         return next(iter(present(*names)), None)
 
     instruction = None if column else first("instruction")
-    # Dolly calls Alpaca's input `context`. Alpaca's own `text` holds the answer too, so it is no prompt.
+    # Dolly calls Alpaca's input `context`. Alpaca's own `text` holds the answer too, so it is not a prompt.
     alpaca_input = present("input", "context")[:1] if instruction else ()
     text = tuple(chosen) if column else alpaca_input or present(prefer, *_TEXT)
     messages = () if column else present(*_MESSAGES)
@@ -70,10 +72,10 @@ def find_columns(keys: Collection[str], column: str | None, prefer: str, is_body
     others = {instruction, *messages, system, history, body, *dict(media), *dict(fields)} - {None}
     unused = [key for key in keys if key not in others and key not in (*text[:1], *length)]
     if is_body:
-        fields += [(key, key) for key in unused if name(key) not in SET_BY_LABCTL]
-        unused = [key for key in unused if name(key) in SET_BY_LABCTL]
+        fields += [(key, key) for key in unused if normalize_name(key) not in SET_BY_LABCTL]
+        unused = [key for key in unused if normalize_name(key) in SET_BY_LABCTL]
     is_lone_message = "role" in by_name and not column and (prefer == "text" or not text)
-    return Columns(
+    return PromptColumns(
         text=text,
         instruction=instruction,
         messages=messages,
@@ -83,7 +85,7 @@ def find_columns(keys: Collection[str], column: str | None, prefer: str, is_body
         body=body,
         media=media,
         fields=tuple(fields),
-        unused=tuple(key for key in unused if name(key) not in _LABELS),
+        unused=tuple(key for key in unused if normalize_name(key) not in _LABELS),
         only_text=text[0] if text and not (others or is_lone_message) else None,
         is_alpaca=bool(alpaca_input),
         is_sharegpt=bool(messages) and "messages" not in by_name,

@@ -9,12 +9,12 @@ from msgspec import Meta
 from labctl.core.errors import InputError
 from labctl.files import rows
 
-_Share = Annotated[float, Meta(ge=0, le=1)]
+_Probability = Annotated[float, Meta(ge=0, le=1)]
 _Object = dict[str, Any]
-# Those of the OpenAI API and of vLLM, with their types. In a CSV file every value is text, and must be converted.
+# The fields of the OpenAI API and of vLLM, with their types. Values from a CSV file are text and must be converted.
 _TYPES: dict[str, Any] = {
     "temperature": Annotated[float, Meta(ge=0, le=2)],
-    **dict.fromkeys(("top_p", "min_p"), _Share),
+    **dict.fromkeys(("top_p", "min_p"), _Probability),
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "repetition_penalty"), float),
     **dict.fromkeys(("top_k", "seed", "top_logprobs", "min_tokens", "priority"), int),
     **dict.fromkeys(("parallel_tool_calls", "add_generation_prompt", "continue_final_message"), bool),
@@ -29,20 +29,20 @@ _TYPES: dict[str, Any] = {
     "logprobs": bool | int,
     "n": int,
 }
-FIELDS = {rows.name(field): field for field in _TYPES}
+FIELDS = {rows.normalize_name(field): field for field in _TYPES}
 # In a table these names usually mean something else. They are fields only beside `messages` or in a `body`.
 ONLY_IN_REQUESTS = ("n", "priority", "logprobs", "functions")
-# The command decides these, whatever a recorded request says.
+# labctl sets these itself, and ignores them in a recorded request.
 SET_BY_LABCTL = ("model", "stream", "streamoptions", "ignoreeos")
 
 
 def read_fields(given: dict[str, Any], where: str) -> dict[str, Any]:
-    """Check and convert the known fields. Any other is passed on as it is."""
+    """Checks and converts the known fields. Other fields are sent unchanged."""
     fields = {field: _converted(field, value, where) for field, value in given.items()}
     if extra := fields.pop("extra_body", None):
-        fields |= {field: value for field, value in extra.items() if rows.name(field) not in SET_BY_LABCTL}
+        fields |= {field: value for field, value in extra.items() if rows.normalize_name(field) not in SET_BY_LABCTL}
     if fields.pop("n", 1) != 1:
-        raise InputError(f"{where} asks for several answers (n), but labctl takes one for each request; remove n")
+        raise InputError(f"{where} asks for several answers (n), but labctl reads one for each request; remove n")
     if tools := fields.pop("tools", None):
         # ShareGPT lists bare functions.
         fields["tools"] = [
@@ -57,7 +57,7 @@ def _converted(field: str, value: Any, where: str) -> Any:
     kind = _TYPES[field]
     if isinstance(value, str) and kind is not str:
         if value.lstrip().startswith(("[", "{")):
-            # It may be a stop sequence. For any other field, the conversion below refuses it.
+            # It may be a stop sequence. For any other field, the conversion below rejects it.
             with contextlib.suppress(msgspec.DecodeError, RecursionError):
                 value = msgspec.json.decode(value)
         elif field not in ("stop", "tool_choice"):

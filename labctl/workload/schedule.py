@@ -10,34 +10,34 @@ from typing import NamedTuple
 from labctl.core.results import Load
 from labctl.workload.conversations import Workload
 
-# Beyond this many arrivals, chance moves the rate too little to be worth a pass over them.
+# With more arrivals than this, the random error in the rate is too small to be worth correcting.
 _SCALED_UP_TO = 100_000
 
 
 class Arrival(NamedTuple):
     number: int
-    # None under a concurrency: the conversation begins when a slot falls free.
+    # None if the load is a concurrency: the conversation then begins when a slot becomes free.
     offset_s: float | None
     turns: int
 
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """With neither `requests` nor `duration_s` it has no end, unless it replays a trace."""
+    """Without `requests` or `duration_s` a schedule never ends, unless it replays a trace."""
 
     workload: Workload
     load: Load
-    # How many conversations the run has had before this point.
+    # How many conversations the run sent before this point.
     first: int = 0
     requests: int | None = None
     duration_s: float | None = None
-    # The gaps' deviation over their mean: 0 is constant, 1 is Poisson, more is bursty.
+    # The coefficient of variation of the gaps between arrivals: 0 is constant, 1 is Poisson, more is bursty.
     gap_cv: float = 1.0
     think_s: float = 0.0
-    # Conversations under a rate begin this long before the point, so that all their turns are under way at its start.
+    # With a rate, conversations begin this long before the point, so that later turns are running when it starts.
     # They then keep arriving until the sender stops, which it does after `requests` or `duration_s` from time 0.
     lead_in_s: float = 0.0
-    # For a point with no end: the rate is exact over each stretch of this length. Without it, chance moves the rate.
+    # For a point with no fixed end: the rate is exact over each period of this length. Without it, the rate varies.
     period_s: float | None = None
 
     def __iter__(self) -> Iterator[Arrival]:
@@ -50,7 +50,7 @@ class Schedule:
             yield Arrival(number, offset_s, turns)
 
     def share(self, worker: int, workers: int) -> Iterator[Arrival]:
-        """The arrivals that fall to one of several workers: in proportion to its slots, if it has any."""
+        """The arrivals for one of several workers. With a concurrency, they are in proportion to its slots."""
         slots = self.load.concurrency or workers
         return (arrival for arrival in self if arrival.number % slots % workers == worker)
 
@@ -68,17 +68,17 @@ class Schedule:
         count = max(1, round(count))
         times: Iterator[float]
         if self.lead_in_s:
-            # The same arrivals before and after time 0: the turns that miss the point's end are made up at its start.
+            # The pattern repeats, so turns from the lead-in replace the turns that fall after the point's end.
             pattern = list(itertools.islice(self._scaled_times(count), count))
             periods = itertools.count(-math.ceil(self.lead_in_s / gap_s / count))
             times = (period * count + each for period in periods for each in pattern)
         else:
             times = self._scaled_times(count)
-        # Rounded so that an arrival due at the very end cannot slip in before it.
+        # Rounded so that an arrival due at the very end does not fall just before it.
         return (round(gap_s * each, 9) for each in times if gap_s * each >= -self.lead_in_s)
 
     def _scaled_times(self, count: int) -> Iterator[float]:
-        """Arrival times in units of the mean gap, scaled so that each `count` of them offer just the rate asked for.
+        """Arrival times in units of the mean gap, scaled so that every `count` of them give the exact rate.
 
         Poisson arrivals stay Poisson: they are then the process conditioned on its count.
         """

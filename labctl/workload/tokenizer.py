@@ -1,4 +1,4 @@
-"""Counts tokens on this side, for sizing an engine and for servers that report no usage."""
+"""Counts tokens locally, for sizing an engine and for servers that report no usage."""
 
 import contextlib
 import json
@@ -41,7 +41,7 @@ class Tokenizer:
 
     @classmethod
     def of_a_model(cls, name: str, folder: Path, chat: bool) -> "Tokenizer | None":
-        """For an engine that loads the same files. None if they are in a form that only it reads."""
+        """The tokenizer in a model's own folder. None if it is in a format that only the engine can read."""
         if not (folder / FILES[0]).exists():
             if not (folder / FILES[1]).exists():
                 raise InputError(
@@ -56,7 +56,7 @@ class Tokenizer:
         return len(self._tokenizer.encode(text, add_special_tokens=special_tokens, padding=None, truncation=None))
 
     def count_prompt(self, messages: Sequence[Message], chat: bool, fields: Mapping[str, Any] | None = None) -> int:
-        """As the server would: with the chat template, or with the start token of a bare prompt.
+        """Counts as the server does: with the chat template, or else with the start token.
 
         The `tools` among the request's `fields` count too. Images, audio and video do not.
         """
@@ -74,10 +74,10 @@ class Tokenizer:
             }
             return self.count(template.render(variables))
         except Exception as error:  # A template may raise anything.
-            raise InputError(f"the chat template of {self._name} refuses a prompt: {error}") from error
+            raise InputError(f"the chat template of {self._name} rejects a prompt: {error}") from error
 
     def single_token_words(self) -> Sequence[str]:
-        """Those of the synthetic words that are one token here, first in a prompt or later."""
+        """The synthetic words that this tokenizer encodes as one token, at any position in a prompt."""
         words = [word for word in WORDS if self.count(word) == 1 and self.count(f"{word} {word}") == 2]
         if len(words) < _FEWEST_WORDS:
             raise InputError(f"the tokenizer of {self._name} splits common English words; pass --prompts")
@@ -93,7 +93,7 @@ class Tokenizer:
         return self._compiled("tool_use")
 
     def _compiled(self, name: str) -> "jinja2.Template | None":
-        """Compiled as transformers does it; in a sandbox, for a template is a stranger's code."""
+        """Compiles a chat template as transformers does. It runs in a sandbox, because it is untrusted code."""
         from jinja2 import TemplateError
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -124,7 +124,7 @@ class Tokenizer:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which gives other tokens than the server sees."""
+    """Jinja's own filter sorts keys and escapes HTML, so the token count would differ from the server's."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -1,8 +1,8 @@
 """The words of synthetic prompts.
 
 Each is one token, with or without a space before it, in the vocabularies of SmolLM2, GPT-2, T5,
-BERT and XLM-R; words this common are single tokens in nearly any other. A prompt of n words is
-therefore n tokens, and needs no tokenizer to write.
+BERT and XLM-R; such common words are single tokens in nearly every other vocabulary too. A prompt
+of n words therefore has n tokens, and can be built without a tokenizer.
 """
 
 WORDS = tuple(

@@ -107,7 +107,7 @@ def test_a_damaged_file(tmp_path, read, name, text, data):
 @many
 @given(st.data())
 def test_a_damaged_workbook(tmp_path, data):
-    write_sheet(path := tmp_path / "in.xlsx", ["input"], [["a"]], foreign=0)
+    write_sheet(path := tmp_path / "in.xlsx", ["input"], [["a"]], untrusted_columns=0)
     read_sheet(path)
     path.write_bytes(damaged(data, path.read_bytes()))
     with contextlib.suppress(InputError):
@@ -153,6 +153,6 @@ def test_any_value_in_a_checkpoint(tmp_path, name, value):
 )
 def test_any_cells_survive_being_written_and_read(tmp_path, rows, kind):
     rows = [[f"id {number}", *cells] for number, cells in enumerate([["", "x"], *rows])]
-    write_sheet(path := tmp_path / f"in{kind}", ["id", "input", "note"], rows, foreign=0)
+    write_sheet(path := tmp_path / f"in{kind}", ["id", "input", "note"], rows, untrusted_columns=0)
     with Sheet(path).opened() as contents:
         assert list(contents.rows) == rows

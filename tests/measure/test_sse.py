@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from labctl.measure.loadgen.sse import Answer
+from labctl.measure.loadgen.sse import StreamedResponse
 
 CAPTURES = Path(__file__).parents[1] / "data" / "captures"
 HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -32,7 +32,7 @@ ANSWERS = {
 }
 FAILURES = {
     "llama.cpp/error_context_stream": ("http_400", "request (5031 tokens) exceeds the available context"),
-    "llama.cpp/error_unknown_model": ("not_streamed", "no event stream"),
+    "llama.cpp/error_unknown_model": ("not_streamed", "did not stream"),
     "transformers-serve/chat_stream_ignore_eos": ("http_422", "Unexpected fields in the request: {'ignore_eos'}"),
     "transformers-serve/completions_stream_utf8": ("http_422", "Unexpected fields"),
     "transformers-serve/error_context_stream": ("http_400", "The prompt has 5031 tokens"),
@@ -49,7 +49,7 @@ FAILURES = {
 
 def read(*parts):
     """Each part arrives at the time that is its number."""
-    answer = Answer()
+    answer = StreamedResponse()
     for number, part in enumerate(parts):
         answer.feed(part, number)
     if not answer.done:

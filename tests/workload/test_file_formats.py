@@ -9,8 +9,8 @@ import pytest
 
 from labctl.core.errors import InputError
 from labctl.core.messages import plain_text, user
-from labctl.files.table_reader import Table
-from labctl.files.text import Limits
+from labctl.files.table_reader import TableFile
+from labctl.files.text import FileLimits
 from labctl.spec.spec import parse_spec
 from labctl.workload import inputs
 from labctl.workload.conversations import Prompt, Workload
@@ -40,7 +40,7 @@ def texts(path, **options):
 
 def streamed(path, column=None):
     reader = PromptReader(column, prefer="input")
-    with Table(path).opened(reader.wanted) as (header, rows):
+    with TableFile(path).opened(reader.expected_header) as (header, rows):
         reader.check_header(path, header)
         return [reader.prompt(dict(zip(header, cells, strict=True)), "") for cells in rows]
 
@@ -162,7 +162,7 @@ def test_titles_headers_and_rows_are_told_apart(file, content, expected):
         ("p.jsonl", [{"custom_id": "a", "url": "/v1/embeddings", "body": {"input": "a"}}], "to /v1/embeddings"),
         ("p.jsonl", [{"messages": [{"role": "narrator", "content": "a"}]}], "unknown role 'narrator'"),
         ("p.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-4], "not a complete gzip file"),
-        ("p.parquet", "text\na\n", "not a Parquet file"),
+        ("p.parquet", "text\na\n", "as a Parquet file"),
         ("p.jsonl.zst", "", "unpack it first"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -193,7 +193,7 @@ def test_parquet_gzip_and_pipes_are_read(file, tmp_path):
 
 def test_the_size_limit_holds_for_the_unpacked_text(file):
     with pytest.raises(InputError, match="over the limit of 1 MiB"):
-        Table(file(gzip.compress(b"a\n" * 10**6), "p.txt.gz"), limits=Limits(1 << 20)).text.check()
+        TableFile(file(gzip.compress(b"a\n" * 10**6), "p.txt.gz"), limits=FileLimits(1 << 20)).text.check()
 
 
 def test_bench_takes_an_encoding(file):

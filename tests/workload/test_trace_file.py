@@ -52,7 +52,7 @@ def test_a_wrong_trace_says_where_and_why(tmp_path, text, message):
 
 
 def test_a_count_with_an_exponent_is_taken_only_if_no_digit_is_lost():
-    assert rows.count("4.808000000000000000e+03", "") == rows.count("4.808E+03", "") == 4808
+    assert rows.parse_count("4.808000000000000000e+03", "") == rows.parse_count("4.808E+03", "") == 4808
     for text in ("4.81E+03", "4.85E+01"):
         with pytest.raises(InputError, match="not a count"):
-            rows.count(text, "")
+            rows.parse_count(text, "")

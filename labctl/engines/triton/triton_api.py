@@ -32,7 +32,7 @@ class TritonApi(ServerApi):
         return {"stream": True}
 
     def is_served_at(self, endpoint: Endpoint) -> bool:
-        return endpoint.answers(_model_path(endpoint, "ready")) and endpoint.answers("/v2/health/live")
+        return endpoint.responds_at(_model_path(endpoint, "ready")) and endpoint.responds_at("/v2/health/live")
 
 
 def _model_path(endpoint: Endpoint, route: str) -> str:

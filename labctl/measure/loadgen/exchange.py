@@ -1,4 +1,4 @@
-"""One request from when it is due until it has its record."""
+"""One request with its response, and the record that is made from them."""
 
 import json
 import operator
@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from labctl.core.messages import Message, user
 from labctl.core.records import Record
-from labctl.measure.loadgen.sse import Answer
+from labctl.measure.loadgen.sse import StreamedResponse
 from labctl.measure.loadgen.usage import Usage
 from labctl.workload.conversations import Conversation
 from labctl.workload.schedule import Arrival
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 class Finished(Struct, array_like=True):
     record: Record
-    # What was asked and answered, for a tokenizer to count when the server has not.
+    # The prompt and the generated text, for a tokenizer to count if the server reported no usage.
     uncounted: tuple[list[Message], str] | None = None
-    # The request's own fields, of which `tools` add to its length.
+    # The fields that came with the prompt. `tools` add to its token count.
     fields: dict[str, Any] | None = None
 
     def count(self, tokenizer: "Tokenizer", chat: bool) -> None:
@@ -39,22 +39,22 @@ class Exchange:
     conversation: Conversation
     request: bytes
     turn: int = 0
-    answer: Answer = field(default_factory=Answer)
+    answer: StreamedResponse = field(default_factory=StreamedResponse)
     start_s: float = 0.0
     sent_s: float = 0.0
     send_lag_s: float = 0.0
     read_lag_s: float = 0.0
-    # True while it is on a connection that has served before, and no byte has come back.
+    # True while the request is on a reused connection and no byte has come back.
     may_be_stale: bool = False
     resent: bool = False
 
     def continue_conversation(self) -> bool:
-        """Add the answer and the user's next turn to the messages, if there is to be one."""
+        """Adds the answer and the user's next turn to the messages. Returns False if there is no next turn."""
         if self.answer.cause or self.turn + 1 >= self.arrival.turns:
             return False
         reply = {"role": "assistant", "content": self.answer.content.decode()}
-        talk = self.conversation
-        talk.messages = [*talk.messages, reply, user(talk.followups[self.turn])]
+        conversation = self.conversation
+        conversation.messages = [*conversation.messages, reply, user(conversation.followups[self.turn])]
         return True
 
     def finished(self, end_s: float, forced_length: bool) -> Finished:
@@ -81,9 +81,9 @@ class Exchange:
             read_lag_s=self.read_lag_s,
             resent=self.resent,
         )
-        # No answer that has text is 0 tokens long: such a usage is a placeholder.
+        # Some servers report 0 output tokens as a placeholder.
         if answer.usage and (answer.usage.completion_tokens or answer.usage.reasoning):
-            self._count(record, answer.usage)
+            self._apply_usage(record, answer.usage)
         if record.tokens_from or record.cause:
             return Finished(record)
         text = (answer.reasoning + answer.content).decode() + (
@@ -91,8 +91,8 @@ class Exchange:
         )
         return Finished(record, (self.conversation.messages, text), dict(self.conversation.fields))
 
-    def _count(self, record: Record, usage: Usage) -> None:
-        """Takes the server's counts, and makes the record's times cover the same tokens."""
+    def _apply_usage(self, record: Record, usage: Usage) -> None:
+        """Copies the server's token counts into the record, and makes the record's times cover the same tokens."""
         answer, chunks, completion = self.answer, len(self.answer.times_s), usage.completion_tokens or 0
         extra = usage.extra_reasoning(bool(answer.reasoning))
         record.input_tokens, record.output_tokens = usage.prompt_tokens or None, completion + extra
@@ -104,11 +104,11 @@ class Exchange:
 
         if (reasoning := record.reasoning_tokens) and answer.answer_chunk is not None:
             # Far fewer chunks than tokens of reasoning means that it was hidden, or that only a summary was streamed.
-            tokens_in_a_chunk = max(1, (record.output_tokens - reasoning) / (chunks - answer.answer_chunk))
-            if reasoning > 2 * tokens_in_a_chunk * answer.answer_chunk:
+            tokens_per_chunk = max(1, (record.output_tokens - reasoning) / (chunks - answer.answer_chunk))
+            if reasoning > 2 * tokens_per_chunk * answer.answer_chunk:
                 record.hidden_tokens, chunks = reasoning, chunks - answer.answer_chunk
         elif not answer.answer_chunk and 1 < (answer.first_chunk_tokens or 0) < completion:
             record.hidden_tokens = (answer.first_chunk_tokens or 0) - 1
-        # Tokens may follow the last text, such as the end-of-sequence token. The chunk that ends the answer times them.
+        # Tokens may follow the last text, such as the end-of-sequence token. The final chunk gives their time.
         if chunks and record.output_tokens - record.hidden_tokens > chunks:
             record.last_s = max(answer.times_s[-1], record.end_s if answer.finish_s is None else answer.finish_s)

@@ -1,4 +1,4 @@
-"""Starts each request of a schedule on time, and decides when waiting for the last ones is over."""
+"""Starts each request of a schedule on time, and fails the requests that take too long."""
 
 import heapq
 import itertools
@@ -8,19 +8,20 @@ from dataclasses import dataclass
 
 from labctl.core.records import CLIENT_LIMIT
 from labctl.measure.loadgen.exchange import Exchange, Finished
-from labctl.measure.loadgen.http_client import Client
+from labctl.measure.loadgen.http_client import HttpClient
 from labctl.serving.endpoint import Endpoint
-from labctl.workload.schedule import Schedule
+from labctl.workload.conversations import Conversation
+from labctl.workload.schedule import Arrival, Schedule
 
 # The longest wait in the poller. A pause of the process that is shorter than this can go unnoticed.
 _TICK_S = 0.01
-# Waking for every token costs more than reading it. When reads are this frequent, the loop naps and
-# takes them in batches; the kernel's stamps keep their times exact.
-_NAP_S = 0.001
-_NAP_FROM_READS_PER_S = 2000
-# Reads get their turn after this many starts, however many are due.
+# Waking up for every token costs more CPU than reading it. When reads are this frequent, the loop sleeps briefly and
+# then handles them in a batch. The kernel's timestamps keep their times exact.
+_BATCH_SLEEP_S = 0.001
+_BATCH_FROM_READS_PER_S = 2000
+# The sockets are read after this many starts, even if more requests are due.
 _STARTS_AT_ONCE = 16
-# A slot whose server cannot be reached tries again after this, rather than spin.
+# The pause before a concurrency slot tries again when the server cannot be reached.
 _UNREACHABLE_PAUSE_S = 0.1
 
 
@@ -30,14 +31,14 @@ class Job:
     schedule: Schedule
     # A request fails after this long with no text from the server, on its stream or any other.
     timeout_s: float
-    # Requests fail this long after the latest start.
+    # Requests that are still running this long after the latest start fail.
     drain_s: float
 
 
 class Pacer:
     """One worker's share of a job. Call `run` until `done`, collecting `finished` in between."""
 
-    def __init__(self, client: Client, job: Job, worker: int, workers: int, origin_s: float) -> None:
+    def __init__(self, client: HttpClient, job: Job, worker: int, workers: int, origin_s: float) -> None:
         self.finished: list[Finished] = []
         self.in_flight = 0
         self.conversations = 0
@@ -45,14 +46,14 @@ class Pacer:
         self._arrivals = job.schedule.share(worker, workers)
         self._closed_loop = bool(job.schedule.load.concurrency)
         self._stop_s = job.schedule.duration_s or math.inf
-        # With a lead-in the arrivals have no end, so each worker counts its share of the requests itself.
+        # With a lead-in the arrivals never end, so each worker counts its own share of the requests.
         requests = job.schedule.requests if job.schedule.lead_in_s else None
         self._requests_left = len(range(worker, requests, workers)) if requests else math.inf
-        # What is to start, by due time. None stands for a free slot, which takes the next arrival.
+        # A heap of the requests to start, by due time. None is a free concurrency slot, which takes the next arrival.
         self._due: list[tuple[float, int, Exchange | None]] = []
         self._order = itertools.count()
         self._latest_start_s = self._checked_s = -job.schedule.lead_in_s
-        self._napping = False
+        self._batches_reads = False
         client.begin(origin_s, self._on_done)
         for _ in range(worker, job.schedule.load.concurrency or 0, workers):
             self._queue(-math.inf, None)
@@ -64,7 +65,7 @@ class Pacer:
         return not (self._due or self.in_flight)
 
     def stop(self) -> None:
-        """Start nothing more."""
+        """Starts no more requests."""
         self._stop_s = -math.inf
         self._due.clear()
 
@@ -77,11 +78,11 @@ class Pacer:
                     break
                 self._start(*heapq.heappop(due)[::2])
             wait_s = min(due[0][0] - client.now_s(), _TICK_S) if due else _TICK_S
-            if wait_s > 0 and (self._napping or wait_s < 0.002):  # The poller counts in whole milliseconds.
-                time.sleep(min(wait_s, _NAP_S if self._napping else 0.0003))
+            if wait_s > 0 and (self._batches_reads or wait_s < 0.002):  # The poller counts in whole milliseconds.
+                time.sleep(min(wait_s, _BATCH_SLEEP_S if self._batches_reads else 0.0003))
                 wait_s = 0
             reads += client.poll(max(0.0, wait_s - 0.001))
-        self._napping = reads > _NAP_FROM_READS_PER_S * for_s
+        self._batches_reads = reads > _BATCH_FROM_READS_PER_S * for_s
         if client.now_s() - self._checked_s > min(1.0, self._job.timeout_s / 4, self._job.drain_s / 4):
             self._enforce_deadlines()
 
@@ -94,11 +95,14 @@ class Pacer:
             return None
         schedule = self._job.schedule
         self.conversations = arrival.number + 1
-        talk = schedule.workload.conversation(schedule.first, arrival.number)
-        return Exchange(arrival, talk, self._job.endpoint.request(talk.messages, talk.output_tokens, talk.fields))
+        return self._exchange(arrival, schedule.workload.conversation(schedule.first, arrival.number), turn=0)
+
+    def _exchange(self, arrival: Arrival, conversation: Conversation, turn: int) -> Exchange:
+        request = self._job.endpoint.request(conversation.messages, conversation.output_tokens, conversation.fields)
+        return Exchange(arrival, conversation, request, turn)
 
     def _queue_arrival(self) -> None:
-        """The next request is written ahead of its time, so that writing it delays nothing."""
+        """Builds the next request before it is due, so that building it causes no delay."""
         if exchange := self._next_conversation():
             self._queue(exchange.arrival.offset_s or 0.0, exchange)
 
@@ -109,7 +113,8 @@ class Pacer:
         exchange.start_s = now_s if self._closed_loop else due_s
         exchange.send_lag_s = now_s - due_s if due_s > -math.inf else 0.0
         self.in_flight += 1
-        self._requests_left -= not self._is_lead_in(exchange)
+        if not self._is_lead_in(exchange):
+            self._requests_left -= 1
         if not self._requests_left:
             self.stop()
         self._client.send(exchange)
@@ -123,13 +128,12 @@ class Pacer:
         job, answer = self._job, exchange.answer
         self.in_flight -= 1
         if answer.message:
-            answer.message = job.endpoint.scrubbed(answer.message)
+            answer.message = job.endpoint.redact(answer.message)
         if not self._is_lead_in(exchange):
             self.finished.append(exchange.finished(end_s, job.endpoint.forces_length))
         if exchange.continue_conversation():
-            talk = exchange.conversation
-            request = job.endpoint.request(talk.messages, talk.output_tokens, talk.fields)
-            self._queue(end_s + job.schedule.think_s, Exchange(exchange.arrival, talk, request, exchange.turn + 1))
+            next_turn = self._exchange(exchange.arrival, exchange.conversation, exchange.turn + 1)
+            self._queue(end_s + job.schedule.think_s, next_turn)
         elif self._closed_loop:
             unreachable = answer.status is None and answer.cause in ("connection", CLIENT_LIMIT)
             self._queue(end_s + (_UNREACHABLE_PAUSE_S if unreachable else 0), None)
@@ -137,7 +141,7 @@ class Pacer:
     def _enforce_deadlines(self) -> None:
         client, job = self._client, self._job
         self._checked_s = now_s = client.now_s()
-        client.tidy()
-        client.give_up_if_silent(job.timeout_s)
+        client.close_lingering()
+        client.fail_if_stalled(job.timeout_s)
         if now_s - self._latest_start_s > job.drain_s:
-            client.give_up(now_s, "unfinished", f"not finished {job.drain_s:g} s after the last start (--drain)")
+            client.fail_requests(now_s, "unfinished", f"not finished {job.drain_s:g} s after the last start (--drain)")

@@ -1,4 +1,4 @@
-"""The load processes of one run, seen from the process that steers them."""
+"""Starts the worker processes that send a run's load, and collects their reports."""
 
 import contextlib
 import math
@@ -19,10 +19,10 @@ from labctl.measure.loadgen import worker
 from labctl.measure.loadgen.pacer import Job
 from labctl.measure.loadgen.worker import Report
 
-# The files that a process needs besides its streams.
+# The open files that a worker needs besides its connections.
 _SPARE_FILES = 32
-# Time for the word to reach every process before the first request is due.
-_LEAD_S = 0.005
+# Time for the start message to reach every worker before the first request is due.
+_START_DELAY_S = 0.005
 
 
 def cores() -> int:
@@ -30,23 +30,23 @@ def cores() -> int:
 
 
 def workers_for(streams: int) -> int:
-    """The fewest processes that may hold this many connections open."""
+    """The number of workers needed to keep this many connections open, given the limit on open files."""
     return math.ceil(streams / max(1, worker.open_file_limit() - _SPARE_FILES))
 
 
-class _Process:
+class _WorkerProcess:
     def __init__(self, inbox: queue.SimpleQueue[bytes | None]) -> None:
-        self.pipe, theirs = Pipe()
-        # In a session of its own, so that Ctrl-C reaches only the parent, which has results to save.
+        self.pipe, worker_end = Pipe()
+        # A new session makes Ctrl-C reach only the parent, which then saves the results.
         self.popen = subprocess.Popen(
-            [sys.executable, "-P", "-m", worker.__name__, str(theirs.fileno())],
+            [sys.executable, "-P", "-m", worker.__name__, str(worker_end.fileno())],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
+            pass_fds=[worker_end.fileno()],
             start_new_session=True,
         )
-        theirs.close()
-        # A thread empties the pipe, so that a busy parent never holds up the load.
+        worker_end.close()
+        # A thread empties the pipe, so that a busy parent never blocks the worker.
         self.reader = threading.Thread(target=self._read, args=(inbox,), daemon=True)
         self.reader.start()
 
@@ -58,13 +58,13 @@ class _Process:
 
 
 class Pool:
-    """Runs one job at a time, all against one server. Connections are kept from job to job."""
+    """Runs one job at a time, all against one server. Connections are reused between jobs."""
 
     def __init__(self) -> None:
-        # When the present job's clock reads 0, on the monotonic clock.
+        # Time 0 of the current job, on the monotonic clock.
         self.origin_s = 0.0
         self._inbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._processes = [_Process(self._inbox)]
+        self._processes = [_WorkerProcess(self._inbox)]
 
     def __enter__(self) -> Self:
         return self
@@ -78,38 +78,39 @@ class Pool:
             process.pipe.close()
 
     def run(self, job: Job, workers: int = 1) -> Iterator[Report]:
-        """Start the job, and return the workers' reports: about ten a second from each."""
+        """Starts the job and returns the workers' reports. Each worker sends about ten a second."""
         while len(self._processes) < workers:
-            self._processes.append(_Process(self._inbox))
+            self._processes.append(_WorkerProcess(self._inbox))
         for number, process in enumerate(self._processes[:workers]):
-            self._tell([process], (job, number, workers))
+            self._send_to([process], (job, number, workers))
         for _ in range(workers):
             self._receive()
-        self.origin_s = time.monotonic() + _LEAD_S + job.schedule.lead_in_s
-        self._tell(self._processes[:workers], self.origin_s)
+        self.origin_s = time.monotonic() + _START_DELAY_S + job.schedule.lead_in_s
+        self._send_to(self._processes[:workers], self.origin_s)
         return self._reports(workers)
 
     def stop(self) -> None:
-        """Start no more requests; the reports go on until those under way are over."""
-        self._tell(self._processes, worker.STOP)
+        """Starts no more requests. Reports continue until the requests in flight have ended."""
+        self._send_to(self._processes, worker.STOP)
 
     def abort(self) -> None:
-        """Hang up on the requests under way; they get no record."""
-        self._tell(self._processes, worker.ABORT)
+        """Cancels the requests in flight. They get no record."""
+        self._send_to(self._processes, worker.ABORT)
 
     def _reports(self, running: int) -> Iterator[Report]:
         decode = msgspec.msgpack.Decoder(Report).decode
         while running:
             report = decode(self._receive())
-            running -= report.done
+            if report.done:
+                running -= 1
             yield report
 
-    def _tell(self, processes: list[_Process], order: object) -> None:
+    def _send_to(self, processes: list[_WorkerProcess], message: object) -> None:
         for process in processes:
-            with contextlib.suppress(ConnectionError):  # Its reader reports the death.
-                process.pipe.send(order)
+            with contextlib.suppress(ConnectionError):  # `_receive` reports that the worker died.
+                process.pipe.send(message)
 
     def _receive(self) -> bytes:
         if (message := self._inbox.get()) is None:
-            raise LabError("a load process died; the machine may be out of memory")
+            raise LabError("a load generator process died; check whether this machine is out of memory")
         return message

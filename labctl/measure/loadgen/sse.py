@@ -1,7 +1,7 @@
-"""From the bytes of one HTTP response, however they are split, to what its record says.
+"""Parses one HTTP response of server-sent events (SSE), however its bytes are split between reads.
 
-The stream's grammar is that of the HTML standard, section 9.2.6; its events are OpenAI's chunks, or Triton's.
-`Answer.feed` runs once for every token of every stream, so it trades some tidiness for speed.
+The stream follows the HTML standard, section 9.2.6. Its events are OpenAI's chunks or Triton's.
+`StreamedResponse.feed` runs once for every token of every stream, so it is written for speed.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from labctl.measure.loadgen.usage import Usage
 
 _EVENT_LIMIT_BYTES = 8 << 20
 _ERROR_LIMIT_BYTES = 16 << 10
-# A server with no reasoning parser leaves the model's reasoning in the content, between these.
+# A server with no reasoning parser leaves the model's reasoning in the content, between these tags.
 _THINK, _END_THINK = b"<think>", b"</think>"
 
 
@@ -45,9 +45,9 @@ class _Chunk(Struct, gc=False):
     usage: Usage | None = None
     timings: _LlamaCppTimings | None = None
     error: Any = None
-    # Only an error has one: some servers send it bare, with no `error` around it.
+    # Some servers send an error's message at the top level, without an `error` object.
     message: Any = None
-    # Triton's.
+    # The fields of Triton's chunks.
     text_output: str | None = None
     finish_reason: str | None = None
     input_tokens: int | None = None
@@ -57,8 +57,8 @@ class _Chunk(Struct, gc=False):
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
-class _Framing:
-    """httptools' callbacks: they only note what happened."""
+class _HttpFraming:
+    """The callbacks for httptools. They only record the status, the headers that matter and the end of the body."""
 
     __slots__ = ("complete", "has_length", "keep_alive", "on_body", "parser", "retry_after", "status")
 
@@ -84,13 +84,32 @@ class _Framing:
         self.complete = self.status is not None
 
 
-class Answer:
-    """Feed it each read until `done`. The HTTP message may end a little later, at `complete`."""
+class StreamedResponse:
+    """Call `feed` with each read until `done` is true. The HTTP message may end a little later, at `complete`."""
 
     __slots__ = (
-        "_after_cr", "_data", "_failing", "_feed", "_framing", "_line", "_other", "_pieces", "_thinking",
-        "answer_chunk", "cause", "content", "done", "finish_reason", "finish_s", "first_chunk_tokens", "message",
-        "reasoning", "refused", "times_s", "tool_calls", "usage",
+        "_after_cr",
+        "_data",
+        "_feed",
+        "_framing",
+        "_is_error_event",
+        "_line",
+        "_non_event",
+        "_pieces",
+        "_thinking",
+        "answer_chunk",
+        "cause",
+        "content",
+        "done",
+        "finish_reason",
+        "finish_s",
+        "first_chunk_tokens",
+        "message",
+        "reasoning",
+        "refused",
+        "times_s",
+        "tool_calls",
+        "usage",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -103,25 +122,25 @@ class Answer:
         self.reasoning = bytearray()
         # Whether the content is the model's refusal to answer.
         self.refused = False
-        # The pieces of the tool calls, as they came.
+        # The fragments of the tool calls, in order of arrival.
         self.tool_calls: list[Any] = []
         # The first chunk that is part of the answer and not of the reasoning, as an index into `times_s`.
         self.answer_chunk: int | None = None
         self.finish_reason: str | None = None
         self.finish_s: float | None = None
         self.usage: Usage | None = None
-        # The tokens generated up to the first chunk, from a server that counts in every chunk.
+        # The tokens generated up to the first chunk, if the server reports usage in every chunk.
         self.first_chunk_tokens: int | None = None
         self._thinking = False
         self._pieces: list[bytes] = []
-        self._framing = _Framing(self._pieces)
+        self._framing = _HttpFraming(self._pieces)
         self._feed: Callable[[bytes], None] = self._framing.parser.feed_data
         self._line = b""
         self._after_cr = False
         self._data: list[bytes] = []
-        self._failing = False
-        # What is not part of any event: the body of an error, mostly.
-        self._other = b""
+        self._is_error_event = False
+        # Bytes that are not part of any event, usually the body of an error.
+        self._non_event = b""
 
     @property
     def status(self) -> int | None:
@@ -140,7 +159,7 @@ class Answer:
         return self._framing.complete and self._framing.keep_alive
 
     def skip_http(self, status: int) -> None:
-        """All that is fed is the body: another tool has spoken HTTP."""
+        """Makes `feed` take only the body, for a response that an external tool received."""
         self._framing.status, self._feed = status, self._pieces.append
 
     def feed(self, data: bytes, at_s: float) -> None:
@@ -154,35 +173,35 @@ class Answer:
             if self.done:
                 break
             if framing.status != 200:
-                self._keep(piece)
+                self._keep_non_event(piece)
             elif (
-                not (self._line or self._data or self._failing)
+                not (self._line or self._data or self._is_error_event)
                 and piece.find(10) == len(piece) - 2
                 and piece[:7] == b"data: {"
                 and piece[-3:] == b"}\n\n"
-            ):  # One whole event, as engines write it.
+            ):  # The fast path: exactly one event, as engines write it.
                 self._after_cr = False
                 self._event(piece[6:], at_s)
             else:
                 self._lines(piece, at_s)
         pieces.clear()
         if framing.complete:
-            self._end(at_s, whole=True)
+            self._end(at_s, complete=True)
         elif broken:
             self.fail("malformed", broken)
 
     def eof(self, at_s: float) -> None:
-        """The connection closed, which ends a body that has no stated length and cuts any other."""
+        """The connection has closed. That completes a body with no stated length, and truncates any other."""
         if self.status is None:
             self.fail("connection", "the server closed the connection without answering")
-        self._end(at_s, whole=not self._framing.has_length)
+        self._end(at_s, complete=not self._framing.has_length)
 
     def fail(self, cause: str, message: str) -> None:
         if not self.done:
             self.done, self.cause, self.message = True, cause, message
 
     def release(self) -> None:
-        """Break the cycle with the parser: no collector runs while the load does."""
+        """Breaks the reference cycle with the parser, because garbage collection is off during a point."""
         del self._framing.parser
 
     def _lines(self, piece: bytes, at_s: float) -> None:
@@ -202,8 +221,8 @@ class Answer:
 
     def _field(self, line: bytes, at_s: float) -> None:
         if not line:
-            data, failing = b"\n".join(self._data).strip(), self._failing
-            self._data, self._failing = [], False
+            data, failing = b"\n".join(self._data).strip(), self._is_error_event
+            self._data, self._is_error_event = [], False
             if failing:
                 self.fail("stream_error", _error_text(data))
             elif data == b"[DONE]":
@@ -214,11 +233,11 @@ class Answer:
         name, _, value = line.removeprefix(b"\xef\xbb\xbf").partition(b":")
         if name in (b"data", b"error"):  # Older llama.cpp names the field itself `error`.
             self._data.append(value)
-            self._failing |= name == b"error"
+            self._is_error_event |= name == b"error"
         elif name == b"event":
-            self._failing = value.strip() == b"error"
+            self._is_error_event = value.strip() == b"error"
         elif name not in (b"", b"id", b"retry"):
-            self._keep(line + b"\n")
+            self._keep_non_event(line + b"\n")
 
     def _event(self, data: bytes, at_s: float) -> None:
         try:
@@ -236,7 +255,7 @@ class Answer:
             if chunk.error or chunk.message:
                 self.fail("stream_error", _error_text(data))
             elif chunk.text_output is not None:
-                self._of_triton(chunk, at_s)
+                self._take_triton_chunk(chunk, at_s)
             return None
         choice = chunk.choices[0]
         delta = choice.delta
@@ -274,7 +293,7 @@ class Answer:
         if ">" in text:
             self._separate_tagged_reasoning()
         if self.reasoning and (self.answer_chunk is None or self.content.isspace()):
-            self.content = self.content.lstrip()  # Blank lines part the reasoning from the answer.
+            self.content = self.content.lstrip()  # Blank lines separate the reasoning from the answer.
         if not (self.content or self.tool_calls):
             self.answer_chunk = None
         elif self.answer_chunk is None:
@@ -288,26 +307,30 @@ class Answer:
             thoughts, tag, answer = self.reasoning.partition(_END_THINK)
             self.reasoning, self.content, self._thinking = thoughts + tag, answer.lstrip(), not tag
 
-    def _of_triton(self, chunk: _Chunk, at_s: float) -> None:
+    def _take_triton_chunk(self, chunk: _Chunk, at_s: float) -> None:
         self._take_output(chunk.text_output or "", _Delta(), at_s)
         if chunk.finish_reason:
             self.finish_reason, self.finish_s = chunk.finish_reason, at_s
             self.usage = Usage(chunk.input_tokens, chunk.output_tokens)
 
-    def _keep(self, text: bytes) -> None:
-        self._other = (self._other + text)[:_ERROR_LIMIT_BYTES]
+    def _keep_non_event(self, text: bytes) -> None:
+        self._non_event = (self._non_event + text)[:_ERROR_LIMIT_BYTES]
 
-    def _end(self, at_s: float, whole: bool) -> None:
+    def _end(self, at_s: float, complete: bool) -> None:
         if self.status != 200:
-            self.fail(f"http_{self.status}", _error_text(self._other))
-        if whole and not self.done:
+            self.fail(f"http_{self.status}", _error_text(self._non_event))
+        if complete and not self.done:
             self._lines(b"\n\n\n", at_s)  # The last event may lack its blank line.
-        if whole and self.finish_reason:  # Not every server sends [DONE].
+        if complete and self.finish_reason:  # Not every server sends [DONE].
             self._succeed()
-        elif self.times_s or not whole:
-            self.fail("truncated", f"the stream stopped after {len(self.times_s)} chunks with no end")
-        elif self._other:
-            self.fail("not_streamed", f"HTTP 200 came with no event stream: {_error_text(self._other)}")
+        elif self.times_s or not complete:
+            self.fail(
+                "truncated", f"the stream stopped after {len(self.times_s)} chunks, before the answer was complete"
+            )
+        elif self._non_event:
+            self.fail(
+                "not_streamed", f"the server answered HTTP 200 but did not stream: {_error_text(self._non_event)}"
+            )
         else:
             self._succeed()
 
@@ -317,12 +340,12 @@ class Answer:
         elif not self.times_s and self.usage and self.usage.reasoning and self.finish_reason == "length":
             self.fail("empty", "the model spent all its tokens on hidden reasoning; raise --output-tokens")
         elif not self.times_s:
-            self.fail("empty", "HTTP 200 came with no generated text")
+            self.fail("empty", "the server answered HTTP 200 with no generated text")
         self.done = True
 
 
 def _split_parts(parts: list[Any]) -> tuple[str, str]:
-    """The answer and the reasoning in a content that is a list of typed parts, as Mistral sends it."""
+    """Splits a list of typed content parts, as Mistral sends it, into the answer and the reasoning."""
     text = reasoning = ""
     for part in parts:
         if not isinstance(part, dict):
@@ -336,11 +359,11 @@ def _split_parts(parts: list[Any]) -> tuple[str, str]:
 
 
 def _error_text(body: bytes) -> str:
-    """The message in a server's error, whichever of the usual shapes it has."""
-    found: Any = body.decode(errors="replace")
+    """The message in a server's error body, for each of the common formats."""
+    error: Any = body.decode(errors="replace")
     with contextlib.suppress(ValueError, RecursionError):
-        found = json.loads(found)
+        error = json.loads(error)
     for key in ("error", "detail", "message"):
-        if isinstance(found, dict) and found.get(key):
-            found = found[key]
-    return " ".join(str(found).split()).encode(errors="replace").decode() or "(no message)"
+        if isinstance(error, dict) and error.get(key):
+            error = error[key]
+    return " ".join(str(error).split()).encode(errors="replace").decode() or "(no message)"

@@ -1,9 +1,9 @@
-"""Token counts as the various servers report them, and as a record holds them."""
+"""The token counts in a response's `usage`, under the names that the various servers use."""
 
 from msgspec import Struct
 
 
-class _Details(Struct, gc=False):
+class _TokenDetails(Struct, gc=False):
     cached_tokens: int | None = None
     reasoning_tokens: int | None = None
 
@@ -12,8 +12,8 @@ class Usage(Struct, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     total_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
+    prompt_tokens_details: _TokenDetails | None = None
+    completion_tokens_details: _TokenDetails | None = None
     # Other servers' names for those details: SGLang, Together, DeepSeek, Mistral and gateways to Anthropic.
     reasoning_tokens: int | None = None
     cached_tokens: int | None = None
@@ -24,14 +24,14 @@ class Usage(Struct, gc=False):
     @property
     def cached(self) -> int | None:
         """The input tokens that came from the prefix cache, or None if the server does not say."""
-        spellings = (
+        counts = (
             self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None,
             self.cached_tokens,
             self.prompt_cache_hit_tokens,
             self.num_cached_tokens,
             self.cache_read_input_tokens,
         )
-        return max((count for count in spellings if count is not None), default=None)
+        return max((count for count in counts if count is not None), default=None)
 
     @property
     def reasoning(self) -> int | None:
@@ -49,7 +49,7 @@ class Usage(Struct, gc=False):
         """Reasoning tokens that `completion_tokens` leaves out. OpenAI includes them there; xAI and Google do not."""
         if not self.reasoning:
             return max(0, self.surplus) if reasoning_was_streamed else 0
-        is_apart = self.surplus == self.reasoning or (
+        is_separate = self.surplus == self.reasoning or (
             not self.total_tokens and self.reasoning > (self.completion_tokens or 0)
         )
-        return self.reasoning if is_apart else 0
+        return self.reasoning if is_separate else 0

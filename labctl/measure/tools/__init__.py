@@ -1,1 +1,1 @@
-"""genai-perf and AIPerf, as senders of labctl's own requests."""
+"""Runs genai-perf or AIPerf to send labctl's own requests, and reads their exports."""

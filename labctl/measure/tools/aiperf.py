@@ -1,11 +1,11 @@
-"""AIPerf. Its raw export holds each event of each request."""
+"""AIPerf. Its raw export holds every event of every response."""
 
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from labctl.measure.tools.tool import AbortedError, Order, Sent, Tool, answer_of, write_lines
+from labctl.measure.tools.tool import AbortedError, Order, Sent, Tool, parse_response, write_lines
 
 
 class AiPerf(Tool):
@@ -19,7 +19,7 @@ class AiPerf(Tool):
             *(f"--input-file={inputs}", "--custom-dataset-type=mooncake_trace", f"--endpoint={order.endpoint.path}"),
             f"--request-count={len(order.requests)}" if order.concurrency else "--fixed-schedule",
             *(f"--request-timeout-seconds={order.timeout_s}", "--export-level=raw", "--use-server-token-count"),
-            # Unless told not to, it looks for DCGM on this machine.
+            # By default it looks for DCGM on this machine.
             *("--no-gpu-telemetry", "--no-server-metrics", "--ui-type=none"),
             *order.arguments,
         ]
@@ -27,7 +27,7 @@ class AiPerf(Tool):
     def read(self, order: Order) -> Iterator[Sent]:
         if not (export := order.folder / "profile_export_raw.jsonl").exists():
             log = order.log.read_text(errors="replace")
-            words = " ".join(re.sub(r"[\u2500-\u257f]", " ", log).split())  # It draws boxes around its errors.
+            words = " ".join(re.sub(r"[\u2500-\u257f]", " ", log).split())  # Removes the box around the error.
             raise AbortedError(words.partition("Reason: ")[2].partition(" •")[0][:300] or words[-300:])
         return read_export(export)
 
@@ -50,7 +50,7 @@ def read_export(path: Path) -> Iterator[Sent]:
             status = request.get("status") or 200
             if status != 200:
                 reads = [(error["message"] if error else "", end_s * 1e9)]
-            answer = answer_of([(text.encode(), ns / 1e9) for text, ns in reads], end_s, status)
+            answer = parse_response([(text.encode(), ns / 1e9) for text, ns in reads], end_s, status)
             if error and status == 200:
                 answer.cause = "stream_error" if request.get("status") else "connection"
                 answer.message = error["message"][:500]

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from labctl.measure.tools.tool import AbortedError, Order, Sent, Tool, answer_of, write_lines
+from labctl.measure.tools.tool import AbortedError, Order, Sent, Tool, parse_response, write_lines
 from labctl.system import processes, programs
 
 _GLIBC = (2, 38)
@@ -22,20 +22,20 @@ class GenAiPerf(Tool):
     requirements = ("genai-perf==0.0.16", "transformers==5.27.1")
 
     def command(self, order: Order) -> list[str]:
-        # The fields of a `payload:` file are laid over the request that genai-perf would have written.
+        # The fields of a `payload:` file override those of genai-perf's own request.
         inputs = write_lines(order.folder / "requests.jsonl", order, lambda payload: payload | {"text": "-"})
-        cut = order.arguments.index("--") if "--" in order.arguments else len(order.arguments)
+        separator = order.arguments.index("--") if "--" in order.arguments else len(order.arguments)
         return [
             *self._shared_options(order),
             f"--input-file=payload:{inputs}",
             f"--endpoint={order.endpoint.path.lstrip('/')}",
-            # Unless given an address, it looks for DCGM on this machine.
+            # Without an address, it looks for DCGM on this machine.
             f"--server-metrics-url={order.endpoint.origin}/no-dcgm",
-            *order.arguments[:cut],
+            *order.arguments[:separator],
             "--",
-            # Left to itself it paces a rate evenly, and its own Poisson arrivals can miss the rate by a fifth.
+            # Its default arrivals are evenly spaced, and its Poisson arrivals can miss the rate by 20%.
             f"--request-count={len(order.requests)}" if order.concurrency else "--fixed-schedule",
-            *order.arguments[cut + 1 :],
+            *order.arguments[separator + 1 :],
         ]
 
     def watch(self, order: Order) -> None:
@@ -44,8 +44,8 @@ class GenAiPerf(Tool):
             raise AbortedError(failure[1][:300])
 
     def read(self, order: Order) -> Iterator[Sent]:
-        """Its exit status says little: its own summary, made last, fails on the chunk that holds the usage."""
-        if not order.tokenizer:  # Any summary has counted tokens without one.
+        """Ignores the exit status, because genai-perf's final summary fails on the chunk that holds the usage."""
+        if not order.tokenizer:  # Without a tokenizer, the token counts in its summary are wrong.
             for summary in order.folder.glob("*/*_genai_perf.*"):
                 summary.unlink()
         if not (export := next(order.folder.glob("*/profile_export.json"), None)):
@@ -73,33 +73,33 @@ class GenAiPerf(Tool):
         launcher.chmod(0o755)
 
 
-class _Read(msgspec.Struct, gc=False):
+class _ExportedRead(msgspec.Struct, gc=False):
     response: str
 
 
-class _Request(msgspec.Struct, gc=False):
+class _ExportEntry(msgspec.Struct, gc=False):
     timestamp: int
     request_inputs: dict[str, Any]
     response_timestamps: list[int]
-    response_outputs: list[_Read]
+    response_outputs: list[_ExportedRead]
 
 
-class Experiment(msgspec.Struct):
-    requests: list[_Request]
+class PerfAnalyzerExperiment(msgspec.Struct):
+    requests: list[_ExportEntry]
     experiment: dict[str, Any] = {}
 
 
-class _Export(msgspec.Struct):
-    experiments: list[Experiment] = []
+class _ProfileExport(msgspec.Struct):
+    experiments: list[PerfAnalyzerExperiment] = []
 
 
-def experiments(path: Path) -> list[Experiment]:
+def experiments(path: Path) -> list[PerfAnalyzerExperiment]:
     content = path.read_bytes()
     try:
-        export = msgspec.json.decode(content, type=_Export)
+        export = msgspec.json.decode(content, type=_ProfileExport)
     except (UnicodeDecodeError, msgspec.DecodeError):  # A read can end inside a character, which is not UTF-8.
-        loose = json.loads(content.decode(errors="surrogateescape"))
-        export = msgspec.convert(loose if loose.get("service_kind", "openai") == "openai" else {}, _Export)
+        document = json.loads(content.decode(errors="surrogateescape"))
+        export = msgspec.convert(document if document.get("service_kind", "openai") == "openai" else {}, _ProfileExport)
     if not export.experiments:
         raise ValueError("it holds no measurement of an OpenAI-compatible service")
     return export.experiments
@@ -109,11 +109,11 @@ def read_export(path: Path) -> Iterator[Sent]:
     yield from requests_of(experiments(path)[0])
 
 
-def requests_of(experiment: Experiment) -> Iterator[Sent]:
-    origin_ns = time.time_ns() - time.monotonic_ns()  # Its stamps are of the wall clock.
+def requests_of(experiment: PerfAnalyzerExperiment) -> Iterator[Sent]:
+    origin_ns = time.time_ns() - time.monotonic_ns()  # Its timestamps use the wall clock.
     for request in experiment.requests:
         sent_s, *times_s = [(ns - origin_ns) / 1e9 for ns in (request.timestamp, *request.response_timestamps)]
         bodies = [read.response.encode("utf-8", "surrogateescape") for read in request.response_outputs]
         end_s = max(times_s, default=sent_s)
-        answer = answer_of(zip(bodies, times_s, strict=False), end_s)
+        answer = parse_response(zip(bodies, times_s, strict=False), end_s)
         yield Sent(json.loads(request.request_inputs["payload"]), sent_s, end_s, answer)

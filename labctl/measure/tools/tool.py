@@ -1,4 +1,4 @@
-"""What the outside load tools have in common."""
+"""The base class of the external load tools, and the data that goes to and comes from them."""
 
 import json
 import os
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from labctl.core.messages import user
+from labctl.core.request_kinds import kind_of_body
 from labctl.measure.loadgen.exchange import Exchange, Finished
-from labctl.measure.loadgen.sse import Answer
+from labctl.measure.loadgen.sse import StreamedResponse
 from labctl.serving.endpoint import Endpoint
 from labctl.system import processes, programs
 from labctl.workload.conversations import Conversation
@@ -20,28 +20,30 @@ from labctl.workload.schedule import Arrival
 
 class Planned(NamedTuple):
     payload: dict[str, Any]
-    # None under a concurrency.
+    # None if the load is a concurrency.
     due_ms: int | None
 
 
 class Sent(NamedTuple):
-    """A request as a tool's export has it. Times are seconds on this machine's monotonic clock."""
+    """A request from a tool's export. Times are seconds on this machine's monotonic clock."""
 
     payload: dict[str, Any]
     sent_s: float
     end_s: float
-    answer: Answer
+    answer: StreamedResponse
 
     def finished(self) -> Finished:
-        """With no plan to hold it against: it starts when it was sent."""
-        talk = Conversation(self.payload.get("messages") or [user(str(self.payload["prompt"]))], (), 0)
-        return Exchange(Arrival(0, None, 1), talk, b"", answer=self.answer, start_s=self.sent_s).finished(
-            self.end_s, False
-        )
+        """For a request that labctl did not schedule, whose latency therefore starts when it was sent."""
+        kind = kind_of_body(self.payload)
+        conversation = Conversation(kind.messages(self.payload[kind.prompt_field]), (), 0)
+        exchange = Exchange(Arrival(0, None, 1), conversation, b"", answer=self.answer, start_s=self.sent_s)
+        return exchange.finished(self.end_s, forced_length=False)
 
 
 @dataclass(frozen=True)
 class Order:
+    """What a tool needs to send one point."""
+
     endpoint: Endpoint
     requests: Sequence[Planned]
     concurrency: int | None
@@ -56,44 +58,44 @@ class Order:
 
 
 class AbortedError(Exception):
-    """The tool ended with no export. The message says why."""
+    """The tool stopped without writing an export. The message says why."""
 
 
 class Tool:
     name: str
-    # The first is the tool itself.
+    # The pip requirements. The first is the tool itself.
     requirements: Sequence[str]
 
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say = say
-        if found := shutil.which(self.name):
-            self.program, self.version = Path(found).resolve(), f"as on PATH ({found})"
+        if on_path := shutil.which(self.name):
+            self.program, self.version = Path(on_path).resolve(), f"as on PATH ({on_path})"
             return
         self.version = self.requirements[0].partition("==")[2]
-        # An environment works only with the Python that made it.
+        # A virtual environment works only with the Python version that created it.
         name = f"{self.name}-{self.version}-{sys.implementation.cache_tag}"
         self.program = programs.once(name, self._install, self.name, "with pip", say) / "bin" / self.name
 
     def command(self, order: Order) -> list[str]:
-        """Write the tool's input into the order's folder, and return what sends it."""
+        """Writes the tool's input file into the run's folder, and returns the command line."""
         raise NotImplementedError
 
     def read(self, order: Order) -> Iterator[Sent]:
-        """Raises AbortedError if there is no export."""
+        """Reads the tool's export. Raises `AbortedError` if there is none."""
         raise NotImplementedError
 
     def watch(self, order: Order) -> None:
-        """Raises AbortedError if the tool has given up, though it still runs."""
+        """Raises `AbortedError` if the tool has failed but its process has not exited."""
 
     def environment(self) -> dict[str, str]:
-        # Offline, AIPerf takes a tokenizer's folder for a hub id. Neither tool has anything to fetch.
+        # In offline mode AIPerf mistakes a tokenizer's folder for a hub id. Neither tool needs a hub token.
         unwanted = ("HF_TOKEN", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "PYTHONPATH")
         inherited = {name: value for name, value in os.environ.items() if name not in unwanted}
         path = f"{self.program.parent}{os.pathsep}{os.environ.get('PATH', '')}"
         return inherited | {"PATH": path, "no_proxy": "*", "NO_PROXY": "*", "COLUMNS": "200"}
 
     def _install(self, prefix: Path) -> None:
-        processes.run([sys.executable, "-m", "venv", prefix], "make an environment")
+        processes.run([sys.executable, "-m", "venv", prefix], "create a virtual environment")
         programs.pip(prefix / "bin" / "python", *self.requirements)
 
     def _shared_options(self, order: Order) -> list[str]:
@@ -114,9 +116,9 @@ def write_lines(path: Path, order: Order, line: Callable[[dict[str, Any]], dict[
     return path
 
 
-def answer_of(reads: Iterable[tuple[bytes, float]], end_s: float, status: int = 200) -> Answer:
-    """The body of a response, through the parser that the builtin tool uses."""
-    answer = Answer()
+def parse_response(reads: Iterable[tuple[bytes, float]], end_s: float, status: int = 200) -> StreamedResponse:
+    """Parses the body of a response with the same parser as the builtin load generator."""
+    answer = StreamedResponse()
     answer.skip_http(status)
     for data, at_s in reads:
         answer.feed(data, at_s)
@@ -126,7 +128,7 @@ def answer_of(reads: Iterable[tuple[bytes, float]], end_s: float, status: int = 
 
 
 def _blank_tokenizer(folder: Path) -> Path:
-    """The tools start only with a tokenizer, though the prompts are ready made and the server counts the tokens."""
+    """The tools require a tokenizer, although labctl writes the prompts and the server counts the tokens."""
     (blank := folder / "no-tokenizer").mkdir(exist_ok=True)
     model = {"type": "WordLevel", "vocab": {"w": 0}, "unk_token": "w"}
     tokenizer = {"version": "1.0", "added_tokens": [], "pre_tokenizer": {"type": "Whitespace"}, "model": model}

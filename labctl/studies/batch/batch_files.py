@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from labctl.core.errors import InputError
-from labctl.files.outputs import Output
+from labctl.files.outputs import OutputFile
 from labctl.files.rows import text_of
-from labctl.files.table_reader import Table
+from labctl.files.table_reader import TableFile
 from labctl.studies.batch.sheet import Sheet
 
 
 def output_format(source: Path, encoding: str) -> str:
     """That of the input, where labctl can write it. JSON Lines keeps the nested values of Parquet."""
-    found = Table(source, encoding).format
+    found = TableFile(source, encoding).format
     return {".parquet": ".jsonl", ".txt": ".csv"}.get(found, found)
 
 
@@ -34,7 +34,7 @@ class Outputs:
         paths = [files.output, *map(files.output.with_suffix, (".errors.csv", ".warnings.csv", ".html"))]
         if files.sheet.path.exists() and any(path.exists() and path.samefile(files.sheet.path) for path in paths):
             raise InputError("--output would replace the input; name another file")
-        self.answers, self.errors, self.warnings, self.page = (Output(path, files.force) for path in paths)
+        self.answers, self.errors, self.warnings, self.page = (OutputFile(path, files.force) for path in paths)
 
     @property
     def notices(self) -> list[str]:

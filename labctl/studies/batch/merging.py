@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from labctl.core.formatting import Table, figure, share
 from labctl.core.notation import short_name
-from labctl.files.outputs import Output
+from labctl.files.outputs import OutputFile
 from labctl.files.rows import text_of
 from labctl.files.table_writer import write_sheet
 from labctl.studies.batch.answer_store import Answers
@@ -79,7 +79,7 @@ def merge(files: Files, outputs: Outputs, sheet: Snapshot, shares: Sequence[Shar
                     shown.append(_Shown(row + 1, prompt, expected, replies))
                 yield cells + [None if each.error else each.text for each, _ in replies]
 
-        def list_rows(output: Output, count: int, title: str, reason: Callable[[Reply], str | None]) -> str | None:
+        def list_rows(output: OutputFile, count: int, title: str, reason: Callable[[Reply], str | None]) -> str | None:
             if not count:
                 output.remove()
                 return None
@@ -91,7 +91,9 @@ def merge(files: Files, outputs: Outputs, sheet: Snapshot, shares: Sequence[Shar
                 if reason(reply)
             )
             with output.writing() as temporary:
-                write_sheet(temporary, ["row", files.sheet.column or "input", "model", title], rows, foreign=2)
+                write_sheet(
+                    temporary, ["row", files.sheet.column or "input", "model", title], rows, untrusted_columns=2
+                )
             return str(output.written)
 
         columns = zip(header[len(sheet.header) :], kept, strict=True)
@@ -104,7 +106,7 @@ def merge(files: Files, outputs: Outputs, sheet: Snapshot, shares: Sequence[Shar
             collections.deque(merged(), maxlen=0)  # Only to count.
         else:
             with outputs.answers.writing() as temporary:
-                write_sheet(temporary, header, merged(), foreign=len(shares))
+                write_sheet(temporary, header, merged(), untrusted_columns=len(shares))
         errors = list_rows(outputs.errors, sum(each.failed for each in tallies), "error", lambda reply: reply.error)
         warnings = list_rows(
             outputs.warnings, sum(each.warnings for each in tallies), "warning", lambda reply: reply.problem

@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any
 
-from labctl.measure.loadgen.sse import Answer
+from labctl.measure.loadgen.sse import StreamedResponse
 from labctl.studies.batch.replies import Reply
 
 # OpenAI's values of finish_reason, and those that TGI, Together and gateways to Anthropic use for the same.
@@ -12,7 +12,7 @@ _NORMAL = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn"
 _AT_LIMIT = ("length", "max_tokens", "model_length")
 
 
-def reply_of(row: int, answer: Answer, max_tokens: int) -> Reply:
+def reply_of(row: int, answer: StreamedResponse, max_tokens: int) -> Reply:
     text, calls, usage = answer.content.decode(), _tool_calls(answer.tool_calls), answer.usage
     reply = Reply(row, text, tool_call=bool(calls))
     if usage:

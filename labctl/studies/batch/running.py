@@ -8,7 +8,7 @@ from pathlib import Path
 
 from labctl.core.errors import InputError, LabError
 from labctl.core.progress import Progress
-from labctl.files.table_writer import XLSX_ROWS, format_of
+from labctl.files.table_writer import XLSX_ROWS, output_format
 from labctl.spec.spec import Spec
 from labctl.studies import local
 from labctl.studies.batch import answering, snapshot
@@ -47,7 +47,7 @@ class Batch:
 
 @contextlib.contextmanager
 def prepared(spec: Spec, files: Files) -> Iterator[Batch]:
-    kind, outputs = format_of(files.output), Outputs(files)
+    kind, outputs = output_format(files.output), Outputs(files)
     with tempfile.TemporaryDirectory() as folder:
         try:
             sheet = snapshot.take(files.sheet, files.expected, Path(folder), Encoder(spec))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from labctl.core.errors import LabError
 from labctl.measure.loadgen.exchange import Exchange
-from labctl.measure.loadgen.http_client import Client
+from labctl.measure.loadgen.http_client import HttpClient
 from labctl.serving.endpoint import Endpoint
 from labctl.studies.batch.adaptive_concurrency import Window
 from labctl.studies.batch.replies import Reply, Request
@@ -58,7 +58,7 @@ class Sender:
         self._paused_s = self._failing_since_s = 0.0
         self._successes = self._failures = 0
         self._fatal: str | None = None
-        self._client = Client(endpoint)
+        self._client = HttpClient(endpoint)
         self._client.begin(time.monotonic(), self._on_done)
 
     @property
@@ -74,10 +74,10 @@ class Sender:
             client.poll(0.005)
         if self._fatal:
             raise LabError(self._fatal)
-        if len(self.in_flight) >= self._window.limit and all(each.answer.times_s for each in client.under_way()):
+        if len(self.in_flight) >= self._window.limit and all(each.answer.times_s for each in client.in_flight()):
             self._window.all_are_served()
-        client.tidy()
-        client.give_up_if_silent(self._timeout_s)
+        client.close_lingering()
+        client.fail_if_stalled(self._timeout_s)
 
     def close(self) -> None:
         self._client.close()
@@ -108,13 +108,13 @@ class Sender:
             self._window.succeeded(answer.times_s[0] - exchange.sent_s, end_s - exchange.sent_s)
         self._successes, self._failures, self._paused_s = self._successes + 1, 0, 0
         reply = reply_of(row.number, answer, row.request.max_tokens or self._max_tokens)
-        reply.error, reply.warning = (text and self._endpoint.scrubbed(text) for text in (reply.error, reply.warning))
+        reply.error, reply.warning = (text and self._endpoint.redact(text) for text in (reply.error, reply.warning))
         self.answered, self.failed = self.answered + (not reply.error), self.failed + bool(reply.error)
         self._keep(reply)
 
     def _on_failure(self, row: _Row, exchange: Exchange, now_s: float) -> None:
         answer, status = exchange.answer, exchange.answer.status or 0
-        reason = f"{answer.cause}: {self._endpoint.scrubbed(answer.message or '')[:500]}"
+        reason = f"{answer.cause}: {self._endpoint.redact(answer.message or '')[:500]}"
         if 300 <= status < 400 or status in (404, 405):  # The path is the likely cause.
             reason += f" (POST {self._endpoint.address})"
         if 300 <= status < 500 and status not in (408, 409, 429):

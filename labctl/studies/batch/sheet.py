@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from labctl.files.table_reader import Contents, Table, column_index
+from labctl.files.table_reader import TableContents, TableFile, column_index
 from labctl.workload.prompts_file import PromptReader
 
 
@@ -17,8 +17,8 @@ class Sheet:
     encoding: str = "utf-8"
 
     @cached_property
-    def _table(self) -> Table:
-        return Table(self.path, self.encoding)
+    def _table(self) -> TableFile:
+        return TableFile(self.path, self.encoding)
 
     def place(self, header: list[str], column: str, option: str = "--column") -> int:
         return column_index(self.path, header, column, option)
@@ -28,6 +28,6 @@ class Sheet:
             self._table.text.check()
 
     @contextlib.contextmanager
-    def opened(self) -> Iterator[Contents]:
-        with self._table.opened(PromptReader(self.column).wanted) as contents:
+    def opened(self) -> Iterator[TableContents]:
+        with self._table.opened(PromptReader(self.column).expected_header) as contents:
             yield contents

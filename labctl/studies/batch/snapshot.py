@@ -8,8 +8,8 @@ from typing import Any
 
 from labctl.core.errors import InputError
 from labctl.core.messages import text_of_message
-from labctl.files.rows import name
-from labctl.files.table_reader import Table
+from labctl.files.rows import normalize_name
+from labctl.files.table_reader import TableFile
 from labctl.studies.batch.request_file import Encoder
 from labctl.studies.batch.sheet import Sheet
 from labctl.workload.prompts_file import PromptReader
@@ -43,13 +43,17 @@ def take(sheet: Sheet, expected: str | None, folder: Path, encoder: Encoder | No
     reader, encoder = PromptReader(sheet.column or None, prefer="input"), encoder or Encoder()
     count = asked = 0
     with (
-        Table(sheet.path, sheet.encoding).opened(reader.wanted) as (header, table),
+        TableFile(sheet.path, sheet.encoding).opened(reader.expected_header) as (header, table),
         (folder / "prompts").open("wb") as prompts,
         (folder / "rows").open("wb") as rows,
     ):
         truth = sheet.place(header, expected, "--expected") if expected else None
         # The expected answer must not reach the model, whatever its column is called.
-        hidden = None if truth is None or name(header[truth]) == name(sheet.column or "input") else header[truth]
+        hidden = (
+            None
+            if truth is None or normalize_name(header[truth]) == normalize_name(sheet.column or "input")
+            else header[truth]
+        )
         reader.check_header(sheet.path, [each for each in header if each != hidden])
         try:
             for count, cells in enumerate(table, 1):

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from labctl.measure.loadgen.sse import Answer
+from labctl.measure.loadgen.sse import StreamedResponse
 from labctl.studies.batch.reply_parser import reply_of
 from tests.studies.batch.conftest import table
 
 
 def reply(deltas, ending):
-    answer = Answer()
+    answer = StreamedResponse()
     answer.skip_http(200)
     for choice in [*({"delta": each} for each in deltas), {"delta": {}, "finish_reason": ending}]:
         answer.feed(b"data: %b\n\n" % json.dumps({"choices": [choice]}).encode(), 0)

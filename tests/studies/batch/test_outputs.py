@@ -4,7 +4,7 @@ import pytest
 
 from labctl.core.errors import InputError
 from labctl.files.atomic import checksum
-from labctl.files.outputs import Output
+from labctl.files.outputs import OutputFile
 from labctl.lab.download import copy_home
 from tests.studies.batch.conftest import table
 
@@ -17,35 +17,35 @@ def path(tmp_path):
 def test_only_an_unchanged_file_of_labctl_is_replaced(path):
     path.write_text("mine")
     with pytest.raises(InputError, match=r"no record of writing it.*--force"):
-        Output(path)
-    Output(path, force=True).write("first")
-    Output(path).write("second")
+        OutputFile(path)
+    OutputFile(path, force=True).write("first")
+    OutputFile(path).write("second")
     assert [each.name for each in path.parent.iterdir()] == ["out.csv"]
     path.write_text("second, edited")
     with pytest.raises(InputError, match="was edited"):
-        Output(path)
+        OutputFile(path)
 
 
 def test_a_read_only_file_or_a_folder_is_refused(path):
-    Output(path).write("first")
+    OutputFile(path).write("first")
     path.chmod(0o444)
     with pytest.raises(InputError, match="is read-only"):
-        Output(path)
+        OutputFile(path)
     with pytest.raises(InputError, match="is a folder"):
-        Output(path.parent, force=True)
+        OutputFile(path.parent, force=True)
 
 
 def test_the_mode_and_a_link_are_kept(path):
     (target := path.with_name("target.csv")).touch(0o600)
     path.symlink_to(target.name)
-    Output(path, force=True).write("first")
-    Output(path).write("second")
+    OutputFile(path, force=True).write("first")
+    OutputFile(path).write("second")
     assert (path.is_symlink(), target.read_text(), target.stat().st_mode & 0o777) == (True, "second", 0o600)
 
 
 @pytest.mark.parametrize("force", [False, True])
 def test_a_file_that_appears_meanwhile_is_neither_replaced_nor_removed(path, force):
-    output = Output(path, force)
+    output = OutputFile(path, force)
     path.write_text("mine")
     output.remove()
     output.write("answers")

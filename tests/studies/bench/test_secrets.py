@@ -33,13 +33,13 @@ FEW = "--concurrency 2 --requests 4 --warmup 0 --input-tokens 48 --output-tokens
 )
 def test_a_secret_that_a_server_echoes_is_hidden(sent, echo):
     endpoint = Endpoint(**{"url": "http://host", "model": "m"} | sent)
-    assert endpoint.scrubbed(f"bad [{echo}] given") == "bad [<hidden>] given"
+    assert endpoint.redact(f"bad [{echo}] given") == "bad [<hidden>] given"
 
 
 def test_an_ordinary_message_is_left_as_it_is():
     endpoint = Endpoint("http://host", "m", headers={"Accept": "application/json", "Authorization": f"Bearer {COOKIE}"})
     message = "Basic authentication failed: 100% of max_tokens: 4096, hf_overrides & application/json; Bearer scheme"
-    assert endpoint.scrubbed(message) == message
+    assert endpoint.redact(message) == message
 
 
 def test_terminal_escapes_are_removed():
