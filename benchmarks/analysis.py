@@ -21,7 +21,7 @@ from tests.standins.server import Running
 
 
 def timed(line, folder):
-    """The median seconds of three, and the peak MB."""
+    """The median duration of three runs in seconds, and the peak memory in MB."""
     seconds = []
     for _ in range(3):
         began_s = time.perf_counter()
@@ -30,10 +30,10 @@ def timed(line, folder):
     return statistics.median(seconds), run([LABCTL, *line.split()], folder)[1]
 
 
-def copies(source, count, whole):
+def copies(source, count, with_records):
     for number in range(count):
         target = source.with_name(f"{source.name}-{number}")
-        shutil.copytree(source, target, ignore=None if whole else shutil.ignore_patterns("records", "telemetry"))
+        shutil.copytree(source, target, ignore=None if with_records else shutil.ignore_patterns("records", "telemetry"))
         manifest = json.loads((source / "manifest.json").read_text())
         (target / "manifest.json").write_text(json.dumps(manifest | {"id": target.name}, indent=2))
 
@@ -41,13 +41,15 @@ def copies(source, count, whole):
 def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        copies(Path(add_run(folder / "many").path), 4999, whole=False)
+        copies(Path(add_run(folder / "many").path), 4999, with_records=False)
         print("runs, of 5,000: {:.2f} s, {:.0f} MB".format(*timed("runs --results many", folder)))
 
         for index, gpu in enumerate(CATALOG[:10]):
             rates = [share * (index + 1) for share in (2, 5, 8, 14)]
             copies(
-                Path(add_run(folder / "large", gpu, 2 * (index + 1), rates, 2500, price=1 + index).path), 9, whole=True
+                Path(add_run(folder / "large", gpu, 2 * (index + 1), rates, 2500, price=1 + index).path),
+                9,
+                with_records=True,
             )
         figures = timed("report --results large --slo ttft=500ms --output report.html", folder)
         print("report, of 100 runs and 1,000,000 requests: {:.2f} s, {:.0f} MB".format(*figures))

@@ -1,4 +1,4 @@
-"""`batch` against what `bench` measures on the same server, on a million rows, and on the real llama.cpp.
+"""The speed of `batch`: compared with `bench` on the same server, on a million rows, and on the real llama.cpp.
 
 python -m benchmarks.batch [saturation] [million] [real]
 """
@@ -18,7 +18,7 @@ from tests.standins.server import Running
 
 
 def labctl(folder, line):
-    """Its JSON, its seconds and its peak megabytes."""
+    """Runs a command. Returns its JSON output, its duration in seconds and its peak memory in MB."""
     began_s = time.monotonic()
     command = [sys.executable, "-m", "labctl", *line.split(), "--json"]
     process = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
@@ -38,20 +38,20 @@ def saturation():
     for slots, gap_s in ((4, 0.002), (64, 0.01), (400, 0.03)):
         with tempfile.TemporaryDirectory() as folder, Running(slots=slots, gap_s=gap_s, keep_bodies=False) as server:
             where = f"--model m --url {server.url}"
-            found = labctl(
+            result = labctl(
                 folder, f"bench {where} --concurrency {2 * slots} --duration 10s --input-tokens 52 --output-tokens 32"
             )[0]
-            best = found["runs"][0]["points"][0]["requests_per_s"]
+            best = result["runs"][0]["points"][0]["requests_per_s"]
             write_prompts(folder, rows := round(30 * best))
             _, seconds, _ = labctl(folder, f"batch in.csv {where} --max-tokens 32")
-            print(f"{slots} slots: bench {best:.0f} requests/s; batch, all told, {rows / seconds / best:.0%} of that")
+            print(f"{slots} slots: bench {best:.0f} requests/s; batch, end to end, {rows / seconds / best:.0%} of that")
 
 
 def million():
     with tempfile.TemporaryDirectory() as folder, Running(ttft_s=0, gap_s=0, keep_bodies=False) as server:
         write_prompts(folder, 1_000_000)
-        found, seconds, megabytes = labctl(folder, f"batch in.csv --model m --url {server.url} --max-tokens 2")
-        print(f"{found['models'][0]['answered']:,} rows: {seconds:.0f} s, {megabytes:.0f} MB")
+        result, seconds, megabytes = labctl(folder, f"batch in.csv --model m --url {server.url} --max-tokens 2")
+        print(f"{result['models'][0]['answered']:,} rows: {seconds:.0f} s, {megabytes:.0f} MB")
 
 
 def real():

@@ -1,4 +1,4 @@
-"""Each quick command, the Python API and the HTTP API, on a usual input and on ten times that.
+"""Times the quick commands, the Python API and the HTTP API, on a typical input and on one ten times as large.
 
 python -m benchmarks.commands
 """
@@ -57,16 +57,16 @@ def timings(labctl, server, scale):
 
 
 def main():
-    found = []
+    results = []
     for scale in (1, 10):
         with (
             tempfile.TemporaryDirectory() as name,
             Labctl(Path(name)) as labctl,
             Running(ttft_s=0, gap_s=0, keep_bodies=False) as server,
         ):
-            found.append(dict(timings(labctl, server, scale)))
-    for name in found[0]:
-        print(f"{name:52}{found[0][name]:6.2f} s {found[1][name]:6.2f} s")
+            results.append(dict(timings(labctl, server, scale)))
+    for name in results[0]:
+        print(f"{name:52}{results[0][name]:6.2f} s {results[1][name]:6.2f} s")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Fits `estimate` to public measurements of vLLM, and gives its errors on what each fit left out.
+"""Fits `estimate` to public measurements of vLLM, and prints the errors of each fit on held-out data.
 
     python -m benchmarks.estimate FOLDER
 
@@ -17,7 +17,7 @@ from labctl.models.architecture import shape_of
 from labctl.models.roofline import FITTED, Calibration, Deployment
 from tests.small_models import CONFIGS
 
-# Round figures, which owe nothing to the data.
+# The starting point of the fit: round numbers that were chosen without looking at the data.
 START = np.array(Calibration(0.8, 0.8, 0.6, 30, 20, 20, 1, 0.5))
 
 

@@ -1,8 +1,8 @@
-"""labctl beside other load tools, on one server of known timings. docs/performance.md gives the method.
+"""Compares labctl with other load tools, on a server with known timings. See docs/performance.md.
 
     python -m benchmarks.peers [--repeats N] [--genai-perf PATH] [--aiperf PATH] [--vllm-rs PATH]
 
-A peer that is neither named nor on PATH is left out, and said to be.
+A tool that is neither given nor on PATH is skipped, with a message.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from huggingface_hub import snapshot_download
 
 from tests.standins.server import Running
 
-# The server answers to a name that the peers can find a tokenizer under.
+# The other tools look up a tokenizer by the model's name.
 MODEL = "openai-community/gpt2"
 STREAMS, REQUESTS, INPUT_TOKENS, OUTPUT_TOKENS = 256, 1024, 128, 256
 LABCTL = str(Path(sys.executable).with_name("labctl"))
@@ -130,7 +130,7 @@ def measure(tool, program, requests):
 
 def compare(programs, repeats):
     rows = {tool: [] for tool in programs}
-    for _ in range(repeats):  # In turns, so that a slow spell of the machine falls on all.
+    for _ in range(repeats):  # The tools take turns, so that a slow period of the machine affects them all.
         for tool, program in programs.items():
             small, large = measure(tool, program, REQUESTS), measure(tool, program, 3 * REQUESTS)
             further_us = (large["cpu_s"] - small["cpu_s"]) / (large["tokens"] - small["tokens"]) * 1e6
@@ -172,12 +172,11 @@ def main():
     options = vars(parser.parse_args())
     for peer in peers:
         if not options[peer]:
-            print(f"{peer} is not on PATH: left out")
-    found = {peer: str(Path(options[peer]).absolute()) for peer in peers if options[peer]}
-    snapshot_download(
-        MODEL, allow_patterns=["tokenizer*.json", "config.json", "vocab.json", "merges.txt"]
-    )  # For the peers.
-    compare({"labctl": LABCTL} | found, options["repeats"])
+            print(f"{peer} is not on PATH, so it is skipped")
+    programs = {peer: str(Path(options[peer]).absolute()) for peer in peers if options[peer]}
+    # The other tools need the tokenizer.
+    snapshot_download(MODEL, allow_patterns=["tokenizer*.json", "config.json", "vocab.json", "merges.txt"])
+    compare({"labctl": LABCTL} | programs, options["repeats"])
     labctl_alone()
 
 

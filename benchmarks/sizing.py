@@ -1,4 +1,4 @@
-"""`size` and `tune` against servers whose truth is known.
+"""`size` and `tune` against servers whose true capacity is known.
 
 python -m benchmarks.sizing [virtual] [drawn] [tune] [real] [aiperf]
 """
@@ -51,33 +51,37 @@ def virtual():
     print(f"{'':34}capacity  within 5%  holds truth  median error  median s  longest s")
     for name, case in CASES.items():
         truth = case.true_capacity()
-        found = [find_capacity(VirtualClock(case, seed), Goal(case.slo, case.percentile)) for seed in range(RUNS)]
-        errors, seconds = np.abs([each.per_s / truth - 1 for each in found]), [each.seconds for each in found]
-        held = sum(each.interval[0] <= truth <= each.interval[1] for each in found)
+        result = [find_capacity(VirtualClock(case, seed), Goal(case.slo, case.percentile)) for seed in range(RUNS)]
+        errors, seconds = np.abs([each.per_s / truth - 1 for each in result]), [each.seconds for each in result]
+        held = sum(each.interval[0] <= truth <= each.interval[1] for each in result)
         print(f"{name:34}{truth:8.1f}{(errors <= 0.05).sum():8}/{RUNS}{held:10}/{RUNS}", end="")
         print(f"{np.median(errors):14.1%}{np.median(seconds):10.0f}{max(seconds):11.0f}", flush=True)
 
 
 def drawn():
-    """Servers drawn at random, which the method has never met: one search each."""
-    chance, rows = np.random.default_rng(2027), []
+    """One search on each of 60 random servers, none of which was used to develop the search."""
+    rng, rows = np.random.default_rng(2027), []
 
     def between(low, high):
-        return float(np.exp(chance.uniform(np.log(low), np.log(high))))
+        return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
     while len(rows) < 60:
         if len(rows) % 2:
-            server = Slots(round(between(2, 200)), between(0.02, 0.15), between(0.003, 0.02), chance.choice([0, 0.2]))
+            server = Slots(round(between(2, 200)), between(0.02, 0.15), between(0.003, 0.02), rng.choice([0, 0.2]))
         else:
             server = Batching(between(0.004, 0.02), between(3e-5, 4e-4), between(3e-6, 5e-5), round(between(32, 256)))
         lone = VirtualClock(Case(server, {}), 0).alone(1)
         slo = {"ttft": lone.ttft_s[0] + lone.e2e_s[0] * between(0.3, 3), "tpot": lone.tpot_s[0] * between(1.8, 4)}
-        case = Case(server, slo, spread=chance.choice([0, 0.3]))
+        case = Case(server, slo, spread=rng.choice([0, 0.3]))
         if 2 <= (truth := case.true_capacity(200_000)) <= 500:
-            found = find_capacity(VirtualClock(case, len(rows)), Goal(case.slo))
+            result = find_capacity(VirtualClock(case, len(rows)), Goal(case.slo))
             quick = truth >= 40 and lone.e2e_s[0] < 1
             rows.append(
-                (abs(found.per_s / truth - 1), found.interval[0] <= truth <= found.interval[1], found.seconds * quick)
+                (
+                    abs(result.per_s / truth - 1),
+                    result.interval[0] <= truth <= result.interval[1],
+                    result.seconds * quick,
+                )
             )
     errors, held, seconds = np.array(rows).T
     print(f"60 drawn: {(errors <= 0.05).sum()} within 5%, {held.sum():.0f} hold the truth, median error", end=" ")
@@ -85,7 +89,7 @@ def drawn():
 
 
 def engine(slo, inputs, outputs, room):
-    """Its cache holds `room` requests at full memory, less what a large batch takes. Too greedy a one crashes."""
+    """A simulated engine whose cache holds up to `room` requests. It crashes if its settings need too much memory."""
 
     def case_of(settings):
         seqs, tokens, share = ({**dict(zip(GRID, (256, 2048, 0.9), strict=True)), **settings}[name] for name in GRID)
@@ -126,8 +130,8 @@ def tune():
                     VirtualBench(case_of, seed), Journal(Path(folder), space, seed * 1000), True, lambda _: None
                 )
                 tuner.search(Budget(trials=USUAL_TRIALS).allows)
-                tuner.rematch(found := Tuning(trials=tuner.journal.trials()))
-            shares.append(truth(found.best_settings) / best)
+                tuner.rematch(result := Tuning(trials=tuner.journal.trials()))
+            shares.append(truth(result.best_settings) / best)
             times.append(tuner.bench.now_s / grid.now_s)
         within = sum(share >= 0.95 for share in shares)
         print(f"{name:14}{truth({}) / best:13.0%}{within:8}/10{min(shares):7.0%}{max(times):10.0%}", flush=True)

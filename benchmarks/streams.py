@@ -1,4 +1,4 @@
-"""What batching gains on Triton: python -m benchmarks.streams"""
+"""How much throughput Triton gains from batching: python -m benchmarks.streams"""
 
 import tempfile
 
@@ -7,8 +7,8 @@ from tests.small_models import MODEL
 
 with tempfile.TemporaryDirectory() as folder:
     for options in ("", "--output-tokens 128"):
-        found = labctl(
+        result = labctl(
             folder, f"bench --model {MODEL} --engine triton --gpu local --concurrency 1,8 --duration 30s {options}"
         )
-        one, eight = (point["output_tokens_per_s"] for point in found[0]["runs"][0]["points"])
+        one, eight = (point["output_tokens_per_s"] for point in result[0]["runs"][0]["points"])
         print(f"{options or 'defaults'}: {one:.0f} tokens/s alone, {eight:.0f} at 8 streams: {eight / one:.1f} ×")
