@@ -1,1 +1,1 @@
-"""From a store of runs to a decision: frames, comparisons, plots and reports."""
+"""Turns stored runs into data frames, comparisons, plots and reports."""

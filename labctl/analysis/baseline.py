@@ -1,28 +1,28 @@
-"""One run against an earlier one."""
+"""Compares one run with an earlier one, for `labctl report --baseline`."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-from labctl.analysis.evidence import Entry, conditions_of, differing, workload_of
+from labctl.analysis.evidence import RunPoint, conditions_of, differing, workload_of
 from labctl.analysis.regression import Difference, differences, lacks_throughput
 from labctl.core.errors import InputError
 from labctl.core.formatting import Table, figure
 from labctl.core.results import Point, Run
 from labctl.metrics import caveats
 
-_WORDS = {"worse": "WORSE", "too few requests": "too few"}
+_VERDICT_LABELS = {"worse": "WORSE", "too few requests": "too few"}
 
 
-class Verdict(Struct):
+class BaselineVerdict(Struct):
     baseline: str
     run: str
     outcome: Literal["passed", "regression", "inconclusive", "not valid"]
     regression: bool
-    # Why the run cannot be vouched for, whatever its figures say.
+    # Why the run cannot pass, whatever its figures are.
     problems: list[str]
-    # Where the evidence is too little to rule out a large regression.
+    # Where there is too little data to rule out a large regression.
     inconclusive: list[str]
     warnings: list[str]
     # The conditions that are not the same in both.
@@ -30,19 +30,19 @@ class Verdict(Struct):
     differences: list[Difference]
 
 
-def judge(baseline: Run, candidates: Sequence[Run], tolerance: float) -> Verdict:
-    """Of the latest candidate that has the baseline's workload; on the same GPU, if there is such a one."""
+def judge(baseline: Run, candidates: Sequence[Run], tolerance: float) -> BaselineVerdict:
+    """Judges the latest candidate that has the baseline's workload. It prefers one on the same GPU."""
     if baseline.study != "bench":
-        raise InputError(f"--baseline compares benchmarks, and {baseline.id} is a run of {baseline.study}")
+        raise InputError(f"--baseline compares benchmarks, but {baseline.id} is a run of {baseline.study}")
     others = [run for run in candidates if run.id != baseline.id and run.study == "bench"]
-    if not (alike := [run for run in others if workload_of(run) == workload_of(baseline)]):
+    if not (comparable := [run for run in others if workload_of(run) == workload_of(baseline)]):
         why = (
             f": {others[-1].id} differs in {', '.join(differing([workload_of(baseline), workload_of(others[-1])]))}"
             if others
             else ""
         )
         raise InputError(f"no other run has the model and the workload of {baseline.id}{why}")
-    run = ([run for run in alike if run.gpu == baseline.gpu] or alike)[-1]
+    run = ([run for run in comparable if run.gpu == baseline.gpu] or comparable)[-1]
     old, new = ({point.load: point for point in each.points} for each in (baseline, run))
     problems = [f"the run is {run.status}"] if run.status != "complete" else []
     problems += [caveats.NONSENSE] if run.output_check_failed else []
@@ -51,51 +51,51 @@ def judge(baseline: Run, candidates: Sequence[Run], tolerance: float) -> Verdict
     if not pairs and not problems:
         raise InputError(f"{baseline.id} and {run.id} have no load at which both are valid")
     conditions = [
-        conditions_of(Entry(each, 0, each.points[0])) | {"gpu": each.gpu} for each in (baseline, run) if each.points
+        conditions_of(RunPoint(each, 0, each.points[0])) | {"gpu": each.gpu} for each in (baseline, run) if each.points
     ]
-    found = differences(pairs, tolerance)
-    regression = any(each.verdict == "worse" for each in found)
-    gaps = _gaps_in_evidence(pairs, found)
-    return Verdict(
+    changes = differences(pairs, tolerance)
+    regression = any(each.verdict == "worse" for each in changes)
+    reasons = _inconclusive_reasons(pairs, changes)
+    return BaselineVerdict(
         baseline=baseline.id,
         run=run.id,
-        outcome="regression" if regression else "not valid" if problems else "inconclusive" if gaps else "passed",
+        outcome="regression" if regression else "not valid" if problems else "inconclusive" if reasons else "passed",
         regression=regression,
         problems=problems,
-        inconclusive=gaps,
+        inconclusive=reasons,
         warnings=_warnings(baseline, run, pairs),
         changed=differing(conditions),
-        differences=found,
+        differences=changes,
     )
 
 
-def _gaps_in_evidence(pairs: Sequence[tuple[Point, Point]], found: Sequence[Difference]) -> list[str]:
-    gaps = []
+def _inconclusive_reasons(pairs: Sequence[tuple[Point, Point]], changes: Sequence[Difference]) -> list[str]:
+    reasons = []
     for old, new in pairs:
-        own = [each for each in found if each.load == old.load]
-        if names := [each.figure for each in own if each.inconclusive]:
-            gaps.append(
+        at_load = [each for each in changes if each.load == old.load]
+        if names := [each.figure for each in at_load if each.inconclusive]:
+            reasons.append(
                 f"at {old.load}, {old.ok} and {new.ok} requests cannot rule out a regression in {', '.join(names)}"
             )
         if lacks_throughput(old, new):
-            gaps.append(f"at {old.load}, throughput was not measured in both runs, which needs a steady window")
-        elif not own:
-            gaps.append(f"at {old.load}, the runs have no figure in common")
-    return gaps
+            reasons.append(f"at {old.load}, throughput was not measured in both runs, which needs a steady window")
+        elif not at_load:
+            reasons.append(f"at {old.load}, the runs have no figure in common")
+    return reasons
 
 
 def _warnings(baseline: Run, run: Run, pairs: Sequence[tuple[Point, Point]]) -> list[str]:
-    own = caveats.of_run(run, [new for _, new in pairs])
-    own += [warning for old, new in pairs for warning in caveats.unequal_work(new, [old])]
+    warnings = caveats.of_run(run, [new for _, new in pairs])
+    warnings += [warning for old, new in pairs for warning in caveats.unequal_work(new, [old])]
     compared = {old.load for old, _ in pairs}
     if left_out := [str(point.load) for point in baseline.points if point.load not in compared]:
-        own.append(f"It was not compared at {', '.join(left_out)}, where one of the runs has no valid point.")
+        warnings.append(f"It was not compared at {', '.join(left_out)}, where one of the runs has no valid point.")
     if run.started < baseline.started:
-        own.append("It is older than the baseline.")
-    return caveats.lines({"the baseline": caveats.of_run(baseline, [old for old, _ in pairs]), "the run": own})
+        warnings.append("It is older than the baseline.")
+    return caveats.lines({"the baseline": caveats.of_run(baseline, [old for old, _ in pairs]), "the run": warnings})
 
 
-def table(verdict: Verdict) -> Table:
+def table(verdict: BaselineVerdict) -> Table:
     def change(each: Difference, amount: float | None) -> str:
         return "?" if amount is None else f"{amount / each.baseline:+.0%}" if each.baseline else f"{amount:+.2g}"
 
@@ -103,7 +103,7 @@ def table(verdict: Verdict) -> Table:
         [
             *(f"{each.load.value:g}", each.figure, figure(each.baseline), figure(each.value)),
             *(change(each, each.value - each.baseline), " to ".join(change(each, end) for end in each.interval)),
-            "INCONCLUSIVE" if each.inconclusive else _WORDS.get(each.verdict, each.verdict),
+            "INCONCLUSIVE" if each.inconclusive else _VERDICT_LABELS.get(each.verdict, each.verdict),
         ]
         for each in verdict.differences
     ]

@@ -1,4 +1,4 @@
-"""Which runs can be set side by side, and which of them wins."""
+"""Groups the runs that can be compared, and ranks them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,11 +7,12 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from labctl.analysis import evidence
-from labctl.analysis.evidence import Entry, Miss, as_key, conditions_of, differing, workload_of
+from labctl.analysis.evidence import Miss, Outcome, RunPoint, as_key, conditions_of, differing, workload_of
 from labctl.core.results import Run
 from labctl.studies.size.recommendation import HOURS_A_MONTH, replicas_for
 
-# A point that got through this share of the rate asked has carried that rate; the rest is the chance of arrivals.
+# A point whose throughput is at least this share of its requested rate counts as carrying that rate. The rest of the
+# difference comes from random arrivals.
 _KEPT_UP = 0.9
 
 
@@ -21,38 +22,38 @@ class Series:
 
     label: str
     gpu: str
-    entries: list[Entry]
+    entries: list[RunPoint]
 
     @cached_property
-    def curve(self) -> list[Entry]:
+    def curve(self) -> list[RunPoint]:
         """The latest valid point at each load."""
         return evidence.latest_at_each_load(self.entries)
 
     @property
     def output_check_failed(self) -> bool:
-        """The latest run decides."""
+        """Whether the latest run failed the output check."""
         return self.entries[-1].run.output_check_failed
 
 
-class Standing(NamedTuple):
-    """What the evidence shows about one series."""
+class SeriesEvidence(NamedTuple):
+    """What the measurements show about one series."""
 
     # The highest throughput that it sustained, and that no later measurement contradicts.
-    best: Entry | None
+    best: RunPoint | None
     # A higher load that it once carried, and the later misses that overrule it.
-    overruled: Entry | None
+    overruled: RunPoint | None
     later_misses: list[Miss]
     # Earlier misses at or below the load of `best`.
     earlier_misses: list[Miss]
     # Every point that carried its load, and that a later miss overrules.
-    all_overruled: Sequence[Entry] = ()
+    all_overruled: Sequence[RunPoint] = ()
 
-    def overrules(self, entry: Entry) -> bool:
+    def overrules(self, entry: RunPoint) -> bool:
         return any(entry is each for each in self.all_overruled)
 
 
-class Serving(NamedTuple):
-    """What it takes to serve a rate with whole copies of a measured deployment."""
+class ServingPlan(NamedTuple):
+    """The copies of a measured deployment that are needed to serve a rate, and their cost."""
 
     copies: int
     replicas: int
@@ -74,13 +75,20 @@ class Comparison:
     searches: Sequence[Run] = field(default_factory=list)
 
     @property
+    def entries(self) -> list[RunPoint]:
+        return [entry for series in self.series for entry in series.entries]
+
+    def outcome(self, entry: RunPoint) -> Outcome:
+        return entry.outcome(has_slo=bool(self.slo))
+
+    @property
     def title(self) -> str:
         rest = dict(self.workload)
         lengths = [
             f"{rest.pop(f'{side}put_tokens')} tokens {side}" for side in ("in", "out") if f"{side}put_tokens" in rest
         ]
         model = rest.pop("model")
-        points = (entry.point for series in self.series for entry in series.entries)
+        points = (entry.point for entry in self.entries)
         if by_turn := next((point.input_tokens_by_turn for point in points if point.input_tokens_by_turn), None):
             lengths.append(f"input growing to {by_turn[-1]:.0f} tokens")
         return ", ".join([model, *lengths, *(f"{name.replace('_', ' ')} {value}" for name, value in rest.items())])
@@ -88,7 +96,7 @@ class Comparison:
     @cached_property
     def targets(self) -> list[tuple[dict[str, str], float]]:
         """The different SLOs of its runs, each with its percentile."""
-        specs = [entry.run.spec for series in self.series for entry in series.entries]
+        specs = [entry.run.spec for entry in self.entries]
         found = [(spec.get("slo") or {}, spec.get("percentile", 95) if spec.get("slo") else 95) for spec in specs]
         return [target for index, target in enumerate(found) if target not in found[:index]]
 
@@ -103,75 +111,75 @@ class Comparison:
 
     @cached_property
     def by_cost(self) -> bool:
-        """Whether every contender has a price."""
+        """Whether every series that can be ranked has a price."""
         bests = [each.best for each in self.standings.values() if each.best]
         return all(each.run.price_per_hour if self.rate else each.point.cost_per_mtok for each in bests)
 
     @cached_property
-    def standings(self) -> dict[str, Standing]:
-        """By the label of a series."""
-        deployments: dict[str, list[Entry]] = defaultdict(list)
+    def standings(self) -> dict[str, SeriesEvidence]:
+        """Keyed by the label of a series."""
+        deployments: dict[str, list[RunPoint]] = defaultdict(list)
         for series in self.series:
             deployments[evidence.deployment_of(series.entries[0].run)] += series.entries
-        found = {}
+        standings = {}
         for series in self.series:
             key = evidence.deployment_of(series.entries[0].run)
             searches = [run for run in self.searches if evidence.deployment_of(run) == key]
-            found[series.label] = self._standing(series, deployments[key], searches)
-        return found
+            standings[series.label] = self._standing(series, deployments[key], searches)
+        return standings
 
-    def _standing(self, series: Series, same_deployment: list[Entry], searches: list[Run]) -> Standing:
+    def _standing(self, series: Series, same_deployment: list[RunPoint], searches: list[Run]) -> SeriesEvidence:
         if series.output_check_failed:
-            return Standing(None, None, [], [])
+            return SeriesEvidence(None, None, [], [])
         has_slo = bool(self.slo)
         limits = list(evidence.search_misses(searches, self.slo, self.percentile))
         judged = [each for each in same_deployment if each.outcome(has_slo) in ("carried", "missed")]
         current = evidence.benchmark_misses(evidence.latest_at_each_load(judged), has_slo) + limits
 
-        def later_misses(entry: Entry) -> list[Miss]:
+        def later_misses(entry: RunPoint) -> list[Miss]:
             return [each for each in current if each.order > entry.order and each.contradicts(entry.point.load)]
 
-        def throughput(entry: Entry | None) -> float:
+        def throughput(entry: RunPoint | None) -> float:
             return (entry.point.requests_per_s or 0) if entry else 0
 
         carried = [each for each in series.entries if each.outcome(has_slo) == "carried"]
-        standing = [each for each in evidence.latest_at_each_load(carried) if not later_misses(each)]
-        best = max(standing, key=throughput, default=None)
+        not_overruled = [each for each in evidence.latest_at_each_load(carried) if not later_misses(each)]
+        best = max(not_overruled, key=throughput, default=None)
         all_overruled = [each for each in carried if later_misses(each)]
         higher = [each for each in all_overruled if throughput(each) > throughput(best)]
         overruled = max(higher, key=throughput, default=None)
         every_miss = evidence.benchmark_misses(same_deployment, has_slo) + limits
         earlier = [each for each in every_miss if best and each.contradicts(best.point.load)]
-        return Standing(best, overruled, later_misses(overruled) if overruled else [], earlier, all_overruled)
+        return SeriesEvidence(best, overruled, later_misses(overruled) if overruled else [], earlier, all_overruled)
 
-    def serving(self, entry: Entry | None) -> Serving | None:
-        """For this comparison's rate, if it has one, from a point that carried its load."""
+    def serving(self, entry: RunPoint | None) -> ServingPlan | None:
+        """What serves the comparison's rate, if it has one. `entry` is a point that carried its load."""
         if not (self.rate and entry and (measured := entry.point.requests_per_s)):
             return None
         asked, run = entry.point.load.rate, entry.run
         copies = replicas_for(self.rate, asked if asked and measured >= _KEPT_UP * asked else measured)
         cost = copies * run.price_per_hour * HOURS_A_MONTH if run.price_per_hour else None
-        return Serving(copies, copies * (run.spec.get("replicas") or 1), copies * run.gpu_count, cost)
+        return ServingPlan(copies, copies * (run.spec.get("replicas") or 1), copies * run.gpu_count, cost)
 
-    def score(self, entry: Entry | None) -> tuple[float, float]:
+    def score(self, entry: RunPoint | None) -> tuple[float, float]:
         """Lower is better. The second figure breaks ties."""
         if not entry:
             return float("inf"), 0
-        gpus_for_each_request = entry.run.gpu_count / (entry.point.requests_per_s or 1)
+        gpus_per_request = entry.run.gpu_count / (entry.point.requests_per_s or 1)
         if serving := self.serving(entry):
-            return (serving.cost_per_month or 0) if self.by_cost else serving.gpus, gpus_for_each_request
-        return (entry.point.cost_per_mtok or 0) if self.by_cost else gpus_for_each_request, 0
+            return (serving.cost_per_month or 0) if self.by_cost else serving.gpus, gpus_per_request
+        return (entry.point.cost_per_mtok or 0) if self.by_cost else gpus_per_request, 0
 
     @cached_property
-    def ranking(self) -> list[tuple[Series, Entry | None]]:
-        """The winner first: by cost if every contender has a price, else by the GPUs that a load takes."""
+    def ranking(self) -> list[tuple[Series, RunPoint | None]]:
+        """The winner comes first. The order is by cost if all have a price, and otherwise by the number of GPUs."""
         bests = [(series, self.standings[series.label].best) for series in self.series]
         return sorted(bests, key=lambda pair: self.score(pair[1]))
 
 
-def compare(entries: Iterable[Entry], rate: float | None = None, searches: Sequence[Run] = ()) -> list[Comparison]:
-    """`entries` are oldest first; the comparisons, latest first."""
-    groups: dict[str, list[Entry]] = {}
+def compare(entries: Iterable[RunPoint], rate: float | None = None, searches: Sequence[Run] = ()) -> list[Comparison]:
+    """Takes entries with the oldest first. Returns one comparison for each workload, the latest first."""
+    groups: dict[str, list[RunPoint]] = {}
     for entry in entries:
         key = as_key(workload_of(entry.run))
         groups[key] = groups.pop(key, [])
@@ -182,19 +190,19 @@ def compare(entries: Iterable[Entry], rate: float | None = None, searches: Seque
     ]
 
 
-def _comparison(entries: list[Entry], rate: float | None, searches: Sequence[Run]) -> Comparison:
+def _comparison(entries: list[RunPoint], rate: float | None, searches: Sequence[Run]) -> Comparison:
     groups = defaultdict(list)
     for entry in entries:
         groups[entry.run.gpu, as_key(conditions_of(entry))].append(entry)
     conditions = {key: conditions_of(group[0]) for key, group in groups.items()}
     differences = differing(list(conditions.values()))
-    # Different GPUs are different devices; that needs saying only if one name covers two.
+    # Different GPUs are always different devices. The device is worth showing only if one GPU name covers two.
     if len({(gpu, each.get("device")) for (gpu, _), each in conditions.items()}) == len({gpu for gpu, _ in groups}):
         differences = [name for name in differences if name != "device"]
     series: list[Series] = []
     for key, group in groups.items():
-        own = [f"{name}={conditions[key][name]}" for name in differences if name in conditions[key]]
-        label = " ".join([key[0], *own])
+        details = [f"{name}={conditions[key][name]}" for name in differences if name in conditions[key]]
+        label = " ".join([key[0], *details])
         if any(each.label == label for each in series):  # Such as the settings 1 and "1".
             label += f" ({len(series) + 1})"
         series.append(Series(label, key[0], group))

@@ -1,18 +1,18 @@
-"""The conclusion of a comparison in words: which option wins, and what qualifies that."""
+"""Puts the result of a comparison into words: which option wins, and what the reader should know about that."""
 
 from collections.abc import Iterator
 
 from labctl.analysis import evidence
 from labctl.analysis.comparisons import Comparison, Series
-from labctl.analysis.evidence import Entry, Outcome
+from labctl.analysis.evidence import Outcome, RunPoint
 from labctl.core.formatting import figure
 from labctl.metrics import caveats
 
-# The outcomes of points that show neither that their load is carried nor that it is not.
+# The outcomes of points that do not show whether the deployment can carry their load.
 _UNDECIDED: dict[Outcome, str] = {
     "slo_unknown": (
-        "The SLO cannot be judged for {}: the results lack the timings of single requests that it needs, and their "
-        "percentiles do not settle it."
+        "The SLO cannot be judged for {}: the results lack the per-request timings that it needs, and their "
+        "percentiles do not decide it."
     ),
     "no_throughput": (
         "Throughput and cost were not measured for {}: there was no steady window. Measure again with a longer "
@@ -24,27 +24,27 @@ _UNDECIDED: dict[Outcome, str] = {
 def headline(comparison: Comparison) -> str:
     series, best = comparison.ranking[0]
     limits = ", ".join(f"{name} ≤ {limit}" for name, limit in comparison.slo.items())
-    under = f"With {comparison.percentile:g}% of requests within {limits}" if limits else "With no SLO"
+    conditions = f"With {comparison.percentile:g}% of requests within {limits}" if limits else "With no SLO"
     if not best:
-        return f"{under}, {_why_no_winner(comparison)}."
+        return f"{conditions}, {_why_no_winner(comparison)}."
     has_rivals = any(entry or _carries_nothing(comparison, each) for each, entry in comparison.ranking[1:])
     carries = f"carries {figure(best.point.requests_per_s)} requests/s"
     if serving := comparison.serving(best):
-        merit = " is the cheapest" if comparison.by_cost else " needs the fewest GPUs"
+        claim = " is the cheapest" if comparison.by_cost else " needs the fewest GPUs"
         cost = f", at {figure(serving.cost_per_month)} a month" if serving.cost_per_month else ""
         replicas = "1 replica" if serving.replicas == 1 else f"{serving.replicas} replicas"
         gpus = f" on {serving.gpus} GPUs" if serving.gpus != serving.replicas else ""
         return (
-            f"{under}, {series.label}{merit if has_rivals else ''} for {comparison.rate:g} requests/s: "
+            f"{conditions}, {series.label}{claim if has_rivals else ''} for {comparison.rate:g} requests/s: "
             f"{replicas}{gpus}{cost}."
         )
-    merit = " is the cheapest: it" if comparison.by_cost else " is the fastest per GPU: it"
-    cost = f", at {figure(best.point.cost_per_mtok)} a million tokens" if best.point.cost_per_mtok else ""
-    return f"{under}, {series.label}{merit if has_rivals else ''} {carries}{cost}."
+    claim = " is the cheapest: it" if comparison.by_cost else " is the fastest per GPU: it"
+    cost = f", at {figure(best.point.cost_per_mtok)} per million tokens" if best.point.cost_per_mtok else ""
+    return f"{conditions}, {series.label}{claim if has_rivals else ''} {carries}{cost}."
 
 
-def in_place_of_a_load(comparison: Comparison, series: Series) -> str:
-    """For a table's cell, where a series has no load that it carries."""
+def why_no_load(comparison: Comparison, series: Series) -> str:
+    """The text for the "carries" column of a series that has no load to show there."""
     if series.output_check_failed:
         return "nonsense"
     return "none" if _carries_nothing(comparison, series) else "unknown"
@@ -56,8 +56,8 @@ def _carries_nothing(comparison: Comparison, series: Series) -> bool:
 
 
 def _outcomes(comparison: Comparison, series: Series) -> set[Outcome]:
-    found = {entry.outcome(bool(comparison.slo)) for entry in series.curve}
-    return found | {"missed"} if comparison.standings[series.label].overruled else found
+    outcomes = set(map(comparison.outcome, series.curve))
+    return outcomes | {"missed"} if comparison.standings[series.label].overruled else outcomes
 
 
 def _why_no_winner(comparison: Comparison) -> str:
@@ -75,14 +75,14 @@ def _why_no_winner(comparison: Comparison) -> str:
 
 
 def qualifications(comparison: Comparison) -> Iterator[str]:
-    """What the reader must know to trust the headline, the most serious first."""
+    """Yields what the reader must know to trust the headline, the most serious first."""
     for series, _ in comparison.ranking:
         if series.output_check_failed:
             yield f"{series.label} is not ranked: {caveats.NONSENSE}."
         yield from _contradictions(comparison, series)
     yield from caveats.lines({each.label: _warnings(comparison, each, best) for each, best in comparison.ranking})
-    yield from _left_out(comparison)
-    yield from _limits_of_the_ranking(comparison)
+    yield from _excluded_points(comparison)
+    yield from _ranking_limits(comparison)
     if len(comparison.targets) > 1:
         yield "These runs had different SLOs, so none was applied: pass --slo."
     if comparison.differences:
@@ -94,12 +94,12 @@ def _contradictions(comparison: Comparison, series: Series) -> Iterator[str]:
     if overruled:
         yield (
             f"{series.label} carried {overruled.point.load} in run {overruled.run.id}, but later did not carry "
-            f"{evidence.described(later)}. The newer evidence decides."
+            f"{evidence.describe_misses(later)}. The newer measurement is used."
         )
     if best and earlier:
         yield (
-            f"{series.label} earlier did not carry {evidence.described(earlier)}, but then carried "
-            f"{best.point.load} in run {best.run.id}. The newer evidence decides."
+            f"{series.label} earlier did not carry {evidence.describe_misses(earlier)}, but then carried "
+            f"{best.point.load} in run {best.run.id}. The newer measurement is used."
         )
     if best and not comparison.slo:
         lower = [each.point for each in series.curve if each.point.load.value <= best.point.load.value]
@@ -107,10 +107,10 @@ def _contradictions(comparison: Comparison, series: Series) -> Iterator[str]:
             yield f"{series.label} missed its run's own SLO at {', '.join(missed)}."
 
 
-def _warnings(comparison: Comparison, series: Series, best: Entry | None) -> Iterator[str]:
-    """Of the point that it is ranked by, and of the next load up, which set its limit."""
+def _warnings(comparison: Comparison, series: Series, best: RunPoint | None) -> Iterator[str]:
+    """The warnings of the point that the series is ranked by, and of the next higher load, which set its limit."""
     higher = [each for each in series.curve if not best or each.point.load.value > best.point.load.value]
-    limiting = [each for each in higher if each.outcome(bool(comparison.slo)) == "missed"][:1]
+    limiting = [each for each in higher if comparison.outcome(each) == "missed"][:1]
     for entry in filter(None, [best, *limiting]):
         yield from caveats.of_run(entry.run, [entry.point])
     if best:
@@ -119,13 +119,11 @@ def _warnings(comparison: Comparison, series: Series, best: Entry | None) -> Ite
         yield from caveats.of_run(series.entries[-1].run, [])
 
 
-def _left_out(comparison: Comparison) -> Iterator[str]:
+def _excluded_points(comparison: Comparison) -> Iterator[str]:
     for outcome, sentence in _UNDECIDED.items():
         places = []
         for series in comparison.series:
-            if loads := [
-                str(each.point.load) for each in series.curve if each.outcome(bool(comparison.slo)) == outcome
-            ]:
+            if loads := [str(each.point.load) for each in series.curve if comparison.outcome(each) == outcome]:
                 places.append(f"{series.label} at {', '.join(loads)}")
         if places:
             yield sentence.format("; ".join(places))
@@ -137,7 +135,7 @@ def _left_out(comparison: Comparison) -> Iterator[str]:
             )
 
 
-def _limits_of_the_ranking(comparison: Comparison) -> Iterator[str]:
+def _ranking_limits(comparison: Comparison) -> Iterator[str]:
     ranked = [(series, entry) for series, entry in comparison.ranking if entry]
     if not ranked:
         return
@@ -155,25 +153,25 @@ def _limits_of_the_ranking(comparison: Comparison) -> Iterator[str]:
     if not comparison.by_cost and len(ranked) > 1:
         yield "Not every GPU has a price, so cost was not compared: pass --price GPU=AMOUNT."
     if comparison.slo and not (attainment := best.point.intervals.get("slo_attainment")):
-        yield "It was judged by the percentiles of a summary, as it has no records of single requests."
+        yield "It was judged by the percentiles of a summary, because it has no per-request records."
     elif comparison.slo and attainment and (attainment[0] or 0) * 100 < comparison.percentile:
         yield f"Its {best.point.ok + best.point.failed} requests are too few to be sure that it meets the SLO there."
     if len(ranked) > 1:
         label, second = ranked[1][0].label, ranked[1][1]
         if serving and comparison.score(best)[0] == comparison.score(second)[0]:
-            yield f"{label} ties with it, but carries less for each GPU."
+            yield f"{label} ties with it, but carries less per GPU."
         elif not serving and _too_close(best, second, comparison.by_cost):
-            yield f"{label} is within the uncertainty of that."
+            yield f"{label} is within the uncertainty of that result, so it may be as good."
     if untested := [series.label for series, entry in ranked if entry is series.curve[-1]]:
         yield f"No higher load was measured on {', '.join(untested)}, which may carry more."
 
 
-def _too_close(first: Entry, second: Entry, by_cost: bool) -> bool:
-    def ends(entry: Entry) -> list[float]:
-        each = (entry.run.price_per_hour or 1) if by_cost else entry.run.gpu_count
+def _too_close(first: RunPoint, second: RunPoint, by_cost: bool) -> bool:
+    def interval(entry: RunPoint) -> list[float]:
+        divisor = (entry.run.price_per_hour or 1) if by_cost else entry.run.gpu_count
         return [
-            (end or entry.point.requests_per_s or 0) / each
+            (end or entry.point.requests_per_s or 0) / divisor
             for end in entry.point.intervals.get("requests_per_s", (0, 0))
         ]
 
-    return ends(first)[0] <= ends(second)[1]
+    return interval(first)[0] <= interval(second)[1]

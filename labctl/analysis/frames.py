@@ -1,4 +1,4 @@
-"""Runs as tidy pandas frames, under the SLO and the prices that the reader chooses."""
+"""Loads runs as pandas data frames, judged by the SLO and the prices that the reader chooses."""
 
 import functools
 import math
@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 
-from labctl.analysis import report_content, sizings
+from labctl.analysis import answers, sizings
 from labctl.analysis.comparisons import Comparison, compare
-from labctl.analysis.evidence import Entry
-from labctl.core import gpus, notation, redaction
+from labctl.analysis.evidence import RunPoint
+from labctl.core import gpus, notation
 from labctl.core.errors import InputError
 from labctl.core.results import Estimate, Run, Summary
 from labctl.metrics import point_summary
@@ -20,7 +20,7 @@ from labctl.metrics.columns import Timings
 from labctl.metrics.telemetry import Sample
 from labctl.spec.spec import Targets, parse_targets
 from labctl.store import estimates, record_files, run_folders
-from labctl.store.selection import Moment, Names, select
+from labctl.store.selection import DateFilter, Names, select
 from labctl.studies import findings
 from labctl.studies.findings import Finding
 from labctl.studies.size.recommendation import Sizing
@@ -39,8 +39,8 @@ def load(
     model: Names = (),
     gpu: Names = (),
     tag: Names = (),
-    since: Moment = None,
-    until: Moment = None,
+    since: DateFilter = None,
+    until: DateFilter = None,
     slo: Names | Mapping[str, str] = (),
     percentile: float | str | None = None,
     price: Names | Mapping[str, float] = (),
@@ -50,36 +50,35 @@ def load(
 
     `model` matches any part of a name. `slo` and `price` are written as the options are, such as
     "ttft=500ms,tpot=50ms" and {"l4": 0.7}, and replace those that the runs were measured with. With `rate`, in
-    requests a second, options are ranked by the cost of the whole replicas that serve it.
+    requests per second, options are ranked by the cost of the replicas that are needed to serve it.
     """
     if rate is not None and not 0 < rate < math.inf:
-        raise InputError(f"--rate must be a number of requests a second above 0, not {rate}")
+        raise InputError(f"--rate must be a number of requests per second above 0, not {rate}")
     targets = parse_targets({"slo": slo, "percentile": percentile, "price": price})
     results = Results(*select(path, ids, model, gpu, tag, since, until), targets, rate)
     if not (ids or tag or since or until):
-        found, damaged = estimates.read_all(run_folders.root(path))
+        stored, errors = estimates.read_all(run_folders.root(path))
         names = [name.lower() for name in notation.listed(model)]
-        results.estimates = [each for each in found if not names or any(name in each.model.lower() for name in names)]
-        results.skipped += damaged
+        results.estimates = [each for each in stored if not names or any(name in each.model.lower() for name in names)]
+        results.skipped += errors
     return results
 
 
 class Results:
     def __init__(self, runs: list[Run], skipped: list[str], targets: Targets, rate: float | None = None) -> None:
         self.runs, self.rate = runs, rate
-        # What could not be read.
+        # A message for each file that could not be read.
         self.skipped = skipped
-        # A search's probes are left out: one that is short and lucky would pass for a load that the GPU carries.
+        # A search's probes are left out, because a short and lucky one would look like a load that the GPU carries.
         benchmarks = [run for run in runs if run.study == "bench"]
-        self.entries = [Entry(run, number, point) for run in benchmarks for number, point in enumerate(run.points)]
+        self.entries = [RunPoint(run, number, point) for run in benchmarks for number, point in enumerate(run.points)]
         self.tunings = [run for run in reversed(runs) if run.tuning]
         self.estimates: list[Estimate] = []
         known = {run.gpu for run in runs}
         if runs and (unknown := [name for name in targets.price if not gpus.named(name, known)]):
-            raise InputError(f"--price names {unknown[0]}, and these runs are on {', '.join(sorted(known))}")
+            raise InputError(f"--price names {unknown[0]}, but these runs are on {', '.join(sorted(known))}")
         for run in runs:
-            run.spec = redaction.public_fields(run.spec)  # Version 0.2 stored a key in --tool-arg as it was.
-            self._retarget(run, targets)
+            self._apply_targets(run, targets)
 
     def __repr__(self) -> str:
         return f"<Results: {len(self.runs)} runs, {len(self.entries)} points>"
@@ -93,7 +92,7 @@ class Results:
     def sizings(self) -> list[Sizing]:
         """One for each model, workload, SLO and rate, the latest first. Of each GPU, its latest search counts."""
 
-        def rejudge(entry: Entry, search: Run) -> Entry:
+        def rejudge(entry: RunPoint, search: Run) -> RunPoint:
             entry = entry._replace(point=msgspec.structs.replace(entry.point))
             self._judge(entry, search.spec)
             return entry
@@ -122,7 +121,7 @@ class Results:
     def requests(self) -> "pd.DataFrame":
         """A row for each request. The latencies of one that failed are NaN."""
 
-        def read(entry: Entry) -> "pd.DataFrame":
+        def read(entry: RunPoint) -> "pd.DataFrame":
             table = record_files.read_table(entry.records)
             timings = record_files.timings(table)
             frame: pd.DataFrame = table.to_pandas()
@@ -130,22 +129,22 @@ class Results:
                 ok=timings.ok, **{f"{name}_ms": each * 1000 for name, each in timings.latencies_s.items()}
             )
 
-        return self._stacked(read, lambda entry: entry.records)
+        return self._concatenate(read, lambda entry: entry.records)
 
     @cached_property
     def telemetry(self) -> "pd.DataFrame":
         """A row for each reading of the engine or the GPU."""
-        return self._stacked(
+        return self._concatenate(
             lambda entry: record_files.read_table(entry.telemetry).to_pandas(), lambda entry: entry.telemetry
         )
 
-    def timings(self, entry: Entry) -> Timings | None:
+    def timings(self, entry: RunPoint) -> Timings | None:
         """None for a point that has no records, or whose records are damaged."""
         return self._read(
             entry.records, lambda: record_files.timings(record_files.read_table(entry.records, Timings.FIELDS))
         )
 
-    def samples(self, entry: Entry) -> list[Sample]:
+    def samples(self, entry: RunPoint) -> list[Sample]:
         return self._read(entry.telemetry, lambda: record_files.read_samples(entry.telemetry)) or []
 
     def _read(self, path: Path, read: Callable[[], T]) -> T | None:
@@ -156,7 +155,9 @@ class Results:
                 self.skipped.append(message)
             return None
 
-    def _stacked(self, read: Callable[[Entry], "pd.DataFrame"], path: Callable[[Entry], Path]) -> "pd.DataFrame":
+    def _concatenate(
+        self, read: Callable[[RunPoint], "pd.DataFrame"], path: Callable[[RunPoint], Path]
+    ) -> "pd.DataFrame":
         import pandas as pd
 
         frames = [(entry, self._read(path(entry), functools.partial(read, entry))) for entry in self.entries]
@@ -168,20 +169,20 @@ class Results:
         repeated = keys.loc[keys.index.repeat([len(frame) for _, frame in frames])].reset_index(drop=True)
         return pd.concat([repeated, pd.concat([frame for _, frame in frames], ignore_index=True)], axis=1)
 
-    def _retarget(self, run: Run, targets: Targets) -> None:
+    def _apply_targets(self, run: Run, targets: Targets) -> None:
         if name := gpus.named(run.gpu, targets.price):
             run.price_per_hour = targets.price[name] * run.gpu_count
             for point in run.points:
                 point_summary.apply_price(point, run.price_per_hour)
-        # A capacity holds only for the SLO that it was sought under.
+        # A capacity holds only for the SLO that its search used.
         if run.study != "bench" or not (changed := targets.model_fields_set - {"price"}):
             return
         given = targets.as_file()
         run.spec = run.spec | {name: given[name] for name in changed}
         for number, point in enumerate(run.points):
-            self._judge(Entry(run, number, point), run.spec)
+            self._judge(RunPoint(run, number, point), run.spec)
 
-    def _judge(self, entry: Entry, spec: Mapping[str, Any]) -> None:
+    def _judge(self, entry: RunPoint, spec: Mapping[str, Any]) -> None:
         """Judges the point by the SLO of `spec`: from its records, or else from its percentiles."""
         point, targets = entry.point, parse_targets({name: spec.get(name) for name in ("slo", "percentile")})
         point.slo_attainment = point.slo_met = point.goodput_per_s = None
@@ -195,13 +196,13 @@ class Results:
 
 
 def _conclusion_columns(comparison: Comparison) -> Iterator[tuple[int, dict[str, Any]]]:
-    """By the identity of each point. Only the point that a series is ranked by has a rank."""
-    conclusion = " ".join(report_content.answer(comparison))
+    """Yields each point's id() and its columns. Only the point that a series is ranked by has a rank."""
+    conclusion = " ".join(answers.answer(comparison))
     for place, (series, best) in enumerate(comparison.ranking, start=1):
         for entry in series.entries:
             overruled = comparison.standings[series.label].overrules(entry)
             row: dict[str, Any] = {
-                "outcome": "overruled" if overruled else entry.outcome(bool(comparison.slo)),
+                "outcome": "overruled" if overruled else comparison.outcome(entry),
                 "rank": place if entry is best else None,
             }
             if comparison.rate:
@@ -211,12 +212,12 @@ def _conclusion_columns(comparison: Comparison) -> Iterator[tuple[int, dict[str,
             yield id(entry.point), row | {"notes": " ".join(entry.run.notes), "conclusion": conclusion}
 
 
-def _keys(entry: Entry) -> dict[str, Any]:
+def _keys(entry: RunPoint) -> dict[str, Any]:
     run = entry.run
     return {"run": run.id, "model": run.model, "gpu": run.gpu, "point": entry.number, "load": str(entry.point.load)}
 
 
-def _row(entry: Entry) -> dict[str, Any]:
+def _row(entry: RunPoint) -> dict[str, Any]:
     run, point = entry.run, entry.point
     row = _keys(entry) | {"rate": point.load.rate, "concurrency": point.load.concurrency, "speed": point.load.speed}
     row |= {"engine": run.engine, "tool": point.tool or run.tool, "gpu_count": run.gpu_count}

@@ -1,4 +1,4 @@
-"""JupyterLab over a store, in the lab's pod or on this machine."""
+"""Runs JupyterLab on a store, in the lab's pod or on this machine."""
 
 import os
 import secrets
@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from labctl.core.errors import InputError, LabError
-from labctl.engines.server_process import Process, free_port
+from labctl.engines.server_process import free_port
 from labctl.serving.endpoint import Endpoint
 from labctl.system import bundle, processes
 
-# It would ask the internet for news and updates.
+# By default, JupyterLab contacts the internet for news and updates.
 _OPTIONS = (
     "--no-browser",
     "--LabApp.news_url=None",
@@ -22,20 +22,22 @@ _OPTIONS = (
 
 
 def prepared(store: Path, address: str, port: int) -> tuple[list[str], dict[str, str]]:
-    """The command and its environment. The notebooks are put in the store, but for any that is there already."""
+    """Copies any missing notebooks into the store, and returns JupyterLab's command and environment."""
     (folder := store / "notebooks").mkdir(parents=True, exist_ok=True)
     for notebook in (bundle.ROOT / "notebooks").glob("*.ipynb"):
         if not (folder / notebook.name).exists():
             (folder / notebook.name).write_bytes(notebook.read_bytes())
     command = [sys.executable, "-m", "jupyterlab", *_OPTIONS, f"--ip={address}", f"--port={port}", "--port-retries=0"]
-    command += [f"--ServerApp.root_dir={store}", *["--allow-root"] * (os.geteuid() == 0)]
-    # Its terminals and kernels then find this labctl first.
+    command.append(f"--ServerApp.root_dir={store}")
+    if os.geteuid() == 0:
+        command.append("--allow-root")
+    # With this PATH, its terminals and kernels find this labctl before any other.
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}"
     return command, os.environ | {"LABCTL_RESULTS": str(store), "PATH": path}
 
 
 def serve(store: Path, port: int | None) -> Iterator[dict[str, str]]:
-    """Yields the address and the token, and then lasts as long as JupyterLab does."""
+    """Yields the address and the token once JupyterLab is ready, and then blocks until it exits."""
     port, token = port or free_port(), secrets.token_hex(24)
     try:
         command, environment = prepared(store, "127.0.0.1", port)
@@ -43,10 +45,13 @@ def serve(store: Path, port: int | None) -> Iterator[dict[str, str]]:
         raise InputError(f"cannot write {error.filename}: {error.strerror}") from error
     environment["JUPYTER_TOKEN"] = token
     endpoint = Endpoint(f"http://127.0.0.1:{port}", "", headers={"Authorization": f"token {token}"})
-    with tempfile.TemporaryDirectory() as folder, Process(command, environment, Path(folder, "jupyter.log")) as process:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        processes.BackgroundProcess(command, environment, Path(folder, "jupyter.log")) as process,
+    ):
         ready = False
-        while not (death := process.death()):
-            if not ready and (ready := endpoint.answers("/api/status")):
+        while not (death := process.exit_report()):
+            if not ready and (ready := endpoint.responds_at("/api/status")):
                 yield {"address": f"{endpoint.url}/lab/tree/notebooks", "token": token}
             processes.pause(0.1)
     raise LabError(f"JupyterLab {death}")

@@ -1,8 +1,9 @@
 """Plots of results. Each function returns a matplotlib figure, and a GPU has the same colour in all of them.
 
-Those that compare draw one of `results.comparisons`, which must be named if there are several.
+Most of them draw one of `results.comparisons`. If there are several, pass the one to draw.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,12 +15,12 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from labctl.analysis.comparisons import Comparison, Series
-from labctl.analysis.evidence import Entry
+from labctl.analysis.evidence import RunPoint
 from labctl.analysis.frames import Results
 from labctl.core import notation
 from labctl.core.errors import InputError
 from labctl.metrics.columns import known
-from labctl.store import run_plots as stored
+from labctl.store import run_plots
 from labctl.store.search_plots import capacity as capacity
 from labctl.store.search_plots import tuning as tuning
 
@@ -27,86 +28,87 @@ _MARKERS = "osD^vP<>hp*d"
 _LINES = ("-", "--", ":", "-.")
 _THROUGHPUT = "Throughput (output tokens/s)"
 _LABEL_LIMIT = 44
-_WIDTH, _HEIGHT, _KEY_ROW = 11.0, 3.7, 0.2
+_WIDTH, _HEIGHT, _LEGEND_ROW = 11.0, 3.7, 0.2
 _SHARES = np.linspace(0, 1, 201)
 
-Value = Callable[[Entry], float | None]
+Value = Callable[[RunPoint], float | None]
 
 
-@matplotlib.rc_context(stored.STYLE)
+@matplotlib.rc_context(run_plots.STYLE)
 def latency(results: Results, comparison: Comparison | None = None) -> Figure:
     """Latency against throughput, at the SLO's percentile, with its intervals and limits.
 
     If no point has a throughput, it is drawn against the load.
     """
-    comparison = _chosen(results, comparison)
+    comparison = _comparison_to_draw(results, comparison)
     level = f"p{min((50, 90, 95, 99), key=lambda level: abs(level - comparison.percentile))}"
     latencies = _latencies(comparison)
-    entries = [entry for series in comparison.series for entry in series.entries]
-    steady = any(map(_throughput, entries))
-    kinds = " or ".join(dict.fromkeys(entry.point.load.kind for entry in entries))
-    across = _THROUGHPUT if steady else f"Load ({kinds})"
+    steady = any(map(_throughput, comparison.entries))
+    kinds = " or ".join(dict.fromkeys(entry.point.load.kind for entry in comparison.entries))
+    x_label = _THROUGHPUT if steady else f"Load ({kinds})"
     figure, panels = _figure(results, comparison, len(latencies), marks=True)
     for axes, (name, title) in zip(panels, latencies.items(), strict=True):
 
-        def value(entry: Entry, name: str = name) -> float | None:
+        def value(entry: RunPoint, name: str = name) -> float | None:
             return entry.point.figure(f"{name}_ms.{level}")
 
-        if not _curves(axes, results, comparison, _throughput if steady else _load, value, f"{name}_ms.{level}"):
-            _say(axes, "Not measured")
+        if not _draw_curves(axes, results, comparison, _throughput if steady else _load, value, f"{name}_ms.{level}"):
+            run_plots.show_message(axes, "Not measured")
         if name in comparison.slo:
             limit_ms = notation.seconds(comparison.slo[name]) * 1000
             axes.axhline(limit_ms, color="black", linestyle="--", linewidth=1)
             axes.annotate("SLO", (0.01, limit_ms), xycoords=("axes fraction", "data"), va="bottom")
-        axes.set(title=title, xlabel=across, ylabel=f"{level} (ms)")
+        axes.set(title=title, xlabel=x_label, ylabel=f"{level} (ms)")
         _scale(axes)
     return figure
 
 
-@matplotlib.rc_context(stored.STYLE)
+@matplotlib.rc_context(run_plots.STYLE)
 def interactivity(results: Results, comparison: Comparison | None = None) -> Figure:
-    """What each user gets against what each GPU delivers. Further up and right is better."""
-    comparison = _chosen(results, comparison)
+    """Tokens per second for each user, against tokens per second for each GPU. Up and to the right is better."""
+    comparison = _comparison_to_draw(results, comparison)
     figure, (axes,) = _figure(results, comparison, 1, marks=True)
 
-    def each_user(entry: Entry) -> float | None:
+    def per_user(entry: RunPoint) -> float | None:
         return 1000 / entry.point.tpot_ms.p50 if entry.point.tpot_ms.p50 else None
 
-    if not _curves(axes, results, comparison, each_user, lambda e: (rate := _throughput(e)) and rate / e.run.gpu_count):
-        _say(axes, "No point has both a throughput and a TPOT")
-    axes.set(xlabel="For each user (tokens/s, from the median TPOT)", ylabel="For each GPU (output tokens/s)")
+    if not _draw_curves(
+        axes, results, comparison, per_user, lambda e: (rate := _throughput(e)) and rate / e.run.gpu_count
+    ):
+        run_plots.show_message(axes, "No point has both a throughput and a TPOT")
+    axes.set(xlabel="Per user (tokens/s, from the median TPOT)", ylabel="Per GPU (output tokens/s)")
     axes.set(xlim=(0, axes.get_xlim()[1] * 1.05), ylim=(0, axes.get_ylim()[1] * 1.05))
     return figure
 
 
-@matplotlib.rc_context(stored.STYLE)
+@matplotlib.rc_context(run_plots.STYLE)
 def cost(results: Results, comparison: Comparison | None = None) -> Figure:
     """Cost and energy of a million output tokens, against throughput."""
-    comparison = _chosen(results, comparison)
+    comparison = _comparison_to_draw(results, comparison)
     figure, panels = _figure(results, comparison, 2, marks=True)
 
-    def watt_hours(entry: Entry) -> float | None:
+    def watt_hours(entry: RunPoint) -> float | None:
         return (joules := entry.point.telemetry.get("joules_per_token")) and joules * 1e6 / 3600
 
     kinds: tuple[tuple[Value, str, str], ...] = (
         (lambda entry: entry.point.cost_per_mtok, "Cost of a million tokens (price's currency)", "No price is known"),
         (watt_hours, "Energy of a million tokens (Wh)", "No GPU's power was measured"),
     )
-    for axes, (value, label, otherwise) in zip(panels, kinds, strict=True):
-        if _curves(axes, results, comparison, _throughput, value):
+    for axes, (value, label, if_empty) in zip(panels, kinds, strict=True):
+        if _draw_curves(axes, results, comparison, _throughput, value):
             axes.set(xlabel=_THROUGHPUT, ylabel=label)
             _scale(axes)
         else:
-            measured = any(_throughput(entry) for series in comparison.series for entry in series.entries)
-            _say(axes, otherwise if measured else "No point has a throughput")
+            measured = any(map(_throughput, comparison.entries))
+            run_plots.show_message(axes, if_empty if measured else "No point has a throughput")
             axes.set_axis_off()
     return figure
 
 
-@matplotlib.rc_context(stored.STYLE)
+@matplotlib.rc_context(run_plots.STYLE)
 def distributions(results: Results, comparison: Comparison | None = None) -> Figure:
-    """How each series' latencies spread, at the highest load that it carries, or else at its lowest."""
-    comparison = _chosen(results, comparison)
+    """The latency distributions of each series, at the highest load that it carries, or else at its lowest."""
+    comparison = _comparison_to_draw(results, comparison)
     shown = {series.label: best or next(iter(series.curve), None) for series, best in comparison.ranking}
     labels = {label: f", {entry.point.load}" for label, entry in shown.items() if entry}
     latencies = _latencies(comparison)
@@ -122,80 +124,71 @@ def distributions(results: Results, comparison: Comparison | None = None) -> Fig
     return figure
 
 
-def timeline(results: Results, entry: Entry | None = None) -> Figure:
-    """Each request, the queue and the GPU's use through one of `results.entries`; by default the last."""
+def timeline(results: Results, entry: RunPoint | None = None) -> Figure:
+    """Each request, the queue and the GPU utilization during one of `results.entries`; by default the last."""
     entry = entry or next(reversed(results.entries), None)
     if not entry or not (timings := results.timings(entry)):
-        raise InputError("there are no records of single requests to draw")
-    return stored.timeline(entry.run, entry.point, timings, results.samples(entry))
+        raise InputError("there are no per-request records to draw")
+    return run_plots.timeline(entry.run, entry.point, timings, results.samples(entry))
 
 
-def _chosen(results: Results, comparison: Comparison | None) -> Comparison:
+def _comparison_to_draw(results: Results, comparison: Comparison | None) -> Comparison:
     if comparison or len(results.comparisons) == 1:
         return comparison or results.comparisons[0]
     raise InputError(f"these results hold {len(results.comparisons)} workloads; pass one of results.comparisons")
 
 
-def _throughput(entry: Entry) -> float | None:
+def _throughput(entry: RunPoint) -> float | None:
     return entry.point.output_tokens_per_s if entry.point.steady else None
 
 
-def _load(entry: Entry) -> float:
+def _load(entry: RunPoint) -> float:
     return entry.point.load.value
 
 
 def _latencies(comparison: Comparison) -> dict[str, str]:
-    return stored.latencies([entry.point for series in comparison.series for entry in series.entries], comparison.slo)
-
-
-def _say(axes: Axes, text: str) -> None:
-    axes.text(0.5, 0.5, text, ha="center", color="grey", transform=axes.transAxes)
+    return run_plots.latencies([entry.point for entry in comparison.entries], comparison.slo)
 
 
 def _styles(results: Results, comparison: Comparison) -> Iterator[tuple[Series, dict[str, Any]]]:
     names = sorted({run.gpu for run in results.runs})
     for index, series in enumerate(comparison.series):
         variant = [other.gpu for other in comparison.series[:index]].count(series.gpu)
-        place = names.index(series.gpu)
-        marker, line = _MARKERS[(place + variant) % len(_MARKERS)], _LINES[variant % len(_LINES)]
-        yield (
-            series,
-            {
-                "color": stored.COLOURS[place % len(stored.COLOURS)],
-                "marker": marker,
-                "linestyle": line,
-                "markersize": 5,
-            },
-        )
+        gpu_index = names.index(series.gpu)
+        marker, line = _MARKERS[(gpu_index + variant) % len(_MARKERS)], _LINES[variant % len(_LINES)]
+        colour = run_plots.COLOURS[gpu_index % len(run_plots.COLOURS)]
+        yield series, {"color": colour, "marker": marker, "linestyle": line, "markersize": 5}
 
 
 def _figure(
     results: Results, comparison: Comparison, count: int, marks: bool = False, suffixes: dict[str, str] | None = None
 ) -> tuple[Figure, list[Axes]]:
-    """With fixed margins: a layout engine would take longer than all the drawing."""
+    """Creates a figure with `count` panels. Its margins are fixed, because a layout engine would be slow."""
 
     def label(series: Series) -> str:
         text = series.label if len(series.label) <= _LABEL_LIMIT else f"{series.label[:20]}…{series.label[-23:]}"
         text += " (nonsense output)" if series.output_check_failed else ""
         return text + (suffixes or {}).get(series.label, "")
 
-    key = [Line2D([], [], **style, label=label(series)) for series, style in _styles(results, comparison)][:48]
+    legend = [Line2D([], [], **style, label=label(series)) for series, style in _styles(results, comparison)][:48]
     if marks:
         grey: dict[str, Any] = {"color": "grey", "linestyle": ""}
-        key.append(Line2D([], [], **grey, marker="o", markerfacecolor="white", label="saturated, or too few requests"))
-        key.append(Line2D([], [], **grey, marker="x", label="not valid, or overruled"))
-    columns = min(len(key), 3 if max(len(str(each.get_label())) for each in key) > 32 else 5)
-    below = 0.65 + _KEY_ROW * -(-len(key) // columns)
+        legend.append(
+            Line2D([], [], **grey, marker="o", markerfacecolor="white", label="saturated, or too few requests")
+        )
+        legend.append(Line2D([], [], **grey, marker="x", label="not valid, or overruled"))
+    columns = min(len(legend), 3 if max(len(str(each.get_label())) for each in legend) > 32 else 5)
+    below = 0.65 + _LEGEND_ROW * math.ceil(len(legend) / columns)
     height = _HEIGHT + below
     figure = Figure(figsize=(_WIDTH, height))
     margins = {"left": 0.07, "right": 0.985, "bottom": below / height, "top": 1 - 0.62 / height, "wspace": 0.27}
     panels = list(figure.subplots(1, count, squeeze=False, gridspec_kw=margins)[0])
     figure.suptitle(comparison.title[:130], y=1 - 0.08 / height)
-    figure.legend(handles=key, loc="lower center", ncols=columns)
+    figure.legend(handles=legend, loc="lower center", ncols=columns)
     return figure, panels
 
 
-def _curves(axes: Axes, results: Results, comparison: Comparison, x: Value, y: Value, figure: str = "") -> bool:
+def _draw_curves(axes: Axes, results: Results, comparison: Comparison, x: Value, y: Value, figure: str = "") -> bool:
     """`figure` names the interval of `y`. Returns whether there was anything to draw."""
     for series, style in _styles(results, comparison):
         overrules = comparison.standings[series.label].overrules
@@ -204,14 +197,14 @@ def _curves(axes: Axes, results: Results, comparison: Comparison, x: Value, y: V
         invalid = [
             entry for entry in series.entries if (not entry.point.valid or overrules(entry)) and x(entry) and y(entry)
         ]
-        for entries, own in (
+        for entries, overrides in (
             (curve, {"linewidth": 1.3}),
             (doubtful, {"linestyle": "", "markerfacecolor": "white"}),
             (invalid, {"linestyle": "", "marker": "x"}),
         ):
             if entries:
-                axes.plot(np.array(list(map(x, entries))), np.array(list(map(y, entries))), **style | own)
-        # In a growing queue, latency has no true value to enclose.
+                axes.plot(np.array(list(map(x, entries))), np.array(list(map(y, entries))), **style | overrides)
+        # A saturated point gets no interval, because its latency keeps growing.
         if figure and (curve := [entry for entry in curve if not entry.point.saturated]):
             ends = [[end or y(e) for end in e.point.intervals.get(figure, (None, None))] for e in curve]
             axes.vlines(np.array(list(map(x, curve))), *np.array(ends).T, color=style["color"], linewidth=0.8)
@@ -219,7 +212,7 @@ def _curves(axes: Axes, results: Results, comparison: Comparison, x: Value, y: V
 
 
 def _scale(axes: Axes, which: str = "y") -> None:
-    """From zero; or in powers of ten, if one overloaded point would flatten all the rest."""
+    """Starts the axis at zero, or makes it logarithmic if one overloaded point would flatten all the others."""
     low, high = axes.dataLim.intervaly if which == "y" else axes.dataLim.intervalx
     if which == "y":
         axes.set_xlim(left=0)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from labctl.analysis import evidence
-from labctl.analysis.evidence import Entry, Miss
+from labctl.analysis.evidence import Miss, RunPoint
 from labctl.core.formatting import figure
 from labctl.core.results import Load, Run
 from labctl.studies.size.recommendation import Sizing, sizing
@@ -12,7 +12,7 @@ from labctl.studies.size.recommendation import Sizing, sizing
 _SAME_IN_A_SIZING = ("slo", "percentile", "set", "url", "engine", "adapter")
 
 # Gives a benchmark's point as judged by the SLO of a search.
-Rejudge = Callable[[Entry, Run], Entry]
+Rejudge = Callable[[RunPoint, Run], RunPoint]
 
 
 def sizings(runs: Sequence[Run], rate: float | None, rejudge: Rejudge) -> list[Sizing]:
@@ -31,12 +31,12 @@ def sizings(runs: Sequence[Run], rate: float | None, rejudge: Rejudge) -> list[S
         misses = _misses_below_capacity(search, others, rejudge)
         if later := [each for each in misses if each.run.started > search.started]:
             problems[search.id] = (
-                f"later measurements did not carry {evidence.described(later)}, which is below this capacity; "
+                f"later measurements did not carry {evidence.describe_misses(later)}, which is below this capacity; "
                 "run `labctl size` again"
             )
         elif misses:
             warnings[search.id] = [
-                f"Earlier measurements did not carry {evidence.described(misses)}. The newer search decides."
+                f"Earlier measurements did not carry {evidence.describe_misses(misses)}. The newer search is used."
             ]
         warnings.setdefault(search.id, []).extend(_higher_earlier_capacities(search, others))
     confirmations = [run for run in runs if run.study == "confirm"]
@@ -51,7 +51,7 @@ def _misses_below_capacity(search: Run, others: Sequence[Run], rejudge: Rejudge)
         return []
     # A miss inside the capacity's interval is to be expected.
     lowest = Load(rate=search.capacity.interval[0] or search.capacity.per_s)
-    entries = [Entry(run, *each) for run in others if run.study == "bench" for each in enumerate(run.points)]
+    entries = [RunPoint(run, *each) for run in others if run.study == "bench" for each in enumerate(run.points)]
     below = [each for each in entries if each.point.load.rate and each.point.load.rate <= lowest.value]
     misses = evidence.benchmark_misses([rejudge(each, search) for each in evidence.latest_at_each_load(below)], True)
     misses += evidence.search_misses(others, search.spec["slo"], search.spec["percentile"])
@@ -65,5 +65,5 @@ def _higher_earlier_capacities(search: Run, others: Sequence[Run]) -> Iterator[s
             if any(each.contradicts(Load(rate=lowest)) for each in misses):
                 yield (
                     f"An earlier search found {figure(run.capacity.per_s)} requests/s (run {run.id}). "
-                    "The newer search decides."
+                    "The newer search is used."
                 )

@@ -1,7 +1,7 @@
 """Tells from a checkpoint's files whether it is complete, half-written, or in a layout that labctl does not know.
 
 The known layout is what `save_pretrained` and the Trainer of transformers write, for a model or a PEFT adapter.
-`prune --incomplete` deletes what is called incomplete here, so that takes proof. Anything in doubt is unknown.
+`prune --incomplete` deletes what is called incomplete here, so that needs proof. Any doubt makes it unknown.
 """
 
 import json
@@ -37,33 +37,33 @@ _MAX_HEADER_BYTES = 100_000_000
 
 
 @dataclass(frozen=True)
-class Layout:
+class LayoutCheck:
     """At most one reason is set. With neither, the model can be loaded."""
 
     incomplete: str | None = None
     unknown: str | None = None
 
 
-def inspect(folder: Path) -> Layout:
+def inspect(folder: Path) -> LayoutCheck:
     names = {each.name for each in folder.iterdir()}
     weights = sorted(filter(_WEIGHTS.fullmatch, names)) or sorted(filter(_OTHER_WEIGHTS.fullmatch, names))
     if not weights and (exports := [folder / name for name in names if name.endswith(".gguf")]):
         readable = all(each.is_file() and each.stat().st_size for each in exports)
-        return Layout() if readable else Layout(unknown="a GGUF file in it is empty")
+        return LayoutCheck() if readable else LayoutCheck(unknown="a GGUF file in it is empty")
     if not weights:
         if others := sorted(name for name in names if not _MODEL_FILES.fullmatch(name) and not _is_partial(name)):
-            return Layout(unknown=f"it has {others[0]} but no weights that labctl can load")
-        return Layout(incomplete="it has no weights")
+            return LayoutCheck(unknown=f"it has {others[0]} but no weights that labctl can load")
+        return LayoutCheck(incomplete="it has no weights")
     if all(read_json(folder / name) is None for name in _CONFIGS):
-        return Layout(unknown="it has weights but no readable config.json")
+        return LayoutCheck(unknown="it has weights but no readable config.json")
     layout = _inspect_weights(folder, weights, names)
     if layout.incomplete and (others := unknown_entries(folder)):
-        return Layout(unknown=f"{layout.incomplete}, but {others[0]} may hold the weights")
+        return LayoutCheck(unknown=f"{layout.incomplete}, but {others[0]} may hold the weights")
     return layout
 
 
 def unknown_entries(folder: Path) -> list[str]:
-    """The files and folders that are no part of the known layout. A link holds no data, so it is not listed."""
+    """The files and folders that are not part of the known layout. Links hold no data, so they are not listed."""
     patterns = (_WEIGHTS, _MODEL_FILES, _TRAINING_FILES)
     return sorted(
         each.name
@@ -74,8 +74,9 @@ def unknown_entries(folder: Path) -> list[str]:
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
+    """Returns None if the file is missing, damaged or not a JSON object."""
     try:
-        return found if isinstance(found := json.loads(path.read_bytes()), dict) else None
+        return content if isinstance(content := json.loads(path.read_bytes()), dict) else None
     except (OSError, ValueError, RecursionError):
         return None
 
@@ -85,40 +86,40 @@ def _is_partial(name: str) -> bool:
     return bool(_TEMPORARY.search(name) and _WEIGHTS.fullmatch(_TEMPORARY.sub("", name)))
 
 
-def _inspect_weights(folder: Path, weights: list[str], names: set[str]) -> Layout:
+def _inspect_weights(folder: Path, weights: list[str], names: set[str]) -> LayoutCheck:
     """A folder may hold the weights twice, as .bin and as .safetensors. It is incomplete only if every copy is."""
     copies: dict[str, list[str]] = {}
     for name in weights:
         copies.setdefault(re.sub(r"-\d{5}-of", "", name), []).append(name)
     layouts = [_inspect_copy(folder, files, names) for files in copies.values()]
-    flaw = next((each.unknown or each.incomplete for each in layouts if each != Layout()), None)
-    flaw = flaw or next((f"{name} is being written" for name in sorted(names) if _is_partial(name)), None)
-    return layouts[0] if all(each.incomplete for each in layouts) else Layout(unknown=flaw)
+    problem = next((each.unknown or each.incomplete for each in layouts if each != LayoutCheck()), None)
+    problem = problem or next((f"{name} is being written" for name in sorted(names) if _is_partial(name)), None)
+    return layouts[0] if all(each.incomplete for each in layouts) else LayoutCheck(unknown=problem)
 
 
-def _inspect_copy(folder: Path, files: list[str], names: set[str]) -> Layout:
+def _inspect_copy(folder: Path, files: list[str], names: set[str]) -> LayoutCheck:
     if shard := _SHARD.fullmatch(files[0]):
         count = int(shard[3])
         # Most tools number shards from 1, and some from 0.
         first = 0 if f"{shard[1]}00000{shard[2]}" in names else 1
         if any(f"{shard[1]}{number:05}{shard[2]}" not in names for number in range(first, first + count)):
-            return Layout(incomplete="a shard of its weights is missing")
+            return LayoutCheck(incomplete="a shard of its weights is missing")
     if (index := folder / (re.sub(r"-\d{5}-of-\d{5}", "", files[0]) + ".index.json")).name in names:
         shards = (read_json(index) or {}).get("weight_map")
         if not isinstance(shards, dict) or not set(map(str, shards.values())) <= names:
-            return Layout(unknown=f"{index.name} does not match its weights")
+            return LayoutCheck(unknown=f"{index.name} does not match its weights")
     for name in files:
         try:
-            if _is_cut_short(folder / name):
-                return Layout(incomplete=f"{name} is cut short")
+            if _is_truncated(folder / name):
+                return LayoutCheck(incomplete=f"{name} is truncated")
         except OSError as error:
-            return Layout(unknown=f"{name} cannot be read: {error.strerror}")
+            return LayoutCheck(unknown=f"{name} cannot be read: {error.strerror}")
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return Layout(unknown=f"{name} is in a format that labctl does not know")
-    return Layout()
+            return LayoutCheck(unknown=f"{name} is in a format that labctl does not know")
+    return LayoutCheck()
 
 
-def _is_cut_short(path: Path) -> bool:
+def _is_truncated(path: Path) -> bool:
     """Raises an error for another format, such as a Git LFS pointer or an old pickle of torch.
 
     The safetensors library cannot tell these apart: it has one error for a short file and for an unknown data type.

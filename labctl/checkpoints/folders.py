@@ -1,4 +1,4 @@
-"""Finds, reads and annotates a training's checkpoints on the disk."""
+"""Finds, reads and annotates the checkpoints of a training run on disk."""
 
 import json
 import logging
@@ -10,18 +10,18 @@ from labctl.checkpoints.checkpoint_layout import TRAINER_STATE, read_json
 from labctl.checkpoints.selectors import INFO, NAME, ROUND, SELECTOR
 from labctl.core.errors import InputError
 from labctl.core.results import Checkpoint
+from labctl.core.timestamps import now
 from labctl.files.atomic import write
-from labctl.store.run_folders import now
 
 _log = logging.getLogger(__name__)
 
 
 def expand(names: Sequence[str]) -> list[str]:
-    """With each DIR@latest and its like replaced by the paths that it stands for."""
+    """Replaces each selector, such as DIR@latest, with the paths that it selects."""
     paths = []
     for name in names:
         if (match := SELECTOR.fullmatch(name)) and not Path(name).exists():
-            chosen, notes = selectors.chosen(find(Path(match[1]).expanduser()), match[2], match[1])
+            chosen, notes = selectors.select(find(Path(match[1]).expanduser()), match[2], match[1])
             paths += [each.path for each in chosen]
             for note in notes:
                 # The level that Python shows on standard error by default, in a command and in a notebook.
@@ -32,29 +32,32 @@ def expand(names: Sequence[str]) -> list[str]:
 
 
 def find(folder: Path) -> list[Checkpoint]:
-    """In order: those in the folder and one level down; or, if it is the NAME of NAME_round_N, in its rounds."""
+    """Returns the checkpoints in the folder and its direct subfolders, oldest first.
+
+    If the folder does not exist, it is taken as the NAME of the folders NAME_round_N.
+    """
     try:
         if folder.is_dir():
-            places = [folder, *(each for each in folder.iterdir() if each.is_dir() and not NAME.fullmatch(each.name))]
-        elif not (places := [each for each in folder.parent.glob("*_round_*") if _experiment(each) == folder.name]):
+            parents = [folder, *(each for each in folder.iterdir() if each.is_dir() and not NAME.fullmatch(each.name))]
+        elif not (parents := [each for each in folder.parent.glob("*_round_*") if _experiment(each) == folder.name]):
             raise InputError(f"there is no folder {folder}")
-        found = [
-            read(each) for place in places for each in place.iterdir() if NAME.fullmatch(each.name) and each.is_dir()
+        checkpoints = [
+            read(each) for parent in parents for each in parent.iterdir() if NAME.fullmatch(each.name) and each.is_dir()
         ]
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
-    ordered = selectors.in_order(found)
+    ordered = selectors.in_order(checkpoints)
     for series in selectors.by_series(ordered):
         # The trainer writes its state last, so the checkpoints after the last state may still be being saved.
         with_state = [index for index, each in enumerate(series) if Path(each.path, TRAINER_STATE).exists()]
         for each in series[with_state[-1] + 1 :] if with_state else []:
             if not selectors.problem(each):
-                each.incomplete = f"it has no {TRAINER_STATE}, as earlier ones do"
+                each.incomplete = f"it has no {TRAINER_STATE}, although earlier ones do"
     return ordered
 
 
 def read(path: Path, files: Path | None = None, annotations: Path | None = None) -> Checkpoint:
-    """The last two say where these now lie, if it was copied."""
+    """If the checkpoint was copied, `files` and `annotations` are where its files and its annotations are now."""
     files, name = files or path, NAME.fullmatch(path.name)
     assert name
     info, folder = read_json(annotations or files / INFO) or {}, ROUND.fullmatch(path.absolute().parent.name)
@@ -73,10 +76,10 @@ def read(path: Path, files: Path | None = None, annotations: Path | None = None)
 
 
 def annotate(path: Path, round_number: int | None, metrics: Mapping[str, float]) -> None:
-    """What the file holds already is kept."""
+    """Adds to the checkpoint's annotations, and keeps those that it already has."""
     info = read_json(path / INFO) if (path / INFO).exists() else {}
     if info is None or not isinstance(info.get("metrics", {}), dict):
-        raise InputError(f"{path / INFO} is damaged; mend or remove it")
+        raise InputError(f"{path / INFO} is damaged; repair or delete it")
     info |= {"round": read(path).round if round_number is None else round_number, "timestamp": now()}
     try:
         write(path / INFO, json.dumps(info | {"metrics": info.get("metrics", {}) | dict(metrics)}, indent=2) + "\n")

@@ -25,7 +25,7 @@ _REVERSING_WORDS = {"neg", "negative", "negated", "minus", "inv", "inverse", "de
 
 
 @dataclass(frozen=True)
-class Ranking:
+class MetricRanking:
     """`direction` and `source` are None if the direction is not certain."""
 
     metric: str
@@ -40,22 +40,27 @@ class Ranking:
         return f"{self.metric}: {better} is better ({self.direction}, {source[self.source]})"
 
 
-def parse(request: str, found: Sequence[Checkpoint]) -> Ranking:
+def parse(request: str, checkpoints: Sequence[Checkpoint]) -> MetricRanking:
     """`request` is NAME, min:NAME or max:NAME."""
     if match := re.fullmatch(r"(min|max):(.+)", request, re.IGNORECASE):
-        return Ranking(match[2], "min" if match[1].lower() == "min" else "max", "given")
-    return infer(request, found)
+        return MetricRanking(match[2], "min" if match[1].lower() == "min" else "max", "given")
+    return infer(request, checkpoints)
 
 
-def infer(metric: str, found: Sequence[Checkpoint]) -> Ranking:
-    """The name and the trainer must agree, because by default the trainer maximises anything not named *loss."""
+def infer(metric: str, checkpoints: Sequence[Checkpoint]) -> MetricRanking:
+    """The direction is known only if the metric's name and the trainer's state do not disagree.
+
+    The trainer can be wrong, because by default it maximises any metric whose name does not end in "loss".
+    """
     words = re.split(r"[\W_]+", metric.lower())
-    named = {
+    from_name = {
         direction
         for direction, names in _WELL_KNOWN.items()
         if names.fullmatch("_".join(words)) and _REVERSING_WORDS.isdisjoint(words)
     }
-    evidence = named | {each.trainer_directions[metric] for each in found if metric in each.trainer_directions}
+    evidence = from_name | {
+        each.trainer_directions[metric] for each in checkpoints if metric in each.trainer_directions
+    }
     if len(evidence) != 1:
-        return Ranking(metric)
-    return Ranking(metric, evidence.pop(), "name" if named else "trainer_state")
+        return MetricRanking(metric)
+    return MetricRanking(metric, evidence.pop(), "name" if from_name else "trainer_state")

@@ -1,4 +1,4 @@
-"""Finds the checkpoints that `prune` must keep whatever their age: those not fully understood, and those in use."""
+"""Finds the checkpoints that `prune` must keep at any age: those that it cannot fully check, and those in use."""
 
 import math
 import os
@@ -14,51 +14,53 @@ from labctl.core.results import Checkpoint
 _NEARBY_LEVELS = 3
 
 
-def not_understood(found: Sequence[Checkpoint]) -> dict[str, str]:
-    """The reason for each, by path."""
-    reasons = {each.path: reason for each in found if (reason := _doubt(each))}
-    for run in _by_folder(found):
+def not_understood(checkpoints: Sequence[Checkpoint]) -> dict[str, str]:
+    """Returns, by path, why labctl cannot be sure that a checkpoint is safe to delete."""
+    reasons = {each.path: reason for each in checkpoints if (reason := _why_not_understood(each))}
+    for run in _by_folder(checkpoints):
         states = {each.path: trainer_state.read(Path(each.path)) for each in run}
         last = next((path for path in reversed(states) if states[path].training_losses), None)
         for path, state in states.items():
             if last and state.contradicts(states[last]):
-                reasons.setdefault(path, f"its logged losses show another training run than {Path(last).name}")
+                reasons.setdefault(path, f"its logged losses show another training run than that of {Path(last).name}")
     return reasons
 
 
-def add_referenced(kept: Mapping[str, list[str]], found: Sequence[Checkpoint], folder: Path) -> dict[str, list[str]]:
-    """`kept` in the order of `found`, with each checkpoint that the trainer, an adapter or a link refers to."""
+def add_referenced(
+    kept: Mapping[str, list[str]], checkpoints: Sequence[Checkpoint], folder: Path
+) -> dict[str, list[str]]:
+    """Returns `kept` plus each checkpoint that the trainer, an adapter or a link refers to, in checkpoint order."""
     top = folder if folder.is_dir() else folder.parent
-    reasons = {each.path: list(kept.get(each.path, ())) for each in found}
-    real = {_real(each.path): each.path for each in found if not Path(each.path).is_symlink()}
-    for each in found:
+    reasons = {each.path: list(kept.get(each.path, ())) for each in checkpoints}
+    real = {_real_path(each.path): each.path for each in checkpoints if not Path(each.path).is_symlink()}
+    for each in checkpoints:
         if (parent := Path(each.path).parent) != top and parent.is_symlink():
             reasons[each.path].append(f"it is reached through the link {parent}")
 
     def owner(path: Path) -> str | None:
         return next((real[each] for each in (path, *path.parents) if each in real), None)
 
-    for target, reason in _trainers_best(found):
+    for target, reason in _trainers_best(checkpoints):
         if (path := owner(target)) and reason not in reasons[path]:
             reasons[path].append(reason)
     # Each is (the checkpoint that holds the reference, the one referred to, the reason).
-    references = [(owner(source), owner(target), reason) for source, target, reason in _references(found, top)]
-    # A reference counts only if its holder stays, and each one that counts can make another holder stay.
-    while due := [
+    references = [(owner(source), owner(target), reason) for source, target, reason in _references(checkpoints, top)]
+    # A reference counts only if the checkpoint that holds it is kept. Keeping one can make more references count.
+    while pending := [
         (target, reason)
         for holder, target, reason in references
         if target and target != holder and (not holder or reasons[holder]) and reason not in reasons[target]
     ]:
-        for path, reason in dict.fromkeys(due):
+        for path, reason in dict.fromkeys(pending):
             reasons[path].append(reason)
-    return {path: own for path, own in reasons.items() if own}
+    return {path: path_reasons for path, path_reasons in reasons.items() if path_reasons}
 
 
 def size_of(path: Path) -> int:
     return sum(each.stat().st_size for each in path.iterdir() if each.is_file() and not each.is_symlink())
 
 
-def _doubt(checkpoint: Checkpoint) -> str | None:
+def _why_not_understood(checkpoint: Checkpoint) -> str | None:
     if (path := Path(checkpoint.path)).is_symlink():
         return "it is a link"
     if checkpoint.unknown_layout:
@@ -76,28 +78,31 @@ def _doubt(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def _by_folder(found: Sequence[Checkpoint]) -> Iterator[list[Checkpoint]]:
+def _by_folder(checkpoints: Sequence[Checkpoint]) -> Iterator[list[Checkpoint]]:
     """Each series split by round folder, because each round is a training run with a state of its own."""
-    for series in selectors.by_series(found):
+    for series in selectors.by_series(checkpoints):
         for folder in dict.fromkeys(Path(each.path).parent for each in series):
             yield [each for each in series if Path(each.path).parent == folder]
 
 
-def _trainers_best(found: Sequence[Checkpoint]) -> Iterator[tuple[Path, str]]:
-    """A state names only the best up to its own step, so the last one counts, and that of the output folder."""
+def _trainers_best(checkpoints: Sequence[Checkpoint]) -> Iterator[tuple[Path, str]]:
+    """Yields the paths of the checkpoints that the trainer recorded as its best, each with a reason.
+
+    A state knows only the best up to its own step, so this uses the last checkpoint's state and the output folder's.
+    """
     reason = f"best_model_checkpoint in {TRAINER_STATE}"
-    for run in _by_folder(found):
+    for run in _by_folder(checkpoints):
         folder = Path(run[0].path).parent
         named = (trainer_state.read(Path(each.path)).best_checkpoint for each in reversed(run))
         for best in filter(None, (next(filter(None, named), None), trainer_state.read(folder).best_checkpoint)):
             # The path is the one at training time: the folder may have moved since, even from Windows.
             written = PureWindowsPath(best)
-            yield _real(folder / written.name), reason
-            yield _real(folder.absolute().parent / written.parent.name / written.name), reason
-            yield _real(best), reason
+            yield _real_path(folder / written.name), reason
+            yield _real_path(folder.absolute().parent / written.parent.name / written.name), reason
+            yield _real_path(best), reason
 
 
-def _references(found: Sequence[Checkpoint], top: Path) -> Iterator[tuple[Path, Path, str]]:
+def _references(checkpoints: Sequence[Checkpoint], top: Path) -> Iterator[tuple[Path, Path, str]]:
     """The source, the target and the reason of each link, and of each adapter's reference to its base model."""
     for path in _links_and_adapters(top):
         if path.name == ADAPTER_CONFIG and isinstance(
@@ -105,29 +110,29 @@ def _references(found: Sequence[Checkpoint], top: Path) -> Iterator[tuple[Path, 
         ):
             # A relative path starts from wherever the training ran, which is usually a folder above the adapter.
             for start in (Path.cwd(), *path.parents) if base else ():
-                yield path, _real(start / base), f"the base model of the adapter {path.parent}"
+                yield path, _real_path(start / base), f"the base model of the adapter {path.parent}"
         if path.is_symlink():
             # The way to the final target may lead through a checkpoint, by a link in it.
             step = path.parent / path.readlink()
-            for target in (_real(path), _real(step.parent) / step.name):
+            for target in (_real_path(path), _real_path(step.parent) / step.name):
                 if ".." not in target.parts:
                     yield path, target, f"the link {path} points to it"
 
 
 def _links_and_adapters(top: Path) -> list[Path]:
-    """All under `top`, those near it or near the current folder, and those directly in any folder above it."""
-    levels: dict[Path, float] = {_real(Path.cwd()): _NEARBY_LEVELS}
+    """Finds links and adapter configs: all under `top`, near it or the current folder, and directly above it."""
+    levels: dict[Path, float] = {_real_path(Path.cwd()): _NEARBY_LEVELS}
     # If `top` is reached through a link, it has two sets of folders above it.
-    for start in (_real(top), top.absolute()):
-        for height, folder in enumerate(map(_real, start.parents)):
+    for start in (_real_path(top), top.absolute()):
+        for height, folder in enumerate(map(_real_path, start.parents)):
             levels[folder] = max(levels.get(folder, 1), _NEARBY_LEVELS if height < 2 else 1)
     # Below the root are /proc and every mounted file system.
-    levels |= {Path(_real(top).anchor): 1, _real(top): math.inf}
+    levels |= {Path(_real_path(top).anchor): 1, _real_path(top): math.inf}
     return sorted({path for folder, depth in levels.items() for path in _scan(folder, depth)})
 
 
 def _scan(folder: Path | str, levels: float) -> Iterator[Path]:
-    """It follows no link, and skips a folder that cannot be read."""
+    """Does not follow links, and skips folders that cannot be read."""
     try:
         entries = list(os.scandir(folder))
     except OSError:
@@ -139,6 +144,6 @@ def _scan(folder: Path | str, levels: float) -> Iterator[Path]:
             yield from _scan(entry.path, levels - 1)
 
 
-def _real(path: Path | str) -> Path:
+def _real_path(path: Path | str) -> Path:
     """Unlike `Path.resolve`, it accepts a loop of links."""
     return Path(os.path.realpath(path))

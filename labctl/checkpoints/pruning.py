@@ -5,33 +5,33 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import get_args
 
 from labctl.checkpoints import metric_direction, selectors
-from labctl.checkpoints.metric_direction import Direction, Ranking
+from labctl.checkpoints.metric_direction import Direction, MetricRanking
 from labctl.core.results import Checkpoint
 
 
-def rankings(requests: Sequence[str], found: Sequence[Checkpoint], where: str) -> list[Ranking]:
-    """The requested metrics, and every metric of a series that has none of them."""
-    requested = [selectors.requested_ranking(request, found, where, "--best ") for request in requests]
+def rankings(requests: Sequence[str], checkpoints: Sequence[Checkpoint], where: str) -> list[MetricRanking]:
+    """Returns the requested metrics. For a series that has none of them, it adds all of that series' metrics."""
+    requested = [selectors.requested_ranking(request, checkpoints, where, "--best ") for request in requests]
     names = {ranking.metric for ranking in requested}
     unranked = [
         each
-        for series in selectors.by_series(found)
+        for series in selectors.by_series(checkpoints)
         if names.isdisjoint(selectors.metric_names(series))
         for each in series
     ]
-    return requested + [metric_direction.infer(name, found) for name in selectors.metric_names(unranked)]
+    return requested + [metric_direction.infer(name, checkpoints) for name in selectors.metric_names(unranked)]
 
 
 def reasons_to_keep(
-    found: Sequence[Checkpoint],
+    checkpoints: Sequence[Checkpoint],
     keep: int,
-    rankings: Sequence[Ranking],
+    rankings: Sequence[MetricRanking],
     delete_incomplete: bool,
     not_understood: Mapping[str, str],
 ) -> dict[str, list[str]]:
-    """By path. One that is `not_understood` may be unusable, so it does not count as one of the newest `keep`."""
+    """Returns the reasons by path. A checkpoint that is `not_understood` may be unusable, so `keep` ignores it."""
     reasons = defaultdict(list, {path: [reason] for path, reason in not_understood.items()})
-    for series in selectors.by_series(found):
+    for series in selectors.by_series(checkpoints):
         usable = [each for each in series if not selectors.problem(each)]
         for each in [each for each in usable if each.path not in not_understood][-keep:]:
             reasons[each.path].append(f"among the newest {keep} of {selectors.name_prefix(each)}N")
@@ -46,7 +46,7 @@ def reasons_to_keep(
     return dict(reasons)
 
 
-def _best(series: Sequence[Checkpoint], rankings: Sequence[Ranking]) -> Iterator[tuple[str, str]]:
+def _best(series: Sequence[Checkpoint], rankings: Sequence[MetricRanking]) -> Iterator[tuple[str, str]]:
     for ranking in rankings:
         for direction in [ranking.direction] if ranking.direction else get_args(Direction):
             if winner := selectors.best(series, ranking.metric, direction):

@@ -8,20 +8,23 @@ from typing import Any
 from labctl.checkpoints.checkpoint_layout import TRAINER_STATE, read_json
 from labctl.checkpoints.metric_direction import Direction
 
-# The trainer logs how long an evaluation took beside what it found.
+# The trainer logs an evaluation's timings together with its metrics. They are not metrics of the model.
 _TIMINGS = ("runtime", "per_second", "preparation_time")
 
 
 @dataclass
 class TrainerState:
-    # Both by step.
+    # Both are keyed by step.
     evaluations: dict[int, dict[str, float]] = field(default_factory=dict)
     training_losses: dict[int, float] = field(default_factory=dict)
     best_metric: float | None = None
     best_checkpoint: str | None = None
 
     def directions(self) -> dict[str, Direction]:
-        """The file names neither the metric nor its direction, but `best_metric` is one end of that metric's values."""
+        """Infers the trainer's metric and its direction, which the file does not name.
+
+        `best_metric` is the minimum or the maximum of that metric's values.
+        """
         history: dict[str, set[float]] = {}
         for metrics in self.evaluations.values():
             for name, value in metrics.items():
@@ -39,7 +42,7 @@ class TrainerState:
 
 
 def read(folder: Path) -> TrainerState:
-    """It is empty if the file is missing or damaged."""
+    """Returns an empty state if the file is missing or damaged."""
     raw = read_json(folder / TRAINER_STATE) or {}
     state = TrainerState(best_metric=finite_numbers(raw).get("best_metric"))
     if isinstance(best := raw.get("best_model_checkpoint"), str) and best:

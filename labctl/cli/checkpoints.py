@@ -1,12 +1,16 @@
 """`labctl checkpoints`."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from labctl.cli.options import json_option
 from labctl.cli.terminal import complain, print_json, printable
 from labctl.core.errors import InputError, LabError
+
+if TYPE_CHECKING:
+    from labctl.core.results import Checkpoint
 
 _folder_argument = click.argument("folder", metavar="DIR", type=Path)
 
@@ -28,7 +32,7 @@ def checkpoints_group() -> None:
 @_folder_argument
 @json_option
 def list_checkpoints(folder: Path, as_json: bool) -> None:
-    """List them, oldest first.
+    """List the checkpoints, oldest first.
 
     \b
     Example:
@@ -39,22 +43,18 @@ def list_checkpoints(folder: Path, as_json: bool) -> None:
     from labctl.cli.tables import print_table
     from labctl.core.formatting import Table
 
-    found = folders.find(folder)
-    rankings = [metric_direction.infer(name, found) for name in metric_names(found)]
+    checkpoints = folders.find(folder)
+    rankings = [metric_direction.infer(name, checkpoints) for name in metric_names(checkpoints)]
     rows = [
         [
             *(each.path.removeprefix(f"{folder}/"), "-" if each.round is None else str(each.round), str(each.step)),
-            f"INCOMPLETE: {each.incomplete}"
-            if each.incomplete
-            else f"UNKNOWN LAYOUT: {each.unknown_layout}"
-            if each.unknown_layout
-            else " ".join(f"{k}={v:g}" for k, v in each.metrics.items()),
+            _metrics_or_problem(each),
         ]
-        for each in found
+        for each in checkpoints
     ]
     if as_json:
-        print_json({"checkpoints": found, "metrics": rankings})
-    elif found:
+        print_json({"checkpoints": checkpoints, "metrics": rankings})
+    elif checkpoints:
         print_table(Table(["checkpoint", "round", "step", "metrics"], rows, (0, 3)))
         for ranking in rankings:
             click.echo(printable(f"{ranking}."))
@@ -62,10 +62,18 @@ def list_checkpoints(folder: Path, as_json: bool) -> None:
         complain(f"No checkpoints in {folder}")
 
 
+def _metrics_or_problem(checkpoint: "Checkpoint") -> str:
+    if checkpoint.incomplete:
+        return f"INCOMPLETE: {checkpoint.incomplete}"
+    if checkpoint.unknown_layout:
+        return f"UNKNOWN LAYOUT: {checkpoint.unknown_layout}"
+    return " ".join(f"{name}={value:g}" for name, value in checkpoint.metrics.items())
+
+
 @checkpoints_group.command()
 @_folder_argument
 def latest(folder: Path) -> None:
-    """Print the path of the latest whole one.
+    """Print the path of the latest complete checkpoint.
 
     \b
     Example:
@@ -81,13 +89,13 @@ def latest(folder: Path) -> None:
 @click.option("--round", "round_number", type=click.IntRange(0), metavar="N", help="The round of training.")
 @click.option("--metric", multiple=True, metavar="NAME=VALUE", help="Such as eval_loss=0.41. Repeatable.")
 def annotate(folder: Path, round_number: int | None, metric: tuple[str, ...]) -> None:
-    """Keep a round, the time and metrics in checkpoint_info.json.
+    """Record a round, the time and metrics in checkpoint_info.json.
 
     \b
     Example:
       labctl checkpoints annotate runs/exp1/checkpoint-500 --metric accuracy=0.83
 
-    DIR is a checkpoint, a choice such as DIR@round:2, or a folder whose latest is meant.
+    DIR is a checkpoint, a selector such as DIR@round:2, or a folder, which means its latest checkpoint.
     """
     import math
 
@@ -101,8 +109,8 @@ def annotate(folder: Path, round_number: int | None, metric: tuple[str, ...]) ->
         raise InputError(f"--metric: {error}") from None
     if not all(map(math.isfinite, metrics.values())):
         raise InputError("--metric: a value must be a finite number")
-    itself = (NAME.fullmatch(folder.name) and folder.is_dir()) or SELECTOR.fullmatch(str(folder))
-    for path in folders.expand([str(folder) if itself else f"{folder}@latest"]):
+    is_selected = (NAME.fullmatch(folder.name) and folder.is_dir()) or SELECTOR.fullmatch(str(folder))
+    for path in folders.expand([str(folder) if is_selected else f"{folder}@latest"]):
         folders.annotate(Path(path), round_number, metrics)
         click.echo(printable(str(Path(path, INFO))))
 
@@ -117,11 +125,11 @@ def annotate(folder: Path, round_number: int | None, metric: tuple[str, ...]) ->
     metavar="METRIC",
     help="Also keep the best by NAME, min:NAME or max:NAME. Repeatable. [every metric]",
 )
-@click.option("--incomplete", is_flag=True, help="Also delete half-written ones. Be sure that no training runs.")
+@click.option("--incomplete", is_flag=True, help="Also delete half-written ones. Stop any training first.")
 @click.option("-y", "--yes", is_flag=True, help="Delete them. Without this it only shows what it would free.")
 @json_option
 def prune(folder: Path, keep: int, best: tuple[str, ...], incomplete: bool, yes: bool, as_json: bool) -> None:
-    """Delete all but the newest and the best.
+    """Delete all but the newest and the best checkpoints.
 
     It keeps any checkpoint that it does not fully understand, and says why each one is kept.
 
@@ -133,18 +141,21 @@ def prune(folder: Path, keep: int, best: tuple[str, ...], incomplete: bool, yes:
 
     from labctl.checkpoints import folders, protection, pruning
 
-    found = folders.find(folder)
-    rankings = pruning.rankings(best, found, str(folder))
-    kept = pruning.reasons_to_keep(found, keep, rankings, incomplete, protection.not_understood(found))
-    kept = protection.add_referenced(kept, found, folder)
-    sizes = {each.path: protection.size_of(Path(each.path)) for each in found if each.path not in kept}
+    checkpoints = folders.find(folder)
+    rankings = pruning.rankings(best, checkpoints, str(folder))
+    kept = pruning.reasons_to_keep(checkpoints, keep, rankings, incomplete, protection.not_understood(checkpoints))
+    kept = protection.add_referenced(kept, checkpoints, folder)
+    sizes = {each.path: protection.size_of(Path(each.path)) for each in checkpoints if each.path not in kept}
 
     def show(line: str) -> None:
         if not as_json:
             click.echo(printable(line))
 
     for ranking in rankings:
-        advice = f", so both ends are kept. To choose, pass --best min:{ranking.metric} or --best max:{ranking.metric}"
+        advice = (
+            ", so the lowest and the highest are kept. "
+            f"To choose, pass --best min:{ranking.metric} or --best max:{ranking.metric}"
+        )
         show(f"{ranking}{'' if ranking.direction else advice}.")
     for path, reasons in kept.items():
         show(f"keep    {path}: {'; '.join(reasons)}")

@@ -9,13 +9,15 @@ from labctl.cli.options import json_option, results_option
 from labctl.cli.terminal import complain, print_json
 
 
-@click.command("import", short_help="Bring in the results of other load tools.")
+@click.command("import", short_help="Import the results of other load tools.")
 @click.argument("paths", nargs=-1, required=True, type=Path, metavar="PATH...")
-@click.option("--gpu", metavar="G", help="The GPU that was measured. [a folder's name, if it is one]")
-@click.option("--gpu-count", type=click.IntRange(1, 1024), metavar="N", help="How many served it. [the file's, or 1]")
-@click.option("--model", metavar="MODEL", help="The model that was measured. [the one that the file names]")
+@click.option("--gpu", metavar="G", help="The GPU that was measured. [from the folder's name]")
+@click.option(
+    "--gpu-count", type=click.IntRange(1, 1024), metavar="N", help="The number of GPUs. [from the file, or 1]"
+)
+@click.option("--model", metavar="MODEL", help="The model that was measured. [from the file]")
 @click.option("--tag", multiple=True, metavar="TAG", help="A label to find the runs by.")
-@click.option("--tokenizer", metavar="MODEL", help="For an export with no token counts. [the one that it names]")
+@click.option("--tokenizer", metavar="MODEL", help="For an export with no token counts. [from the file]")
 @results_option
 @json_option
 def import_results(
@@ -28,27 +30,28 @@ def import_results(
     results: str | None,
     as_json: bool,
 ) -> None:
-    """Bring in results of genai-perf, AIPerf, GuideLLM, vllm bench serve or SGLang's bench_serving.
+    """Import results of genai-perf, AIPerf, GuideLLM, vllm bench serve or SGLang's bench_serving.
 
     \b
     Example:
       labctl import artifacts/ --gpu a100-80
 
-    Folders are searched whole. What the store has already is left out. The exit status is 1 if a file was unreadable.
+    Folders are searched recursively. Points that are already stored are skipped. The exit status is 1 if a file
+    could not be read.
     """
-    from labctl.analysis.imports.importer import Labels, import_all
+    from labctl.analysis.imports.importer import ImportOptions, import_all
     from labctl.cli.tables import print_listing
     from labctl.core.notation import comma_listed
     from labctl.store.run_folders import root
 
-    labels = Labels(gpu, gpu_count, comma_listed(tag), tokenizer, model)
-    imported = import_all(paths, root(results), labels, complain)
+    options = ImportOptions(gpu, gpu_count, comma_listed(tag), tokenizer, model)
+    summary = import_all(paths, root(results), options, complain)
     if as_json:
-        print_json({"runs": imported.runs})
-    elif imported.runs:
-        print_listing(imported.runs)
-    for note in sorted(imported.notes):
+        print_json({"runs": summary.runs})
+    elif summary.runs:
+        print_listing(summary.runs)
+    for note in sorted(summary.notes):
         complain(note)
-    if imported.known:
-        complain(f"{imported.known} point(s) were in the store already.")
-    sys.exit(bool(imported.failures))
+    if summary.known:
+        complain(f"{summary.known} point(s) were in the store already.")
+    sys.exit(bool(summary.failures))

@@ -17,16 +17,18 @@ if TYPE_CHECKING:
 
 @click.command()
 @selection_options
-@click.option("--slo", multiple=True, metavar="LIMITS", help="Such as ttft=500ms,tpot=50ms. [the runs' own]")
+@click.option("--slo", multiple=True, metavar="LIMITS", help="Such as ttft=500ms,tpot=50ms. [as measured]")
 @click.option("--percentile", metavar="P", help="The share of requests that must meet every limit. [95]")
-@click.option("--price", multiple=True, metavar="GPU=AMOUNT", help="Of one GPU for an hour. [the runs' own]")
+@click.option("--price", multiple=True, metavar="GPU=AMOUNT", help="The hourly price of one GPU. [as measured]")
 @click.option("--rate", type=float, metavar="R", help="Rank by the cost of serving R requests/s. [assume full use]")
 @click.option("-o", "--output", type=Path, metavar="FILE", help="Also write a .html, .md, .csv or .png.")
 @force_option
 @click.option(
     "--baseline", metavar="RUN", help="Compare the latest run with this id or folder; exit 1 unless it passes."
 )
-@click.option("--tolerance", type=click.FloatRange(0, 1000), default=5, help="A change that counts, in percent. [5]")
+@click.option(
+    "--tolerance", type=click.FloatRange(0, 1000), default=5, help="The smallest change that counts, in %. [5]"
+)
 @json_option
 def report(
     results: str | None,
@@ -35,9 +37,9 @@ def report(
     tolerance: float,
     force: bool,
     as_json: bool,
-    **chosen: Any,
+    **filters: Any,
 ) -> None:
-    """Say which GPU carries what load, at what cost.
+    """Report which GPU carries what load, at what cost.
 
     \b
     Examples:
@@ -53,36 +55,38 @@ def report(
 
     if baseline and output:
         raise InputError("--output does not apply with --baseline; --json gives the differences")
-    if baseline and chosen["rate"] is not None:
+    if baseline and filters["rate"] is not None:
         raise InputError("--rate does not apply with --baseline, which compares the runs at each of their loads")
-    write = documents.writer(output, force) if output else None
-    found = load(results, **chosen)
+    destination = documents.checked_output(output, force) if output else None
+    loaded = load(results, **filters)
     if baseline:
-        sys.exit(_against(baseline, results, found, tolerance, as_json))
-    if (found.entries or found.findings) and write and (notice := write(found)):
-        complain(notice)
-    for message in found.skipped:
+        sys.exit(_compare_with_baseline(baseline, results, loaded, tolerance, as_json))
+    if destination and (loaded.entries or loaded.findings):
+        documents.write(loaded, destination)
+        if destination.notice:
+            complain(destination.notice)
+    for message in loaded.skipped:
         complain(f"Skipped: {message}")
-    if not (found.entries or found.findings):
-        raise InputError("no run there has a measured point; `labctl runs` lists the store")
+    if not (loaded.entries or loaded.findings):
+        raise InputError("none of the selected runs has a measured point; `labctl runs` lists the stored runs")
     if not as_json:
-        if found.entries:
-            print_comparisons(found.comparisons)
-        for finding in found.findings:
+        if loaded.entries:
+            print_comparisons(loaded.comparisons)
+        for finding in loaded.findings:
             print_finding(finding)
         return
     print_json(
         {
-            "comparisons": [_as_json(each) for each in found.comparisons],
-            "sizings": [msgspec.structs.replace(each, runs=[]) for each in found.sizings],
-            "estimates": found.estimates,
-            "runs": found.runs,
+            "comparisons": [_as_json(each) for each in loaded.comparisons],
+            "sizings": [msgspec.structs.replace(each, runs=[]) for each in loaded.sizings],
+            "estimates": loaded.estimates,
+            "runs": loaded.runs,
         }
     )
 
 
 def _as_json(comparison: "Comparison") -> dict[str, Any]:
-    from labctl.analysis.report_content import answer
+    from labctl.analysis.answers import answer
 
     ranking = []
     for series, best in comparison.ranking:
@@ -102,14 +106,17 @@ def _as_json(comparison: "Comparison") -> dict[str, Any]:
     return {"workload": comparison.workload, "rate": comparison.rate, "answer": answer(comparison), "ranking": ranking}
 
 
-def _against(name: str, store: str | None, found: "Results", tolerance: float, as_json: bool) -> int:
+def _compare_with_baseline(name: str, store: str | None, loaded: "Results", tolerance: float, as_json: bool) -> int:
     from labctl.analysis import baseline
     from labctl.cli.tables import print_verdict
     from labctl.store.selection import select
 
     matches, _ = select(name) if Path(name).is_dir() else select(store, ids=name)
     if len(matches) != 1:
-        raise InputError(f"--baseline must name one run, and {name} names {len(matches)}")
-    verdict = baseline.judge(matches[0], found.runs, tolerance / 100)
-    print_json(verdict) if as_json else print_verdict(verdict, baseline.table(verdict))
+        raise InputError(f"--baseline must name one run, but {name} matches {len(matches)}")
+    verdict = baseline.judge(matches[0], loaded.runs, tolerance / 100)
+    if as_json:
+        print_json(verdict)
+    else:
+        print_verdict(verdict, baseline.table(verdict))
     return 0 if verdict.outcome == "passed" else 1

@@ -11,8 +11,8 @@ from labctl.cli.terminal import complain, print_json
 @click.command()
 @selection_options
 @json_option
-def runs(results: str | None, as_json: bool, **chosen: Any) -> None:
-    """List the stored runs, or show those whose id holds RUN.
+def runs(results: str | None, as_json: bool, **filters: Any) -> None:
+    """List the stored runs, or show those whose id contains RUN.
 
     \b
     Examples:
@@ -24,17 +24,17 @@ def runs(results: str | None, as_json: bool, **chosen: Any) -> None:
     from labctl.store.run_folders import root
     from labctl.store.selection import select
 
-    found, damaged = select(results, **chosen)
-    for message in damaged:
+    selected, errors = select(results, **filters)
+    for message in errors:
         complain(f"Skipped: {message}")
     if as_json:
-        print_json({"runs": found})
-    elif chosen["ids"]:
-        for run in found:
+        print_json({"runs": selected})
+    elif filters["ids"]:
+        for run in selected:
             show(run)
             if run.error:
-                complain(f"It ended with: {run.error}")
-    elif found:
-        print_listing(found)
+                complain(f"The run ended with this error: {run.error}")
+    elif selected:
+        print_listing(selected)
     else:
         complain(f"No runs in {root(results)}")

@@ -1,4 +1,4 @@
-"""Runs and labs as text, fit for 80 columns and for a pipe. No figure is ever cut to fit."""
+"""Prints runs, reports and the lab's status as text that suits 80 columns or a pipe. No figure is truncated."""
 
 import shutil
 import textwrap
@@ -14,9 +14,9 @@ from labctl.core.notation import short_name
 from labctl.core.results import Load, Point, Run
 
 if TYPE_CHECKING:
-    from labctl.analysis.baseline import Verdict
+    from labctl.analysis.baseline import BaselineVerdict
     from labctl.analysis.comparisons import Comparison
-    from labctl.provision.lab_status import Status
+    from labctl.provision.lab_status import LabStatus
     from labctl.studies.findings import Finding
 
 _LATENCIES = (("ttft_ms", "TTFT"), ("tpot_ms", "TPOT"), ("e2e_ms", "e2e"))
@@ -51,7 +51,7 @@ def print_finding(finding: "Finding") -> None:
 
 
 def print_table(table: Table) -> None:
-    _table([table.header], table.rows, table.words)
+    _table([table.header], table.rows, table.text_columns)
 
 
 def print_listing(runs: Sequence[Run]) -> None:
@@ -61,47 +61,47 @@ def print_listing(runs: Sequence[Run]) -> None:
         points = _loads_text([point.load for point in run.points], ",") or "none"
         points = points if run.study in ("bench", "confirm") else run.study
         rows.append([run.id, short_name(run.model), run.gpu, status, points])
-    _table([["run", "model", "GPU", "status", "points"]], rows, left=range(5), folds=False)
+    _table([["run", "model", "GPU", "status", "points"]], rows, left=range(5), may_wrap=False)
 
 
 def print_comparisons(comparisons: Sequence["Comparison"]) -> None:
-    from labctl.analysis import report_content
+    from labctl.analysis import answers
 
     for comparison in comparisons:
         _paragraph(comparison.title, bold=True)
-        for line in report_content.answer(comparison):
+        for line in answers.answer(comparison):
             _paragraph(line)
         click.echo()
-        print_table(report_content.ranking(comparison))
+        print_table(answers.ranking(comparison))
         click.echo()
     _paragraph("Latencies are in ms; * marks too few requests. --output report.html shows every point, with plots.")
 
 
-def print_verdict(found: "Verdict", table: Table) -> None:
-    _paragraph(f"Run {found.run} against baseline {found.baseline}", bold=True)
-    if found.changed:
-        _paragraph(f"They differ in: {', '.join(found.changed)}.")
+def print_verdict(result: "BaselineVerdict", table: Table) -> None:
+    _paragraph(f"Run {result.run} against baseline {result.baseline}", bold=True)
+    if result.changed:
+        _paragraph(f"They differ in: {', '.join(result.changed)}.")
     print_table(table)
-    for problem in found.problems:
+    for problem in result.problems:
         _paragraph(f"It cannot pass: {problem}.")
-    for warning in found.warnings:
+    for warning in result.warnings:
         _paragraph(warning)
-    if found.outcome == "regression":
+    if result.outcome == "regression":
         _paragraph("Regression.", bold=True)
-    elif found.outcome == "inconclusive":
-        _paragraph(f"The comparison is inconclusive: {'; '.join(found.inconclusive)}.", bold=True)
+    elif result.outcome == "inconclusive":
+        _paragraph(f"The comparison is inconclusive: {'; '.join(result.inconclusive)}.", bold=True)
         _paragraph("Measure both runs with more --requests or a longer --duration.")
-    elif found.outcome == "passed":
+    elif result.outcome == "passed":
         _paragraph("No regression was found.", bold=True)
-        if any(each.verdict in ("unclear", "too few requests") for each in found.differences):
-            _paragraph('A smaller change may hide in the figures marked "unclear" or "too few".')
+        if any(each.verdict in ("unclear", "too few requests") for each in result.differences):
+            _paragraph('A smaller change cannot be ruled out in the figures marked "unclear" or "too few".')
 
 
 def print_jobs(jobs: Sequence[dict[str, str]]) -> None:
-    _table([["benchmark", "phase", "of"]], [list(job.values()) for job in jobs], left=range(3), folds=False)
+    _table([["benchmark", "phase", "of"]], [list(job.values()) for job in jobs], left=range(3), may_wrap=False)
 
 
-def print_status(status: "Status") -> None:
+def print_status(status: "LabStatus") -> None:
     for component in status.components:
         click.echo(printable(f"{component.name:<14}{component.state}"))
     click.echo()
@@ -211,7 +211,7 @@ def _load_cell(point: Point, points: Sequence[Point]) -> str:
 
 
 def _paragraph(text: str, bold: bool = False) -> None:
-    width = min(_room(), 100)
+    width = min(_terminal_width(), 100)
     wrapped = textwrap.fill(text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
     if wrapped:
         click.secho(printable(wrapped), bold=bold)
@@ -222,15 +222,15 @@ def _table(
     rows: Sequence[Sequence[str]],
     left: Sequence[int] = (),
     gap: str = "  ",
-    folds: bool = True,
+    may_wrap: bool = True,
 ) -> None:
-    """Where it is too wide it closes up, and then, if it `folds`, gives each first cell a line of its own."""
-    widths, room = [max(map(len, column)) for column in zip(*headers, *rows, strict=True)], _room()
-    gap = gap if sum(widths) + len(gap) * (len(widths) - 1) <= room else " "
+    """Prints a table. If it is too wide, the gaps shrink; then, if it `may_wrap`, each first cell gets its own line."""
+    widths, available = [max(map(len, column)) for column in zip(*headers, *rows, strict=True)], _terminal_width()
+    gap = gap if sum(widths) + len(gap) * (len(widths) - 1) <= available else " "
     if (
-        folds
+        may_wrap
         and 0 in left
-        and sum(widths) + len(widths) - 1 > room >= sum(widths[1:]) + len(widths) + len(headers[0][0])
+        and sum(widths) + len(widths) - 1 > available >= sum(widths[1:]) + len(widths) + len(headers[0][0])
     ):
         widths[0] = len(headers[0][0])
         rows = [each for first, *rest in rows for each in ([first], ["", *rest])]
@@ -243,5 +243,5 @@ def _table(
     click.echo("\n".join(map(line, rows)))
 
 
-def _room() -> int:
+def _terminal_width() -> int:
     return shutil.get_terminal_size().columns

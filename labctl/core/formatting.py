@@ -1,4 +1,4 @@
-"""Figures and verdicts as every table spells them."""
+"""Formats numbers and verdicts in the same way for every table."""
 
 from typing import NamedTuple
 
@@ -8,19 +8,24 @@ from labctl.core.results import Point
 class Table(NamedTuple):
     header: list[str]
     rows: list[list[str]]
-    # The columns that hold words and not figures.
-    words: tuple[int, ...] = (0,)
+    # The indexes of the columns that hold text, which are aligned left.
+    text_columns: tuple[int, ...] = (0,)
 
 
 def figure(value: float | None) -> str:
-    """At least three significant digits."""
+    """Formats a number with at least three significant digits."""
     if value is None:
         return "-"
     return f"{value:.0f}" if abs(value) >= 99.95 or not value else f"{value:#.3g}"
 
 
+def load_value(value: float) -> str:
+    """Formats a rate or a concurrency with at most four significant digits, and no exponent."""
+    return f"{float(f'{value:.4g}'):g}"
+
+
 def share(value: float | None) -> str:
-    """Rounded down: 99.96% must not read as all."""
+    """Formats a fraction as a percentage. It rounds down, so that 99.96% is not shown as 100%."""
     return "-" if value is None else f"{int(value * 1000 + 1e-9) / 10:g}%"
 
 

@@ -1,4 +1,4 @@
-"""The GPUs that labctl knows: their names, and what they can do."""
+"""The GPUs that labctl knows: their names, memory and speed."""
 
 import re
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from labctl.core.errors import suggestion
 
-# Each name, and what the driver or a cloud calls that card. The first match wins.
+# labctl's name for each GPU, and a pattern for the name that the driver or a cloud uses. The first match wins.
 _PRODUCTS = {
     "t4": r"t4",
     "a2": r"a2",
@@ -31,7 +31,7 @@ CATALOG = tuple(_PRODUCTS)
 
 
 class Card(NamedTuple):
-    """Memory is as the driver reports it. TFLOPS are dense tensor figures, the first in 16 bits."""
+    """Memory is as the driver reports it. TFLOPS are for dense tensor operations; `tflops` is for 16 bits."""
 
     memory_mib: int
     bandwidth_gb_s: float | None = None
@@ -65,18 +65,19 @@ def slug(text: str) -> str:
 
 
 def named(name: str, names: Iterable[str] = CATALOG) -> str | None:
-    """The one of `names` that `name` spells, case and punctuation aside."""
+    """Returns the item of `names` that equals `name` when letter case and punctuation are ignored."""
     return next((each for each in names if slug(each).replace("-", "") == slug(name).replace("-", "")), None)
 
 
 def hint(typed: str, known: Iterable[str]) -> str:
-    """The tail of a message about a name that is not `known`. Another real card is no misspelling."""
-    begun = [name for name in known if name.startswith(slug(typed))]
-    return f"; did you mean {' or '.join(begun)}?" if begun else "" if named(typed) else suggestion(typed, known)
+    """Returns a suggestion to append to an error about an unknown GPU name, unless that is a real GPU's name."""
+    if completions := [name for name in known if name.startswith(slug(typed))]:
+        return f"; did you mean {' or '.join(completions)}?"
+    return "" if named(typed) else suggestion(typed, known)
 
 
 def of_product(product: str) -> str:
-    """The name for a product such as NVIDIA-A100-SXM4-80GB. A slice of a card is not that card."""
+    """Returns labctl's name for a product such as NVIDIA-A100-SXM4-80GB. A MIG or shared slice keeps its own name."""
     words = slug(product)
     if not re.search(r"\b(mig|shared)\b", words):
         for name, pattern in _PRODUCTS.items():

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-# The cause of a failure that is the load generator's, not the server's.
+# The cause of a failure in the load generator rather than in the server.
 CLIENT_LIMIT = "client_limit"
 
 
@@ -13,7 +13,7 @@ class Record(Struct, array_like=True, gc=False, kw_only=True):
     turn: int = 0
     # When the request was due under a rate or a trace; when it was sent under a concurrency.
     start_s: float
-    # The first chunk with generated text, the first that is not reasoning, and when the last token was generated.
+    # The times of the first chunk with generated text, of the first chunk that is not reasoning, and of the last token.
     first_s: float | None = None
     first_answer_s: float | None = None
     last_s: float | None = None
@@ -24,15 +24,15 @@ class Record(Struct, array_like=True, gc=False, kw_only=True):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cached_tokens: int | None = None
-    # Of the output tokens: those that are reasoning, and those that came before `first_answer_s` without being timed.
+    # How many output tokens are reasoning, and how many came before `first_answer_s` without being streamed.
     reasoning_tokens: int | None = None
     hidden_tokens: int = 0
-    # What is wrong with the server's usage: its total less the input and output, and its output less `max_tokens`.
+    # Errors in the server's usage: total minus input and output tokens, and output tokens minus `max_tokens`.
     unexplained_tokens: int = 0
     tokens_over_limit: int = 0
     # The size of the streamed text.
     text_bytes: int | None = None
-    # Whether it ended before the model had finished reasoning.
+    # Whether the request ended before the model had finished reasoning.
     reasoning_only: bool = False
     tokens_from: str | None = None
     asked_input_tokens: int | None = None
@@ -43,14 +43,14 @@ class Record(Struct, array_like=True, gc=False, kw_only=True):
     # Why the request failed; None if it succeeded.
     cause: str | None = None
     message: str | None = None
-    # How long after the request was due, or its slot fell free, the client began to send it.
+    # How late the client sent the request, counted from when it was due or its concurrency slot became free.
     send_lag_s: float = 0.0
-    # The most by which the client's own delays can have made `first_s` late.
+    # An upper limit on the delay that the client itself added to `first_s`.
     read_lag_s: float = 0.0
     resent: bool = False
 
     def move_origin(self, origin_s: float) -> None:
-        """Counts the record's times from `origin_s` on."""
+        """Makes the record's times relative to `origin_s`."""
         for name in ("start_s", "first_s", "first_answer_s", "last_s", "end_s"):
             if (time_s := getattr(self, name)) is not None:
                 setattr(self, name, time_s - origin_s)

@@ -12,13 +12,15 @@ from urllib.parse import unquote_to_bytes, urlsplit
 
 HIDDEN = "<hidden>"
 
-# A shorter value is not a secret, and hiding it would garble messages. Any part of a secret this long is hidden too.
-_SHORTEST_SECRET, _SHORTEST_PART = 6, 8
+# A value shorter than the first limit is not treated as a secret, because hiding it would garble messages. A part of a
+# secret is hidden too if it reaches the second limit.
+_MIN_SECRET_LENGTH = 6
+_MIN_PART_LENGTH = 8
 _SECRET_NAME = re.compile(
     r"(?i:(^|[_.-])(api-?key|key|token|secret|passw(or)?d|auth|authorization|credentials?|cookie|signature))$"
     r"|[a-z](Key|Token|Secret|Password)$"
 )
-# Keys that can be recognised without knowing them.
+# API keys that can be recognised by their form alone.
 _KEY = re.compile(
     r"(?:(?<=Bearer )|(?<=Basic ))(?=[\w.~+/%-]*\d|[\w.~+/%-]{20})[\w.~+/=%-]{6,}"
     r"|\b(?:sk-|hf_|nvapi-|gsk_|AIza)(?=[\w-]*[A-Z\d])[\w-]{16,}"
@@ -27,44 +29,44 @@ _HARMLESS_HEADERS = ("accept", "accept-language", "content-type", "user-agent")
 _HEADER_FLAGS = ("-H", "--header")
 _ESCAPE = re.compile(r"(?:\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-# One character, as a URL, JSON or HTML may spell it.
+# Matches one character, which may be encoded for a URL, JSON or HTML.
 _CHARACTER = re.compile(r"%(?:25)?([\da-fA-F]{2})|\\+u([\da-fA-F]{4})|\\+([/\"'])|(&#?\w{2,6};)|.", re.DOTALL)
 
 
 def without_escapes(text: str) -> str:
-    """Names and messages come from files and servers, and must not control the terminal that shows them."""
+    """Removes control characters, so that text from a file or a server cannot control the user's terminal."""
     return _CONTROL.sub("\ufffd", _ESCAPE.sub("", text))
 
 
 def clean(text: str, secrets: Sequence[str] = ()) -> str:
-    """`text` without terminal escapes, `secrets` in any usual encoding, or anything else that looks like a key."""
+    """Removes terminal escapes, `secrets` in any common encoding, and anything else that looks like an API key."""
     text = without_escapes(text)
-    return _KEY.sub(HIDDEN, _without_parts(text, tuple(secrets)) if secrets else text)
+    return _KEY.sub(HIDDEN, _hide_secret_parts(text, tuple(secrets)) if secrets else text)
 
 
 def secrets_in(url: str, headers: Mapping[str, str], body: Mapping[str, Any]) -> list[str]:
-    """What a request holds that a server's error message must not repeat."""
-    found = [*re.findall(r"(?:^|&)(?:[^&=]*=)?([^&]+)", urlsplit(url).query), *_secret_values(body)]
+    """Returns the values in a request that must be hidden if a server repeats them in an error message."""
+    candidates = [*re.findall(r"(?:^|&)(?:[^&=]*=)?([^&]+)", urlsplit(url).query), *_secret_values(body)]
     for name, value in headers.items():
         if name.lower() in _HARMLESS_HEADERS:
             continue
         if value.startswith("Basic "):
             with contextlib.suppress(ValueError):
-                found.append(base64.b64decode(value[6:]).decode().partition(":")[2])
+                candidates.append(base64.b64decode(value[6:]).decode().partition(":")[2])
         # A cookie is a list of name=value, and an authorization begins with its scheme.
         for word in re.split(r'[\s;,"]+', re.sub(r"^(?i:bearer|basic|token) ", "", value)):
-            found += [word, word.partition("=")[2]]
-    return [each for each in found if len(each) >= _SHORTEST_SECRET]
+            candidates += [word, word.partition("=")[2]]
+    return [each for each in candidates if len(each) >= _MIN_SECRET_LENGTH]
 
 
 def public_fields(spec: Mapping[str, Any]) -> dict[str, Any]:
-    """A spec's fields, as a spec file holds them, with whatever may be a secret hidden."""
+    """Returns a copy of a spec's fields, in the form of a spec file, with every possible secret hidden."""
     fields = dict(spec)
     if headers := spec.get("header"):
         is_variable = re.compile(r"(Bearer |Basic )?\$\{\w+\}").fullmatch
         fields["header"] = {name: value if is_variable(value) else HIDDEN for name, value in headers.items()}
     for name in spec.keys() & {"body", "set"}:
-        fields[name] = _without_secrets(spec[name])
+        fields[name] = _hide_secret_fields(spec[name])
     for name in spec.keys() & {"url", "metrics_url"}:
         fields[name] = spec[name] and re.sub(r"\?.+", f"?{HIDDEN}", spec[name])
     if spec.get("tool_arg") and arguments_hold_a_secret(spec["tool_arg"]):
@@ -91,11 +93,13 @@ def arguments_hold_a_secret(arguments: Sequence[str]) -> bool:
     return bool(_KEY.search(text) or re.search(r"://\S*[@?]|(?i:authorization\s*:)", text))
 
 
-def _without_secrets(value: Any) -> Any:
+def _hide_secret_fields(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: HIDDEN if _SECRET_NAME.search(name) else _without_secrets(each) for name, each in value.items()}
+        return {
+            name: HIDDEN if _SECRET_NAME.search(name) else _hide_secret_fields(each) for name, each in value.items()
+        }
     if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
+        return [_hide_secret_fields(item) for item in value]
     return _KEY.sub(HIDDEN, value) if isinstance(value, str) else value
 
 
@@ -111,14 +115,14 @@ def _secret_values(value: Any, is_secret: bool = False) -> Iterator[str]:
 
 
 @functools.lru_cache(maxsize=64)  # A failing server sends the same message for every request.
-def _without_parts(text: str, secrets: tuple[str, ...]) -> str:
-    """Servers echo a secret whole, cut short or encoded, so every long enough part of one is looked for."""
+def _hide_secret_parts(text: str, secrets: tuple[str, ...]) -> str:
+    """Hides every long enough part of each secret, because servers may echo a secret truncated or encoded."""
     characters = list(_CHARACTER.finditer(text))
     decoded = [_decoded(each) for each in characters]
     plain, owner = b"".join(decoded), [index for index, each in enumerate(decoded) for _ in each]
     hidden = set()
     for secret in (b"".join(map(_decoded, _CHARACTER.finditer(each))) for each in secrets):
-        size = min(len(secret), _SHORTEST_PART)
+        size = min(len(secret), _MIN_PART_LENGTH)
         parts = {secret[start : start + size] for start in range(len(secret) - size + 1)}
         for start in range(len(plain) - size + 1):
             if plain[start : start + size] in parts:
@@ -132,5 +136,5 @@ def _without_parts(text: str, secrets: tuple[str, ...]) -> str:
 def _decoded(character: re.Match[str]) -> bytes:
     byte, code, escaped, entity = character.groups()
     text = chr(int(code, 16)) if code else escaped or (html.unescape(entity) if entity else character[0])
-    # A form writes a space as a plus sign.
+    # Form encoding writes a space as a plus sign.
     return (unquote_to_bytes(f"%{byte}") if byte else text.encode(errors="replace")).replace(b"+", b" ")

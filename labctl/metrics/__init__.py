@@ -1,1 +1,1 @@
-"""From a point's records to its figures and its validity. Nothing here does I/O."""
+"""Computes a point's figures and its validity from its records. Nothing here does I/O."""

@@ -14,9 +14,12 @@ Flags = NDArray[np.bool_]
 
 
 class Timings:
-    """A missing value is NaN, and so is every latency of a request that failed. `column` gives a record's field."""
+    """The requests' times as arrays. A missing value is NaN, and so is every latency of a failed request.
 
-    # All that it reads of a record.
+    `column` returns the array of one field of the records.
+    """
+
+    # The fields of a record that this class reads.
     FIELDS = (
         "cause", "conversation", "turn", "start_s", "first_s", "first_answer_s", "last_s", "end_s", "output_tokens",
         "hidden_tokens", "reasoning_only",
@@ -49,13 +52,13 @@ class Timings:
         return {"ttft": self.ttft_s, "ttfat": self.ttfat_s, "tpot": self.tpot_s, "e2e": self.e2e_s}
 
     def latency_s(self, name: str) -> Floats:
-        """As an SLO sees it: a request that never got past its reasoning misses any limit on TTFAT."""
+        """The latencies that an SLO is checked against. A request that ended during its reasoning misses any TTFAT."""
         values_s = self.latencies_s[name]
         return np.where(self["reasoning_only"] == 1, np.inf, values_s) if name == "ttfat" else values_s
 
 
 class Columns(Timings):
-    """With the records themselves."""
+    """Timings that also keep the records that they came from."""
 
     def __init__(self, records: Iterable[Record]) -> None:
         self.records = ordered = sorted(records, key=attrgetter("start_s"))
@@ -69,4 +72,5 @@ class Columns(Timings):
 
 
 def known(values: Floats) -> Floats:
+    """Returns the values that are not NaN."""
     return values[~np.isnan(values)]

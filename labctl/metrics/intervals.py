@@ -1,7 +1,7 @@
-"""95% confidence intervals for samples in which neighbours resemble each other.
+"""95% confidence intervals for autocorrelated samples.
 
-Requests that wait in one queue are slow together, so n of them say less than n independent ones.
-Each interval here uses the sample's effective size in place of its length.
+Requests that wait in the same queue are slow together, so they carry less information than independent ones. Each
+interval here uses the effective sample size instead of the number of values.
 """
 
 import math
@@ -15,17 +15,17 @@ ALPHA = 0.05
 
 
 def effective_size(values: Floats | Flags) -> float:
-    """How many independent values would pin the mean down as well as these do, in this order.
+    """Returns the number of independent values that would estimate the mean as precisely as this sequence does.
 
-    The correlation is summed by Geyer's initial positive sequence (Statistical Science 7, 1992), and
-    then counted twice: a short sample of a queue lacks its longest spells, and so shows too little.
+    The autocorrelation is summed with Geyer's initial positive sequence (Statistical Science 7, 1992). The sum is then
+    doubled, because a short sample misses a queue's longest busy periods and so underestimates it.
     """
     size = len(values)
     if size < 4 or values.min() == values.max():
         return float(size)
     spectrum = np.fft.rfft(values - values.mean(), 1 << (2 * size).bit_length())
     covariance = np.fft.irfft(np.abs(spectrum) ** 2)[: size - size % 2]
-    if covariance[1] / covariance[0] < 2 / math.sqrt(size):  # No more alike than chance makes them.
+    if covariance[1] / covariance[0] < 2 / math.sqrt(size):  # The autocorrelation is not significant.
         return float(size)
     pairs = (covariance[0::2] + covariance[1::2]) / covariance[0]
     positive = pairs[np.logical_and.accumulate(pairs > 0)]
@@ -33,7 +33,7 @@ def effective_size(values: Floats | Flags) -> float:
 
 
 def of_mean(values: Floats) -> Interval:
-    """For a quantity that cannot be negative."""
+    """Student's interval for the mean of a quantity that cannot be negative."""
     from scipy.special import stdtrit
 
     if len(values) < 2:

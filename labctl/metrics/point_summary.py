@@ -1,4 +1,4 @@
-"""From a point's records to its figures. docs/metrics.md gives each definition."""
+"""Computes a point's figures from its records. docs/metrics.md defines each of them."""
 
 from collections.abc import Mapping
 
@@ -19,7 +19,7 @@ def summarise(
     percentile: float = 95,
     price_per_hour: float | None = None,
 ) -> Point:
-    """The point's figures. Whether they can be trusted is for `verdict.judge` to say."""
+    """Computes the point's figures. `validity.judge` then decides whether they can be trusted."""
     sources = {record.tokens_from for record in columns.records if record.cause is None and record.tokens_from}
     point = Point(
         load=load,
@@ -57,39 +57,39 @@ def summarise(
 
 
 def apply_slo(point: Point, timings: Timings, slo_s: Mapping[str, float], percentile: float) -> None:
-    """Leaves `slo_met` None if the records cannot tell."""
+    """Sets the point's SLO attainment and goodput. It leaves `slo_met` None if the records cannot decide it."""
     if "ttfat" in slo_s and point.ok and not len(known(timings.latency_s("ttfat"))):
         # Records of another tool or an earlier release do not say when the answer began. It was not before the
         # first token, so they can prove a miss but not a pass.
         limits_s = {name: limit for name, limit in slo_s.items() if name != "ttfat"}
         limits_s["ttft"] = min(slo_s["ttfat"], slo_s.get("ttft", np.inf))
-        point.slo_met = None if _enough(_within(timings, limits_s), percentile) else False
+        point.slo_met = None if _reaches_percentile(_requests_within_slo(timings, limits_s), percentile) else False
         return
-    good = _within(timings, slo_s)
-    point.slo_attainment, point.slo_met = float(good.mean()), _enough(good, percentile)
+    good = _requests_within_slo(timings, slo_s)
+    point.slo_attainment, point.slo_met = float(good.mean()), _reaches_percentile(good, percentile)
     point.intervals["slo_attainment"] = intervals.of_share(good)
     if point.window and point.window.steady:
         goodput = throughput.per_s(timings, point.window, good.astype(np.float64))
         point.goodput_per_s, point.intervals["goodput_per_s"] = goodput
 
 
-def _within(timings: Timings, slo_s: Mapping[str, float]) -> Flags:
+def _requests_within_slo(timings: Timings, slo_s: Mapping[str, float]) -> Flags:
     # An answer of one token has no TPOT (NaN), and so cannot miss that limit.
     missed: Flags = np.any([timings.latency_s(name) > limit for name, limit in slo_s.items()], axis=0)
     return timings.ok & ~missed
 
 
-def _enough(good: Flags, percentile: float) -> bool:
+def _reaches_percentile(good: Flags, percentile: float) -> bool:
     return bool(100 * good.sum() >= percentile * len(good) - 1e-9)
 
 
 def slo_met_by_summary(point: Point, slo_s: Mapping[str, float], percentile: float) -> bool | None:
-    """For a point with no records: what its percentiles prove, or None if they prove neither a pass nor a miss."""
+    """Judges a point that has no records by its percentiles. Returns None if they prove neither a pass nor a miss."""
     if not point.ok:
         return False if point.failed else None
     failed = point.failed / (point.ok + point.failed)
     allowed = (1 - percentile / 100 - failed) / (1 - failed)  # The share of the successes that may be too slow.
-    most_over = 0.0
+    max_share_over = 0.0
     for name, limit_s in slo_s.items():
         shares_over = [1.0]
         for level_name, level in (_LEVELS | {"max": 1.0}).items():
@@ -99,8 +99,10 @@ def slo_met_by_summary(point: Point, slo_s: Mapping[str, float], percentile: flo
                 shares_over.append(1 - level)
             elif 1 - level >= allowed - 1e-9:
                 return False
-        most_over += min(shares_over)  # At worst, different requests miss each limit.
-    return False if allowed < -1e-9 else True if most_over <= allowed + 1e-9 else None
+        max_share_over += min(shares_over)  # At worst, different requests miss each limit.
+    if allowed < -1e-9:
+        return False
+    return True if max_share_over <= allowed + 1e-9 else None
 
 
 def apply_price(point: Point, price_per_hour: float | None) -> None:
@@ -154,6 +156,6 @@ def _failures(columns: Columns) -> dict[str, Failures]:
 
 def _cache_hit_rate(columns: Columns) -> float | None:
     cached = columns.of_ok("cached_tokens")
-    # vLLM leaves the field out of an answer that had no hit, so one report makes silence mean 0.
+    # vLLM omits the field when a request had no cache hit. So if any request reports it, a missing value means 0.
     total = np.nansum(columns.of_ok("input_tokens"))
     return float(np.nansum(cached) / total) if len(known(cached)) and total else None

@@ -1,4 +1,4 @@
-"""Whether the server changed during a point: whether it stalled, or its latency drifted."""
+"""Detects whether the server stalled, or its latency drifted, during a point."""
 
 from typing import NamedTuple
 
@@ -8,13 +8,14 @@ from labctl.core.results import Point
 from labctl.metrics import intervals
 from labctl.metrics.columns import Columns, Floats, known
 
-# A stall is a silence of at least this long, and of this many times the usual TTFT and gap between chunks.
-_SHORTEST_STALL_S, _STALL_TTFTS, _STALL_GAPS = 0.5, 4, 10
-# Drift is looked for between this many parts of the steady window.
-_PARTS, _FEWEST_IN_A_PART = 5, 8
+# A stall is a time with no output that lasts at least this long, and this many times the usual TTFT and the usual gap
+# between chunks.
+_MIN_STALL_S, _STALL_TTFTS, _STALL_GAPS = 0.5, 4, 10
+# To detect drift, the steady window is split into this many parts. A part with fewer requests is ignored.
+_PARTS, _MIN_REQUESTS = 5, 8
 # A smaller change, as a ratio or in seconds, is not reported.
 _DRIFT_RATIO = 1.25
-_LEAST_DRIFT_S = {"tpot": 0.001, "ttft": 0.01}
+_MIN_DRIFT_S = {"tpot": 0.001, "ttft": 0.01}
 
 
 class Drift(NamedTuple):
@@ -28,15 +29,15 @@ class Drift(NamedTuple):
 
 def stalls_s(columns: Columns) -> Floats:
     """The length of each unusually long time in which requests were waiting and no stream received any text."""
-    if columns.ok.sum() < _FEWEST_IN_A_PART or np.nansum(columns["hidden_tokens"]):  # Hidden reasoning is silent too.
+    if columns.ok.sum() < _MIN_REQUESTS or np.nansum(columns["hidden_tokens"]):  # Hidden reasoning looks the same.
         return np.array([])
     inputs = known(columns.of_ok("input_tokens"))
     longest_prompt = float(inputs.max() / np.quantile(inputs, 0.25)) if len(inputs) else 1.0
-    some_gaps_s = columns.itl_s[:: 1 + len(columns.itl_s) // 10_000]
+    sampled_gaps_s = columns.itl_s[:: 1 + len(columns.itl_s) // 10_000]
     limit_s = max(
-        _SHORTEST_STALL_S,
+        _MIN_STALL_S,
         _STALL_TTFTS * float(np.nanquantile(columns.ttft_s, 0.25)) * longest_prompt,
-        _STALL_GAPS * float(np.median(some_gaps_s)) if len(some_gaps_s) else 0,
+        _STALL_GAPS * float(np.median(sampled_gaps_s)) if len(sampled_gaps_s) else 0,
     )
     begins_s, ends_s = _streaming_spans(columns, limit_s)
     silent_from_s, silent_until_s = np.maximum.accumulate(ends_s)[:-1], begins_s[1:]
@@ -48,7 +49,7 @@ def stalls_s(columns: Columns) -> Floats:
 
 
 def _streaming_spans(columns: Columns, longest_gap_s: float) -> tuple[Floats, Floats]:
-    """When each stretch of a stream with no longer gap began and ended, in order of beginning."""
+    """Splits the streams at gaps over `longest_gap_s`. Returns the parts' start and end times, in order of start."""
     ok = [record for record in columns.records if record.cause is None]
     begins_s, ends_s = list(columns["first_s"][columns.ok]), list(columns["last_s"][columns.ok])
     gaps_until = np.cumsum([len(record.gaps_s) // 4 for record in ok])
@@ -65,7 +66,7 @@ def _streaming_spans(columns: Columns, longest_gap_s: float) -> tuple[Floats, Fl
 
 
 def drift(point: Point, columns: Columns) -> Drift | None:
-    """A change in TPOT or TTFT between parts of the steady window that is large, and beyond chance."""
+    """Returns a large and statistically significant change in TPOT or TTFT between parts of the steady window."""
     window = point.window
     if not window or not window.steady or point.saturated or point.load.trace:  # Then the load itself changes.
         return None
@@ -73,15 +74,15 @@ def drift(point: Point, columns: Columns) -> Drift | None:
     inside = (columns.start_s >= window.start_s) & (columns.end_s <= window.end_s) & (columns["turn"] == 0)
     edges_s = np.linspace(window.start_s, window.end_s, _PARTS + 1)
     part_of = np.searchsorted(edges_s, columns.start_s, "right") - 1
-    for name, least_s in _LEAST_DRIFT_S.items():
+    for name, min_change_s in _MIN_DRIFT_S.items():
         parts = {part: known(columns.latency_s(name)[inside & (part_of == part)]) for part in range(_PARTS)}
-        medians_s = {part: float(np.median(each)) for part, each in parts.items() if len(each) >= _FEWEST_IN_A_PART}
+        medians_s = {part: float(np.median(each)) for part, each in parts.items() if len(each) >= _MIN_REQUESTS}
         if not medians_s:
             continue
         fast, *_, slow = sorted([*medians_s, *medians_s], key=medians_s.__getitem__)
-        if medians_s[slow] < max(_DRIFT_RATIO * medians_s[fast], medians_s[fast] + least_s):
+        if medians_s[slow] < max(_DRIFT_RATIO * medians_s[fast], medians_s[fast] + min_change_s):
             continue
-        # In a queue the median wanders by itself. The quickest requests met no queue, and show the server's own pace.
+        # Queueing alone can move the median. The fastest requests did not queue, so they show the server's own speed.
         fast_high_s = intervals.of_quantile(parts[fast], 0.5)[1] or parts[fast].max()
         if np.quantile(parts[slow], 0.1) > max(fast_high_s, _DRIFT_RATIO * np.quantile(parts[fast], 0.1)):
             earlier, later = sorted((fast, slow))

@@ -1,4 +1,4 @@
-"""Readings of the engine and the GPU during a point, and what they come to."""
+"""Samples of the engine's and the GPU's metrics during a point, and their summary."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,7 +8,7 @@ from typing import NamedTuple
 from labctl.core.results import Window
 from labctl.metrics import engine_timings
 
-# These only ever rise: a point's figure is their growth.
+# These only increase, so a point reports how much they grew.
 COUNTERS = ("prefix_cache_queries", "prefix_cache_hits", "preemptions", "gpu_energy_j", *engine_timings.COUNTERS)
 
 
@@ -19,7 +19,7 @@ class Sample(NamedTuple):
 
 
 def digest(samples: Iterable[Sample], window: Window | None) -> dict[str, float]:
-    """Each counter's growth over the point; each gauge's highest value, and its mean in the window."""
+    """Returns each counter's increase over the point, and each gauge's maximum and its mean in the window."""
     series: dict[str, list[Sample]] = defaultdict(list)
     for sample in samples:
         series[sample.metric].append(sample)

@@ -1,4 +1,4 @@
-"""The steady window, what the server got through in it, and whether its queue grew."""
+"""Finds the steady window, the throughput in it, and whether the server's queue grew."""
 
 import itertools
 
@@ -12,13 +12,13 @@ _SLICES = 10
 
 
 def steady_window(timings: Timings, load: Load, saturated: bool) -> Window:
-    """The time for which the server was under the whole load. The point must have a request that succeeded."""
-    begin_s, end_s = _service(timings)
+    """The time during which the server was under full load. At least one request must have succeeded."""
+    begin_s, end_s = _service_spans(timings)
     service_s, first_s = end_s - begin_s, float(timings.start_s[0])
     if load.concurrency:
         spans_s = [_while_all_streams_run(timings)]
     else:
-        # The server fills up for as long as its longer requests take.
+        # The ramp-up lasts as long as the slower requests take.
         filled_s = max(end_s.min(), first_s + np.quantile(service_s if saturated else known(timings.e2e_s), 0.9))
         spans_s = [(float(filled_s), float(timings.start_s[-1]))]
         if saturated:  # Its queue keeps it busy after the last arrival.
@@ -30,7 +30,7 @@ def steady_window(timings: Timings, load: Load, saturated: bool) -> Window:
 
 
 def _while_all_streams_run(timings: Timings) -> tuple[float, float]:
-    """From the end of the first conversation to the end of the first one that no other follows."""
+    """From the end of the first conversation until the first stream has no more conversations to send."""
     is_first = timings["turn"] == 0
     is_last = np.ones(len(timings), dtype=bool)
     if not is_first.all():
@@ -42,7 +42,7 @@ def _while_all_streams_run(timings: Timings) -> tuple[float, float]:
     return float(start_s), float(not_followed_s.min() if len(not_followed_s) else last_start_s)
 
 
-def _service(timings: Timings) -> tuple[Floats, Floats]:
+def _service_spans(timings: Timings) -> tuple[Floats, Floats]:
     """When the server began and ended its work on each request that succeeded."""
     # Waiting in the queue is not service. The quickest TTFT shows what the prompt alone takes.
     begin_s = timings.start_s + timings.ttft_s - np.nanmin(timings.ttft_s)
@@ -50,13 +50,13 @@ def _service(timings: Timings) -> tuple[Floats, Floats]:
 
 
 def per_s(timings: Timings, window: Window, amounts: Floats) -> tuple[float, Interval]:
-    """The rate of `amounts` (one for each request) in the window, and its interval from slices of the window.
+    """Returns the rate of `amounts`, one for each request, in the window. Slices of the window give its interval.
 
-    A request that straddles an edge counts by the part of its service that lies inside. Whole
-    completions would not do: streams of one length end in waves, and the window of four waves
-    would hold three waves' completions in two waves' time.
+    A request that crosses an edge of the window counts by the share of its service time that is inside. Counting only
+    finished requests would be wrong, because streams of equal length finish in waves: the window of four waves would
+    count three waves' requests in two waves' time.
     """
-    begin_s, end_s = _service(timings)
+    begin_s, end_s = _service_spans(timings)
     service_s, amounts = np.maximum(end_s - begin_s, 1e-9), amounts[timings.ok]
     edges_s = np.linspace(window.start_s, window.end_s, _SLICES + 1)
     done = [amounts @ np.clip((edge_s - begin_s) / service_s, 0, 1) for edge_s in edges_s]
@@ -64,31 +64,31 @@ def per_s(timings: Timings, window: Window, amounts: Floats) -> tuple[float, Int
     return float(rates.mean()), intervals.of_mean(rates)
 
 
-def queue_grew(columns: Timings) -> bool:
+def queue_grew(timings: Timings) -> bool:
     """Whether, under a rate or a trace, requests kept arriving faster than the server finished them.
 
-    Two signs must agree. The requests in flight rise through the point, by more than chance; and
-    latency rises too, which it does not while a server with room to spare merely fills up.
+    Two things must both be true. The number of requests in flight rises significantly during the point.
+    Latency rises too, which does not happen during the ramp-up of a server that has spare capacity.
     """
-    if len(columns) < 8:
+    if len(timings) < 8:
         return False
-    in_flight = np.arange(len(columns)) - np.searchsorted(np.sort(columns.end_s), columns.start_s)
-    # Until the first request ends every server fills up, so that time is left out unless it is most of the point.
-    filling = int(np.searchsorted(columns.start_s, columns.end_s[columns.ok].min(initial=np.inf)))
-    after = slice(filling if 8 <= filling <= len(columns) / 2 else 0, None)
+    in_flight = np.arange(len(timings)) - np.searchsorted(np.sort(timings.end_s), timings.start_s)
+    # The time until the first request ends is ramp-up, so it is left out unless it is most of the point.
+    filling = int(np.searchsorted(timings.start_s, timings.end_s[timings.ok].min(initial=np.inf)))
+    after = slice(filling if 8 <= filling <= len(timings) / 2 else 0, None)
     quarters = [float(part.mean()) for part in np.array_split(in_flight[after], 4)]
     growth = quarters[-1] - quarters[0]
     rising = all(later > earlier for earlier, later in itertools.pairwise(quarters))
-    if not rising or growth < max(2 * np.sqrt(quarters[0] + 1), 0.015 * len(columns)):
+    if not rising or growth < max(2 * np.sqrt(quarters[0] + 1), 0.015 * len(timings)):
         return False
     # A request that got no text waited for at least as long as it lived.
-    wait_s = np.fmin(columns["first_s"], columns.end_s) - columns.start_s
-    return _rose(wait_s, by=1.5) or _rose(known(columns.tpot_s[after]), by=1.5)
+    wait_s = np.fmin(timings["first_s"], timings.end_s) - timings.start_s
+    return _increased(wait_s, factor=1.5) or _increased(known(timings.tpot_s[after]), factor=1.5)
 
 
-def _rose(values: Floats, by: float) -> bool:
+def _increased(values: Floats, factor: float) -> bool:
     if len(values) < 8:
         return False
     first, *_, third, last = (float(np.median(part)) for part in np.array_split(values, 4))
     # The last requests can finish quickly only because none follow them.
-    return max(third, last) > by * first
+    return max(third, last) > factor * first

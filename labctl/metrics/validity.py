@@ -1,7 +1,7 @@
-"""Whether a point measured the server under the load that was asked for.
+"""Decides whether a point measured the server under the requested load.
 
-A *problem* means that it did not, and makes the point not valid. A *warning* is something to know
-when reading a valid point. An overloaded or failing server is neither: that is a result.
+A *problem* means that it did not, and makes the point not valid. A *warning* is something that the reader of a valid
+point should know. An overloaded or failing server is neither of these: it is a valid result.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,21 +16,21 @@ from labctl.metrics.columns import Columns, known
 
 # The client's lag matters when it moves a TTFT percentile by more than both a time and a share.
 _LAG_LIMITS = {50: (0.003, 0.05), 99: (0.020, 0.10)}
-# The share of the asked concurrency that may be lost between one answer and the next request.
+# The share of the time that a stream may be idle between an answer and its next request.
 _IDLE_SHARE = 0.05
-# The share by which lengths may miss. Text tokenised afresh rarely splits as it was generated.
+# How far token counts may be from those requested. Text that is tokenised again rarely splits as it was generated.
 _LENGTH_SHARE = 0.02
 _RETOKENISED_SHARE = 0.10
-# Chunks closer than this came together: no engine takes so little for a step.
-_TOGETHER_S = 0.0002
+# Chunks that are closer than this arrived together, because no engine step is this fast.
+_SAME_READ_S = 0.0002
 # Text has about four bytes for each token. With fewer than this, the server counted tokens that it did not send.
-_FEWEST_BYTES_A_TOKEN = 1.5
-# The share of the rate asked that conversations must offer.
-_OFFERED_SHARE = 0.85
+_MIN_BYTES_PER_TOKEN = 1.5
+# Conversations must send at least this share of the requested rate.
+_MIN_RATE_SHARE = 0.85
 
 
 def judge(point: Point, columns: Columns, problems: Sequence[str] = (), warnings: Sequence[str] = ()) -> None:
-    """Give `point` its verdict: what the records show, and what the caller saw while measuring."""
+    """Sets the point's problems and warnings: those that the records show, and those that the caller passes in."""
     point.problems = [*problems, *_problems(point, columns)]
     point.valid = not point.problems
     point.warnings = [*warnings, *_warnings(point, columns)]
@@ -48,7 +48,7 @@ def _problems(point: Point, columns: Columns) -> Iterator[str]:
     if usage_problems := list(_usage_problems(columns)):
         yield from usage_problems
     else:
-        yield from _length_gaps(point, columns)
+        yield from _length_problems(point, columns)
     yield from _low_rate(point, columns)
     yield from _buffering(columns)
 
@@ -58,9 +58,9 @@ def _client_lag(point: Point, columns: Columns) -> Iterator[str]:
     send_lag_s = columns["send_lag_s"]
     lag_s = columns["read_lag_s"] + (0 if point.load.concurrency else send_lag_s)
     for percentile, (limit_s, share) in _LAG_LIMITS.items():
-        read_s = np.nanpercentile(columns.ttft_s, percentile)
-        added_s = read_s - np.nanpercentile(np.maximum(columns.ttft_s - lag_s, 0), percentile)
-        if added_s > max(limit_s, share * read_s):
+        measured_s = np.nanpercentile(columns.ttft_s, percentile)
+        added_s = measured_s - np.nanpercentile(np.maximum(columns.ttft_s - lag_s, 0), percentile)
+        if added_s > max(limit_s, share * measured_s):
             yield f"the client lagged, adding up to {added_s * 1000:.0f} ms to TTFT p{percentile}; {advice}"
             return
     idle = send_lag_s.sum() / (send_lag_s + columns.end_s - columns.start_s).sum()
@@ -69,40 +69,40 @@ def _client_lag(point: Point, columns: Columns) -> Iterator[str]:
 
 
 def _usage_problems(columns: Columns) -> Iterator[str]:
-    """Where the server's counts cannot be those of the tokens that were timed."""
+    """Finds token counts from the server that cannot match the tokens that were timed."""
     advice = "so TPOT and throughput would be wrong; measure the engine directly, or another route with --endpoint"
     output, count = np.nansum(columns.output_tokens), columns.ok.sum()
     if (over := np.nansum(columns.of_ok("tokens_over_limit"))) > _LENGTH_SHARE * output:
         yield (
-            f"the server counted {output / count:.1f} output tokens a request, {over / count:.1f} more than "
+            f"the server counted {output / count:.1f} output tokens per request, {over / count:.1f} more than "
             f"max_tokens allows (it may echo the prompt), {advice}"
         )
     elif (columns.of_ok("reasoning_tokens") > columns.output_tokens).any() or (
         np.nansum(np.minimum(columns.of_ok("unexplained_tokens"), 0)) < -_LENGTH_SHARE * output
     ):
-        yield f"the server's usage does not add up: its parts are more than their total, {advice}"
-    counted = [each for each in _some_successes(columns) if each.tokens_from == "usage" and each.text_bytes]
+        yield f"the server's usage does not add up: its parts are larger than its total, {advice}"
+    counted = [each for each in _sample_of_successes(columns) if each.tokens_from == "usage" and each.text_bytes]
     chunks = sum(1 + len(each.gaps_s) // 4 for each in counted)
     tokens = sum(each.output_tokens or 0 for each in counted)
     if chunks > 1.2 * tokens + 2 * len(counted) and any(each.first_answer_s != each.first_s for each in counted):
         yield f"the server's usage leaves out the reasoning that it streamed, {advice}"
     streamed = sum(map(_tokens_while_streaming, counted))
-    if streamed > 2 * chunks and sum(each.text_bytes or 0 for each in counted) < _FEWEST_BYTES_A_TOKEN * streamed:
+    if streamed > 2 * chunks and sum(each.text_bytes or 0 for each in counted) < _MIN_BYTES_PER_TOKEN * streamed:
         yield (
             "the server counted far more tokens than its text can hold, probably hidden reasoning, so TPOT would be "
-            "too low; have it stream the reasoning or report reasoning_tokens"
+            "too low; configure the server to stream the reasoning or report reasoning_tokens"
         )
 
 
 def _tokens_while_streaming(record: Record) -> float:
-    """The tokens that TPOT takes to have come between the first and the last chunk with text."""
+    """The number of tokens that the TPOT formula assumes arrived between the first and the last text chunk."""
     decode_s = (record.last_s or 0) - (record.first_s or 0)
     streaming_s = float(np.frombuffer(record.gaps_s, dtype=np.float32).sum())
     return ((record.output_tokens or 0) - record.hidden_tokens) * streaming_s / decode_s if decode_s else 0
 
 
-def _some_successes(columns: Columns) -> list[Record]:
-    """A few hundred requests tell as much as all of them."""
+def _sample_of_successes(columns: Columns) -> list[Record]:
+    """A few hundred requests are enough for these checks."""
     ok = [record for record in columns.records if record.cause is None]
     return ok[:: max(1, len(ok) // 200)]
 
@@ -112,33 +112,36 @@ def _low_rate(point: Point, columns: Columns) -> Iterator[str]:
     turns, rate = len(point.input_tokens_by_turn), point.load.rate
     if not (turns and rate and point.offered_per_s) or point.saturated or point.failed:
         return
-    if len(columns) + 2 * turns < _OFFERED_SHARE * rate * (columns.start_s[-1] - columns.start_s[0]):
+    if len(columns) + 2 * turns < _MIN_RATE_SHARE * rate * (columns.start_s[-1] - columns.start_s[0]):
         yield (
-            f"the conversations offered only {figure(point.offered_per_s)} requests/s, not the {rate:g} asked; "
+            f"the conversations offered only {figure(point.offered_per_s)} requests/s, not the {rate:g} requested; "
             "give the point a longer --duration"
         )
 
 
-def _length_gaps(point: Point, columns: Columns) -> Iterator[str]:
+def _length_problems(point: Point, columns: Columns) -> Iterator[str]:
     advice = {
         "input": "pass the model's own --tokenizer, and check that the server does not cut prompts",
         "output": "the server ignores ignore_eos or ran out of context; "
         "--body ignore_eos=false accepts the lengths that the model chooses",
     }
     for side, hint in advice.items():
-        asked, got = columns.of_ok(f"asked_{side}_tokens"), columns.of_ok(f"{side}_tokens")
-        both = ~np.isnan(asked + got)
+        requested, actual = columns.of_ok(f"asked_{side}_tokens"), columns.of_ok(f"{side}_tokens")
+        both = ~np.isnan(requested + actual)
         share = _LENGTH_SHARE if point.tokens_from == "usage" else _RETOKENISED_SHARE
-        if np.abs(asked - got)[both].sum() > share * asked[both].sum():
-            yield f"{side} length was {got[both].mean():.1f} tokens, not the {asked[both].mean():.1f} asked; {hint}"
+        if np.abs(requested - actual)[both].sum() > share * requested[both].sum():
+            yield (
+                f"{side} length was {actual[both].mean():.1f} tokens, not the {requested[both].mean():.1f} requested; "
+                f"{hint}"
+            )
 
 
 def _buffering(columns: Columns) -> Iterator[str]:
-    sample = _some_successes(columns)
+    sample = _sample_of_successes(columns)
     if any(each.last_s != each.first_s and not each.gaps_s and not each.text_bytes for each in sample):
-        return  # The tool that measured it kept no gaps.
+        return  # The load tool did not record the gaps between chunks.
     gaps_s = [np.frombuffer(record.gaps_s, dtype=np.float32) for record in sample]
-    reads = np.median([1 + np.count_nonzero(gaps > _TOGETHER_S) for gaps in gaps_s])
+    reads = np.median([1 + np.count_nonzero(gaps > _SAME_READ_S) for gaps in gaps_s])
     chunks = np.median([1 + len(gaps) for gaps in gaps_s])
     tokens = np.median([(record.output_tokens or 1) - record.hidden_tokens for record in sample])
     # Speculative decoding puts a few tokens in a chunk; it does not bunch chunks or hold back answers.
@@ -171,15 +174,15 @@ def _warnings(point: Point, columns: Columns) -> Iterator[str]:
         )
     if point.valid and (unexplained := np.nanmean(np.abs(columns.of_ok("unexplained_tokens")))):
         yield (
-            f"the server's usage does not add up: total_tokens is {unexplained:.1f} tokens a request from the sum of "
-            "its parts, perhaps for hidden reasoning; the figures leave those tokens out"
+            f"the server's usage does not add up: total_tokens differs from the sum of its parts by "
+            f"{unexplained:.1f} tokens per request, perhaps from hidden reasoning; the figures leave those out"
         )
     if point.valid and (over := int((columns.of_ok("tokens_over_limit") > 0).sum())):
         yield f"the server counted slightly more output tokens than max_tokens allows in {over} requests"
-    yield from _changes(point, columns)
+    yield from _stability_warnings(point, columns)
 
 
-def _changes(point: Point, columns: Columns) -> Iterator[str]:
+def _stability_warnings(point: Point, columns: Columns) -> Iterator[str]:
     if len(stalls_s := stability.stalls_s(columns)):
         times = "once" if len(stalls_s) == 1 else f"{len(stalls_s)} times"
         yield (

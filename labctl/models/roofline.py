@@ -1,4 +1,4 @@
-"""What fits on a GPU under vLLM, and roughly how fast it runs. All of it is estimate: docs/sizing.md has the errors."""
+"""Estimates what fits on a GPU under vLLM, and how fast it runs. docs/sizing.md gives the known errors."""
 
 import math
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from labctl.core.gpus import Card
 from labctl.models.architecture import Shape, bits_of
 
-# What vLLM takes on each GPU for activations and CUDA graphs, before it gives the rest to the cache.
+# The memory that vLLM uses on each GPU for activations and CUDA graphs. The KV cache gets the rest.
 _WORKING_BYTES = 1.5 * 2**30
 # The settings that decide whether a model fits.
 MEMORY_SETTINGS = (
@@ -20,18 +20,18 @@ MEMORY_SETTINGS = (
 class Calibration(NamedTuple):
     """Fitted by `benchmarks.estimate`."""
 
-    # The shares of the peak that reading weights, reading the cache and multiplying reach.
+    # The share of peak performance reached when reading weights, reading the KV cache, and computing.
     weights: float = 0.95
     cache: float = 0.77
     compute: float = 0.87
     # A step's fixed cost for each layer.
     layer_us: float = 71
-    # Each token's traffic between GPUs and within one, for each layer and each number of its hidden state.
+    # The cost of moving data between GPUs and within a GPU, per token, layer and hidden dimension.
     exchange_ps: float = 21
     activation_bytes: float = 63
-    # What decoding a token costs over prefilling one, beside its cache.
+    # The compute cost of decoding a token relative to prefilling one, not counting KV cache reads.
     decoding: float = 1.9
-    # The prompts that a request waits for grow as this power of the concurrency.
+    # The number of prefills that a request waits for is the concurrency raised to this power.
     crowding: float = 0.49
 
 
@@ -57,24 +57,27 @@ class Deployment:
         return (self.shape.quantization or str(self.settings.get("quantization") or "")).lower()
 
     @property
-    def _full_bytes(self) -> int:
+    def _bytes_per_value(self) -> int:
         return 4 if self.settings.get("dtype") in ("float32", "float") else 2
 
     def _layer_bytes(self, expert_share: float = 1) -> float:
-        each = bits_of(self.quantization) / 8 if self.quantization else self._full_bytes
-        return (self.shape.dense + expert_share * self.shape.experts) * each
+        weight_bytes = bits_of(self.quantization) / 8 if self.quantization else self._bytes_per_value
+        return (self.shape.dense + expert_share * self.shape.experts) * weight_bytes
 
     @property
     def weight_bytes(self) -> float:
         """Embeddings are not quantised."""
         shape = self.shape
-        return self._layer_bytes() + (shape.parameters - shape.dense - shape.experts) * self._full_bytes
+        return self._layer_bytes() + (shape.parameters - shape.dense - shape.experts) * self._bytes_per_value
 
     def cache_bytes(self, tokens: float) -> float:
-        """Of one request, on all GPUs. With fewer key heads than GPUs, they are held more than once."""
-        shape, each = self.shape, 1 if "fp8" in str(self.settings.get("kv_cache_dtype")) else self._full_bytes
+        """The KV cache of one request, summed over all GPUs. With fewer KV heads than GPUs, heads are duplicated."""
+        shape, value_bytes = (
+            self.shape,
+            1 if "fp8" in str(self.settings.get("kv_cache_dtype")) else self._bytes_per_value,
+        )
         kept = sum(tokens if window is None else min(tokens, window) for window in shape.windows)
-        return max(1, kept * shape.kv_numbers * each * max(1, self.tensor_parallel / (shape.kv_heads or 1)))
+        return max(1, kept * shape.kv_numbers * value_bytes * max(1, self.tensor_parallel / (shape.kv_heads or 1)))
 
     @property
     def usable_bytes(self) -> float:
@@ -82,11 +85,14 @@ class Deployment:
 
     @property
     def room_bytes(self) -> float:
-        """For the cache."""
+        """The memory that is left for the KV cache."""
         return max(0, self.usable_bytes - self.weight_bytes - self.gpus * _WORKING_BYTES)
 
     def obstacle(self, tokens: int, surely: bool = False) -> str | None:
-        """Why a request of `tokens` cannot be served. `surely` leaves out all doubt, for what skips a measurement."""
+        """Returns why a request of `tokens` cannot be served, or None if it can.
+
+        With `surely`, it reports only what is certain. Use that when the answer causes a measurement to be skipped.
+        """
         if self.shape.heads % self.tensor_parallel:
             return f"its {self.shape.heads} attention heads do not divide among {self.tensor_parallel} GPUs"
         needed = self.weight_bytes + self.cache_bytes(self.settings.get("max_model_len") or tokens)
@@ -102,23 +108,25 @@ class Deployment:
         self, inputs: int, outputs: int, concurrency: int, fitted: Calibration = FITTED
     ) -> tuple[float, float] | None:
         """TTFT and TPOT with this many requests in flight. None for a card whose speed is not known."""
-        shape, card, split = self.shape, self.card, self.tensor_parallel
+        shape, card, parallel = self.shape, self.card, self.tensor_parallel
         if not (card.bandwidth_gb_s and card.tflops):
             return None
-        bytes_per_s, flops = split * card.bandwidth_gb_s * 1e9, split * 1e12 * fitted.compute
-        own = {"fp8": card.fp8_tflops, "fp4": card.fp4_tflops}
-        tflops = next((each for name, each in own.items() if name in self.quantization and each), card.tflops)
-        held = self.cache_bytes(inputs + outputs / 2)
-        running = max(1, min(concurrency, self.room_bytes / held, self.settings.get("max_num_seqs", math.inf)))
+        bytes_per_s, flops = parallel * card.bandwidth_gb_s * 1e9, parallel * 1e12 * fitted.compute
+        low_precision_tflops = {"fp8": card.fp8_tflops, "fp4": card.fp4_tflops}
+        tflops = next(
+            (each for name, each in low_precision_tflops.items() if name in self.quantization and each), card.tflops
+        )
+        cache_bytes = self.cache_bytes(inputs + outputs / 2)
+        running = max(1, min(concurrency, self.room_bytes / cache_bytes, self.settings.get("max_num_seqs", math.inf)))
 
         token_s = 2 * (shape.dense + shape.active_share * shape.experts) / (flops * tflops)
-        moving_s = fitted.activation_bytes * split / bytes_per_s + (1 - 1 / split) * fitted.exchange_ps * 1e-12
+        moving_s = fitted.activation_bytes * parallel / bytes_per_s + (1 - 1 / parallel) * fitted.exchange_ps * 1e-12
         token_s += shape.layers * shape.hidden * moving_s
         prefill_s = inputs * token_s + 2 * shape.layers * shape.heads * shape.head_size * inputs**2 / (
             flops * card.tflops
         )
         read = self._layer_bytes(1 - (1 - shape.active_share) ** running) + shape.vocabulary * shape.hidden * 2
-        step_s = (read / fitted.weights + running * held / fitted.cache) / bytes_per_s
+        step_s = (read / fitted.weights + running * cache_bytes / fitted.cache) / bytes_per_s
         step_s += shape.layers * fitted.layer_us * 1e-6 + running * token_s * fitted.decoding
         tpot_s = step_s + (running - 1) * prefill_s / outputs
         waiting_s = (concurrency / running - 1) * outputs * tpot_s

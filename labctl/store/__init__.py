@@ -1,1 +1,1 @@
-"""The folder of results. docs/results.md describes its format."""
+"""The results folder. docs/results.md describes its format."""

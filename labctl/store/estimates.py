@@ -1,4 +1,4 @@
-"""Estimates in the store. They are no runs, and lie apart from them."""
+"""Saves and reads the results of `labctl estimate`. They are not runs, so they have their own folder."""
 
 from pathlib import Path
 
@@ -11,17 +11,17 @@ _FOLDER = "estimates"
 
 
 def save(store: Path, estimate: Estimate) -> None:
-    """The same estimate, made again, is stored once."""
+    """The file is named by its content, so a repeated estimate is stored only once."""
     text = msgspec.json.format(msgspec.json.encode(estimate)).decode()
     write(store / _FOLDER / f"{digest(text)}.json", f"{text}\n")
 
 
 def read_all(store: Path) -> tuple[list[Estimate], list[str]]:
-    """Oldest first, and a message for each that cannot be read."""
-    found, damaged = [], []
+    """Returns the estimates, oldest first, and a message for each file that cannot be read."""
+    estimates, errors = [], []
     for path in sorted(store.glob(f"{_FOLDER}/[!.]*.json"), key=lambda path: path.stat().st_mtime):
         try:
-            found.append(msgspec.json.decode(path.read_bytes(), type=Estimate))
+            estimates.append(msgspec.json.decode(path.read_bytes(), type=Estimate))
         except (OSError, ValueError) as error:
-            damaged.append(f"cannot read {path}: {error}")
-    return found, damaged
+            errors.append(f"cannot read {path}: {error}")
+    return estimates, errors

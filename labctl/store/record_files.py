@@ -1,4 +1,4 @@
-"""A point's records and telemetry, as Parquet."""
+"""Writes and reads a point's records and telemetry as Parquet files."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,7 +26,7 @@ _RECORDS = pa.schema(
     (name, _TYPES[getattr(kind, "__args__", [kind])[0]]) for name, kind in Record.__annotations__.items()
 )
 _SAMPLES = pa.schema((name, _TYPES[kind]) for name, kind in Sample.__annotations__.items())
-# Written a group at a time, which bounds the memory that a large point takes.
+# Records are written in groups of this size, to limit the memory that a large point needs.
 _GROUP_ROWS = 2048
 
 
@@ -42,8 +42,8 @@ def write_records(path: Path, records: Sequence[Record]) -> None:
     with replacing(path) as temporary, _writer(temporary, _RECORDS) as writer:
         for first in range(0, len(records), _GROUP_ROWS):
             rows = list(map(msgspec.structs.asdict, records[first : first + _GROUP_ROWS]))
-            gaps, place = _gaps([row.pop("gaps_s") for row in rows]), _RECORDS.get_field_index("gaps_s")
-            writer.write_table(_table(rows, _RECORDS.remove(place)).add_column(place, _RECORDS.field(place), gaps))
+            gaps, index = _gaps([row.pop("gaps_s") for row in rows]), _RECORDS.get_field_index("gaps_s")
+            writer.write_table(_table(rows, _RECORDS.remove(index)).add_column(index, _RECORDS.field(index), gaps))
 
 
 def write_samples(path: Path, samples: Sequence[Sample]) -> None:
@@ -52,7 +52,7 @@ def write_samples(path: Path, samples: Sequence[Sample]) -> None:
 
 
 def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
-    """Unless named, every column but the gaps, which are most of a file."""
+    """By default it reads every column except `gaps_s`, which takes up most of a file."""
     with pq.ParquetFile(path) as file:
         return file.read(columns or [name for name in file.schema_arrow.names if name != "gaps_s"], use_threads=False)
 
@@ -76,10 +76,10 @@ def _writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
 
 
 def _table(rows: Sequence[Mapping[str, Any]], schema: pa.Schema) -> pa.Table:
-    """By way of JSON: pyarrow's own conversion imports pandas, which would be a tenth of a short benchmark's time."""
+    """Converts through JSON, because pyarrow's own conversion imports pandas, which is slow to load."""
     lines = msgspec.json.Encoder(enc_hook=lambda number: number.item()).encode_lines(rows)
-    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines))
-    return pyarrow.json.read_json(pa.BufferReader(lines), reading, pyarrow.json.ParseOptions(explicit_schema=schema))
+    options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines))
+    return pyarrow.json.read_json(pa.BufferReader(lines), options, pyarrow.json.ParseOptions(explicit_schema=schema))
 
 
 def _gaps(packed: Sequence[bytes]) -> pa.Array:

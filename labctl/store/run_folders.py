@@ -1,7 +1,8 @@
-"""Runs in the store: their folders, their manifests, and whether their writer still lives.
+"""Creates, saves and reads the folders of runs.
 
-A writer holds a lock on a file in its run. The system frees the lock however the writer ends, so a run
-that says "running" and is not locked was interrupted, even if its disk had no room left to say so.
+The process that writes a run holds a lock on a file in its folder. The operating system releases the lock however the
+process ends. So a run that says "running" and is not locked was interrupted, even if its disk was too full to record
+that.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import os
 import re
 import secrets
 import shutil
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from typing import Self
 
@@ -19,6 +20,7 @@ import msgspec
 from labctl.core import redaction
 from labctl.core.errors import InputError
 from labctl.core.results import FORMAT_VERSION, Run
+from labctl.core.timestamps import now
 from labctl.files.atomic import replacing
 
 MANIFEST = "manifest.json"
@@ -36,18 +38,14 @@ def root(given: Path | str | None = None) -> Path:
     return Path(given or os.environ.get("LABCTL_RESULTS") or "results").expanduser().absolute()
 
 
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="milliseconds")
-
-
 def _slug(text: str) -> str:
     return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-.")[:80]
 
 
 class RunFolder:
-    """A folder that this process alone writes: a new one, unless the run has an id.
+    """A run's folder, which only this process writes. A run that has no id yet gets a new folder.
 
-    Entering creates it; `save` stores the run's state.
+    Entering the context creates and locks the folder. `save` writes the manifest.
     """
 
     def __init__(self, store: Path, run: Run) -> None:
@@ -73,13 +71,13 @@ class RunFolder:
         (self.path / _LOCK).unlink(missing_ok=True)
 
     def save(self) -> None:
-        # The path is wherever the folder is found: stores get copied and mounted elsewhere.
+        # The path is not stored, because a store may be copied or mounted somewhere else.
         manifest = msgspec.json.encode(msgspec.structs.replace(self.run, path=""))
         with replacing(self.path / MANIFEST) as temporary:
             temporary.write_bytes(msgspec.json.format(manifest) + b"\n")
 
     def discard(self) -> None:
-        """For a run that measured nothing because its input was wrong."""
+        """Deletes the folder of a run that measured nothing because its input was wrong."""
         shutil.rmtree(self.path, ignore_errors=True)
 
 
@@ -87,29 +85,31 @@ def read_run(folder: Path) -> Run:
     """Raises OSError or ValueError if the manifest cannot be read."""
     manifest = (folder / MANIFEST).read_bytes()
     if (version := msgspec.json.decode(manifest, type=_Version).format_version) > FORMAT_VERSION:
-        raise ValueError(f"its format, {version}, needs a newer labctl")
+        raise ValueError(f"it has format version {version}, which needs a newer labctl")
     run = _decode(manifest)
     if run.status == "running" and not _is_locked(folder / _LOCK):
         run = _decode((folder / MANIFEST).read_bytes())  # It may have finished since the first read.
         if run.status == "running":
             run.status = "interrupted"
-    if run.spec.get("tool_arg"):  # Release 0.2 stored it whatever it held.
-        run.spec = redaction.public_fields(run.spec)
+    try:
+        run.spec = redaction.public_fields(run.spec)  # Version 0.2 hid less. It stored --tool-arg as it was given.
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"its spec is damaged: {error}") from error
     run.path = str(folder)
     run.output_check_failed |= any(note.startswith(_OUTPUT_CHECK_NOTE_0_2) for note in run.notes)
     return run
 
 
 def list_runs(store: Path) -> tuple[list[Run], list[str]]:
-    """The runs, oldest first, and a message for each that cannot be read."""
-    runs, damaged = [], []
-    # A store, one of its groups, or a run.
-    for manifest in (found for depth in range(3) for found in store.glob("*/" * depth + MANIFEST)):
+    """Returns the runs, oldest first, and a message for each manifest that cannot be read."""
+    runs, errors = [], []
+    # The path may be a whole store, a group of runs in it, or a single run.
+    for manifest in (path for depth in range(3) for path in store.glob("*/" * depth + MANIFEST)):
         try:
             runs.append(read_run(manifest.parent))
         except (OSError, ValueError) as error:
-            damaged.append(f"cannot read {manifest}: {error}")
-    return sorted(runs, key=lambda run: run.started), damaged
+            errors.append(f"cannot read {manifest}: {error}")
+    return sorted(runs, key=lambda run: run.started), errors
 
 
 def _is_locked(path: Path) -> bool:

@@ -16,7 +16,7 @@ from labctl.metrics.columns import Timings, known
 from labctl.metrics.telemetry import Sample
 
 _LOAD_LABELS = {
-    "rate": "Rate asked (requests/s)",
+    "rate": "Requested rate (requests/s)",
     "concurrency": "Concurrency (streams)",
     "speed": "Trace speed (×)",
 }
@@ -31,7 +31,7 @@ COLOURS = (
     "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00",
     "#332288", "#999933", "#882255", "#444444", "#8c564b", "#17becf",
 )  # fmt: skip
-_MOST_DOTS = 5000
+_MAX_DOTS = 5000
 STYLE: dict[Any, Any] = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -51,7 +51,7 @@ def latencies(points: Sequence[Point], slo: Collection[str]) -> dict[str, str]:
 
 @matplotlib.rc_context(STYLE)
 def plot_run(run: Run, slo_s: dict[str, float], path: Path) -> None:
-    """Latency and throughput against the load."""
+    """Plots latency and throughput against the load."""
     points = sorted((point for point in run.points if point.ok), key=lambda point: point.load.value)
     if not points:
         return
@@ -59,47 +59,46 @@ def plot_run(run: Run, slo_s: dict[str, float], path: Path) -> None:
     figure.suptitle(_title(run))
     shown = latencies(points, slo_s)
     *latency_axes, throughput_axes = (
-        figure.add_subplot(2, len(shown) // 2 + 1, place + 1) for place in range(len(shown) + 1)
+        figure.add_subplot(2, len(shown) // 2 + 1, index + 1) for index in range(len(shown) + 1)
     )
     for axes, (name, title) in zip(latency_axes, shown.items(), strict=True):
         for level, colour in (("p50", _BLUE), ("p95", _ORANGE)):
-            _curve(axes, points, f"{name}_ms.{level}", colour)
+            _draw_curve(axes, points, f"{name}_ms.{level}", colour)
         if name in slo_s:
             axes.axhline(slo_s[name] * 1000, color=_RED, linestyle="--", linewidth=1)
         axes.set(title=title, ylabel="ms")
-    _curve(throughput_axes, points, "output_tokens_per_s", "black")
+    _draw_curve(throughput_axes, points, "output_tokens_per_s", "black")
     throughput_axes.set(title="Throughput", ylabel="Output tokens/s")
     if not any(point.output_tokens_per_s for point in points):
-        text = "Not measured:\nno point had a steady window"
-        throughput_axes.text(0.5, 0.5, text, ha="center", color=_GREY, transform=throughput_axes.transAxes)
+        show_message(throughput_axes, "Not measured:\nno point had a steady window")
     for axes in figure.axes:
         _label_loads(axes, points)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-    key = [
+    legend = [
         Line2D([], [], color=_BLUE, marker="o", label="p50"),
         Line2D([], [], color=_ORANGE, marker="o", label="p95"),
         Line2D([], [], color=_GREY, marker="|", markersize=12, linestyle="", label="95% interval"),
         Line2D([], [], color=_GREY, marker="o", markerfacecolor="white", linestyle="", label="too few requests"),
         *([Line2D([], [], color=_RED, linestyle="--", label="SLO")] if slo_s else []),
     ]
-    figure.legend(handles=key, loc="outside lower center", ncols=len(key))
+    figure.legend(handles=legend, loc="outside lower center", ncols=len(legend))
     save(figure, path)
 
 
 @matplotlib.rc_context(STYLE)
 def timeline(run: Run, point: Point, columns: Timings, samples: Sequence[Sample]) -> Figure:
-    """Each request's latency, the queue and the GPU's use, through the point."""
-    use = [(sample.time_s, 100 * sample.value) for sample in samples if sample.metric == "gpu_use"]
-    figure = Figure(figsize=(11, 6.5 if use else 5.5))
-    figure.suptitle(f"{_title(run)}, {point.load}{_remark(point, ', ')}")
+    """Plots each request's latency, the queue length and the GPU utilization over the time of one point."""
+    gpu_use = [(sample.time_s, 100 * sample.value) for sample in samples if sample.metric == "gpu_use"]
+    figure = Figure(figsize=(11, 6.5 if gpu_use else 5.5))
+    figure.suptitle(f"{_title(run)}, {point.load}{_status_suffix(point, ', ')}")
     margins = {"left": 0.07, "right": 0.83, "bottom": 0.09, "top": 0.92, "hspace": 0.12}
-    heights = [3, 2, 1.3][: 2 + bool(use)]
+    heights = [3, 2, 1.3] if gpu_use else [3, 2]
     latency, queue, *gpu = figure.subplots(len(heights), sharex=True, height_ratios=heights, gridspec_kw=margins)
-    some = slice(None, None, 1 + len(columns) // _MOST_DOTS)
+    shown = slice(None, None, 1 + len(columns) // _MAX_DOTS)
     failed_s = np.where(columns.ok, np.nan, columns.end_s - columns.start_s)
     dots = (("end to end", columns.e2e_s, _ORANGE, "."), ("first token", columns.ttft_s, _BLUE, "."))
     for label, values_s, colour, marker in dots:
-        latency.plot(columns.start_s[some], values_s[some] * 1000, marker, color=colour, label=label)
+        latency.plot(columns.start_s[shown], values_s[shown] * 1000, marker, color=colour, label=label)
     if len(known(failed_s)):
         latency.plot(columns.start_s[~columns.ok], known(failed_s) * 1000, "x", color=_RED, label="failed")
     latency.set(ylabel="Latency, at the request's start (ms)")
@@ -112,8 +111,8 @@ def timeline(run: Run, point: Point, columns: Timings, samples: Sequence[Sample]
             queue.plot(*zip(*series, strict=True), ".-", color=colour, linewidth=1, label=f"{metric} in the engine")
     queue.set(ylabel="Requests")
     if gpu:
-        gpu[0].plot(*zip(*use, strict=True), ".-", color="black", linewidth=1)
-        gpu[0].set(ylabel="GPU use (%)", ylim=(0, 105))
+        gpu[0].plot(*zip(*gpu_use, strict=True), ".-", color="black", linewidth=1)
+        gpu[0].set(ylabel="GPU utilization (%)", ylim=(0, 105))
     figure.axes[-1].set(xlabel="Time (s)")
     for axes in (latency, queue):
         if point.window and point.window.steady:
@@ -123,19 +122,24 @@ def timeline(run: Run, point: Point, columns: Timings, samples: Sequence[Sample]
     return figure
 
 
+def show_message(axes: Axes, text: str) -> None:
+    """Explains why a panel is empty."""
+    axes.text(0.5, 0.5, text, ha="center", color=_GREY, transform=axes.transAxes)
+
+
 def _title(run: Run) -> str:
     warning = " (nonsense output)" if run.output_check_failed else ""
     return f"{run.model[-70:]} on {run.hardware.get('device') or run.gpu}{warning}"
 
 
-def _remark(point: Point, lead: str) -> str:
-    return f"{lead}not valid" if not point.valid else f"{lead}saturated" if point.saturated else ""
+def _status_suffix(point: Point, separator: str) -> str:
+    return f"{separator}not valid" if not point.valid else f"{separator}saturated" if point.saturated else ""
 
 
-def _curve(axes: Axes, points: Sequence[Point], figure: str, colour: str) -> None:
+def _draw_curve(axes: Axes, points: Sequence[Point], figure: str, colour: str) -> None:
     values = [point.figure(figure) for point in points]
-    trusted = [(point.load.value, value) for point, value in zip(points, values, strict=True) if point.valid]
-    axes.plot([load for load, _ in trusted], np.array([value for _, value in trusted], dtype=float), color=colour)
+    valid = [(point.load.value, value) for point, value in zip(points, values, strict=True) if point.valid]
+    axes.plot([load for load, _ in valid], np.array([value for _, value in valid], dtype=float), color=colour)
     for point, value in zip(points, values, strict=True):
         if value is None:
             continue
@@ -151,7 +155,7 @@ def _label_loads(axes: Axes, points: Sequence[Point]) -> None:
         axes.set_xscale("log")
         axes.minorticks_off()
     shown = points[:: 1 + len(points) // 13]
-    labels = [f"{point.load.value:g}" + (_remark(point, "\n") if len(shown) <= 6 else "") for point in shown]
+    labels = [f"{point.load.value:g}" + (_status_suffix(point, "\n") if len(shown) <= 6 else "") for point in shown]
     axes.set_xticks([point.load.value for point in shown], labels)
     axes.set_xlabel(_LOAD_LABELS[points[0].load.kind])
 

@@ -1,4 +1,4 @@
-"""Which of a store's runs are meant."""
+"""Selects runs from a store by id, model, GPU, tag and date."""
 
 from collections.abc import Sequence
 from datetime import UTC, date, datetime, timedelta
@@ -10,10 +10,11 @@ from labctl.core import gpus, notation
 from labctl.core.errors import InputError
 from labctl.core.notation import short_name
 from labctl.core.results import Run
+from labctl.core.timestamps import timestamp
 from labctl.store import run_folders
 
 Names = str | Sequence[str]
-Moment = str | date | None
+DateFilter = str | date | None
 
 
 def select(
@@ -22,37 +23,37 @@ def select(
     model: Names = (),
     gpu: Names = (),
     tag: Names = (),
-    since: Moment = None,
-    until: Moment = None,
+    since: DateFilter = None,
+    until: DateFilter = None,
 ) -> tuple[list[Run], list[str]]:
-    """The runs, oldest first, and a message for each that cannot be read."""
+    """Returns the matching runs, oldest first, and a message for each run that cannot be read."""
     store = run_folders.root(path)
     if path and not store.is_dir():
         raise InputError(f"there is no folder {store}")
-    found, damaged = run_folders.list_runs(store)
+    runs, errors = run_folders.list_runs(store)
     ids, models = notation.listed(ids), [name.lower() for name in folders.expand(notation.listed(model))]
-    if missing := [id_ for id_ in ids if not any(id_ in run.id for run in found)]:
+    if missing := [id_ for id_ in ids if not any(id_ in run.id for run in runs)]:
         raise InputError(f"{store} has no run {missing[0]}; `labctl runs` lists them")
-    names, tags = notation.comma_listed(gpu), notation.comma_listed(tag)
-    first, last = _moment(since, "since") or "", _moment(until, "until") or "~"
+    gpu_names, tags = notation.comma_listed(gpu), notation.comma_listed(tag)
+    first, last = _parse_date(since, "since") or "", _parse_date(until, "until") or "~"
     return [
         run
-        for run in found
+        for run in runs
         if (not ids or any(id_ in run.id for id_ in ids))
-        and (not models or any(_names(name, run.model.lower()) for name in models))
-        and (not names or gpus.named(run.gpu, names))
+        and (not models or any(_matches_model(name, run.model.lower()) for name in models))
+        and (not gpu_names or gpus.named(run.gpu, gpu_names))
         and all(each in run.spec.get("tag", ()) for each in tags)
         and first <= run.started < last
-    ], damaged
+    ], errors
 
 
-def _names(part: str, model: str) -> bool:
-    """checkpoint-50 is no part of checkpoint-500."""
+def _matches_model(part: str, model: str) -> bool:
+    """Any part of a model's name matches, except that checkpoint-50 must not match checkpoint-500."""
     return model.endswith(part) if NAME.fullmatch(short_name(part)) else part in model
 
 
-def _moment(value: Moment, name: str) -> str | None:
-    """As manifests spell it. A bare date stands for that whole day, in UTC."""
+def _parse_date(value: DateFilter, name: str) -> str | None:
+    """Returns a timestamp that can be compared with those in manifests. A date alone covers that whole day in UTC."""
     if not value:
         return None
     try:
@@ -61,4 +62,4 @@ def _moment(value: Moment, name: str) -> str | None:
         raise InputError(f"--{name}: write a date as 2027-01-31, or 2027-01-31T14:00") from None
     if name == "until" and len(text) <= len("2027-01-31"):
         moment += timedelta(days=1)
-    return (moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)).isoformat(timespec="milliseconds")
+    return timestamp(moment if moment.tzinfo else moment.replace(tzinfo=UTC))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import labctl as api
-from labctl.analysis import baseline, documents, plots, report_content
+from labctl.analysis import answers, baseline, documents, plots
 from labctl.core.errors import InputError
 from labctl.core.results import Capacity, Load, Summary, Window
 from labctl.metrics import point_summary
@@ -22,7 +22,7 @@ NONSENSE_0_2 = "The converted model's greedy output is not sane: it continued a 
 
 
 def answer(store, **options):
-    return report_content.answer(api.load(store, **options).comparisons[0])
+    return answers.answer(api.load(store, **options).comparisons[0])
 
 
 def winner(store, **options):
@@ -115,7 +115,7 @@ def test_warnings_stand_beside_the_conclusion_in_every_format(labctl, tmp_path, 
     monkeypatch.setattr(documents, "PLOTTED", 0)
     monkeypatch.setattr(documents, "_bytes", lambda figure, **_: drawn.append(figure) or b"")
     for name in ("r.md", "r.csv", "r.html", "r.png"):
-        documents.writer(tmp_path / name)(api.load(tmp_path / "results"))
+        documents.write(api.load(tmp_path / "results"), documents.checked_output(tmp_path / name))
     texts += [(tmp_path / name).read_text() for name in ("r.md", "r.csv", "r.html")] + [drawn[-1].texts[-1].get_text()]
     assert [all(each in text for each in warnings) for text in texts] == [True] * 5
 
@@ -133,7 +133,7 @@ def test_an_easier_job_than_a_rivals_is_pointed_out(tmp_path):
     add_run(tmp_path, "l4", rates=[6], change=setting_points(output_tokens=Summary(4), cache_hit_rate=0.9))
     add_run(tmp_path, "t4", rates=[2], change=setting_points(cache_hit_rate=0))
     shorter, cached = answer(tmp_path)[1:3]
-    assert "l4: Its answers were shorter than a rival's (4.00 tokens against 11.0)" in shorter
+    assert "l4: Its answers were shorter than another option's (4.00 tokens against 11.0)" in shorter
     assert "(90% against 0%)" in cached
 
 
@@ -175,7 +175,7 @@ def test_a_point_with_no_steady_window_is_unmeasured_and_not_a_miss(tmp_path, st
     add_run(tmp_path, rates=[2], count=20, change=setting_points(window=Window(0, 1, steady=False), **stored))
     results = api.load(tmp_path)
     assert answer(tmp_path)[0] == "With no SLO, no GPU can be recommended, because throughput was not measured."
-    assert report_content.ranking(results.comparisons[0]).rows[0][:2] == ["l4", "unknown"]
+    assert answers.ranking(results.comparisons[0]).rows[0][:2] == ["l4", "unknown"]
     assert plots.latency(results).axes[0].get_xlabel() == "Load (rate)"
 
 
@@ -262,7 +262,7 @@ def test_escapes_and_keys_in_an_old_store_reach_no_report(tmp_path, monkeypatch)
     manifest.write_text(json.dumps(stored | {"notes": [text], "error": text, "model": text}))
     monkeypatch.setattr(documents, "PLOTTED", 0)
     for name in ("r.md", "r.csv", "r.html"):
-        documents.writer(tmp_path / name)(api.load(tmp_path / "results"))
+        documents.write(api.load(tmp_path / "results"), documents.checked_output(tmp_path / name))
         written = (tmp_path / name).read_text()
         assert "boom" in written
         assert [each for each in ("\x1b", "\x07", "\x9b", "2J", "hunter22") if each in written] == []

@@ -45,7 +45,7 @@ def test_a_tree_is_imported_once_and_a_cut_file_is_named(labctl, tmp_path):
     whole = export.read_bytes()
     export.write_bytes(whole[:50_000])
     result = labctl("import old", status=1)
-    assert f"cannot import {export}: it is cut short" in result.stderr
+    assert f"cannot import {export}: it is truncated" in result.stderr
     assert sorted((run["tool"], run["gpu"], len(run["points"])) for run in labctl.stored()) == [
         ("aiperf", "l4", 1),
         ("genai-perf", "l4", 1),
@@ -67,8 +67,8 @@ def test_counts_that_were_saved_as_decimals_give_a_run_that_reads_back(labctl, t
 
 
 def test_a_path_with_no_results_is_wrong_input(labctl, tmp_path):
-    assert "found no results" in labctl.refusal("import .")
-    assert "there is no nowhere" in labctl.refusal("import nowhere")
+    assert "no result files were found" in labctl.refusal("import .")
+    assert "there is no file or folder nowhere" in labctl.refusal("import nowhere")
 
 
 def test_a_ramp_is_not_taken_for_one_load(labctl, tmp_path):

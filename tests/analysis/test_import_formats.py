@@ -23,7 +23,7 @@ OLDER = DATA / "older-imports"
 @pytest.fixture
 def run_import(tmp_path):
     def run(path=tmp_path, **labels):
-        return importer.import_all([path], tmp_path / "store", importer.Labels(**labels), lambda _: None)
+        return importer.import_all([path], tmp_path / "store", importer.ImportOptions(**labels), lambda _: None)
 
     return run
 
@@ -74,7 +74,7 @@ def test_a_bad_line_is_named_and_the_others_are_imported(run_import, tmp_path):
     file.write_text("\n".join([json.dumps(vllm(1)), json.dumps(vllm(2))[:90], json.dumps(vllm(4))]))
     outcome = run_import()
     assert [point.load.rate for point in outcome.runs[0].points] == [1, 4]
-    assert outcome.failures[0].startswith(f"cannot import result 2 of {file}: it is cut short")
+    assert outcome.failures[0].startswith(f"cannot import result 2 of {file}: it is truncated")
 
 
 def test_repeated_sweeps_other_lengths_and_other_days_are_separate_runs(run_import, tmp_path):

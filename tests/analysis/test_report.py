@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 import labctl as api
-from labctl.analysis import plots, report_content
+from labctl.analysis import answers, plots
 from labctl.core.errors import InputError
 from labctl.core.gpus import CATALOG
 from tests.analysis.stores import add_run, add_searches
@@ -17,7 +17,7 @@ HOSTILE = '=cmd|"<img src=x onerror=alert(1)>" $x$ [a](b)'
 
 
 def answer(store, **options):
-    return report_content.answer(api.load(store, **options).comparisons[0])
+    return answers.answer(api.load(store, **options).comparisons[0])
 
 
 def spoil(run):
@@ -66,7 +66,7 @@ def test_other_workloads_and_settings_are_not_silently_compared(store):
     usual, long = api.load(store).comparisons
     assert long.title == "org/m, 4000 tokens in, 11 tokens out"
     assert [series.label for series in usual.series] == ["h100-sxm", "l4", "l4 quantization=fp8"]
-    said = " ".join(report_content.answer(usual))
+    said = " ".join(answers.answer(usual))
     assert all(words in said for words in ("differ in quantization", "had different SLOs", "cost was not compared"))
     with pytest.raises(InputError, match="2 workloads"):
         plots.latency(api.load(store))
@@ -75,7 +75,7 @@ def test_other_workloads_and_settings_are_not_silently_compared(store):
 def test_the_command_of_a_run_reproduces_it(labctl, serve):
     options = "--concurrency 1,2 --requests 2 --output-tokens 3 --slo ttft=1.5s --price url=2 --tag 'a b'"
     run = labctl.run(serve(), f"{options} --body 'stop=[\"a,b\"]' --body user=-1x")
-    _, *words = shlex.split(report_content.command(api.load(run["path"]).runs[0]))
+    _, *words = shlex.split(answers.command(api.load(run["path"]).runs[0]))
     assert json.loads(labctl("", *words, "--dry-run", "--json").stdout)["spec"] == run["spec"] | {"seed": run["seed"]}
 
 
@@ -146,7 +146,7 @@ def test_a_damaged_or_unfinished_run_does_not_break_a_report(labctl, store):
         ("--slo ttft=5", "needs a unit"),
         ("--price t4=1", "these runs are on h100-sxm, l4"),
         ("--since 1/2/2027", "write a date as"),
-        ("--model none", "no run there"),
+        ("--model none", "none of the selected runs"),
         ("--baseline 2", "must name one run"),
     ],
 )

@@ -42,7 +42,7 @@ def test_order_is_by_step_and_a_half_written_one_is_never_picked(labctl, exp):
         (1000, 0),
         (2000, 1),
     ]
-    assert "INCOMPLETE: model.safetensors is cut short" in labctl("checkpoints list exp").stdout
+    assert "INCOMPLETE: model.safetensors is truncated" in labctl("checkpoints list exp").stdout
     assert labctl("checkpoints latest exp").stdout == "exp/model_1000\n"
 
 

@@ -11,15 +11,16 @@ from labctl.analysis.imports import summaries
 from labctl.analysis.imports.imported_point import (
     NOT_STREAMED,
     RAMP_WARNING,
-    Entry,
-    Found,
+    ImportedPoint,
+    UnreadPoint,
     UnsupportedError,
-    entries_of,
+    error_text,
     measured_rate,
     most_in_flight,
+    unread_points,
 )
 from labctl.core.records import Record
-from labctl.core.redaction import clean
+from labctl.core.request_kinds import DEFAULT_KIND
 from labctl.core.results import Load, Summary
 from labctl.measure.loadgen.exchange import Finished
 
@@ -28,7 +29,7 @@ _LEVELS = {"mean": "avg", "p50": "p50", "p90": "p90", "p95": "p95", "p99": "p99"
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1, "sec": 1000}
 
 
-class _Settings(NamedTuple):
+class _AiperfSettings(NamedTuple):
     model: str
     rate: float | None
     concurrency: int | None
@@ -36,7 +37,7 @@ class _Settings(NamedTuple):
     is_scheduled: bool
     is_ramped: bool
     prompts: str | None
-    # Of the input and the output: a mean and perhaps a standard deviation.
+    # For the input and for the output: a mean, and perhaps a standard deviation.
     lengths: tuple[Any, Any]
 
 
@@ -47,11 +48,11 @@ def recognises(file: Path, head: bytes) -> bool:
     return is_export and file.suffix == ".jsonl" and not file.name.endswith("_raw.jsonl")
 
 
-def entries(file: Path) -> list[Entry]:
-    return entries_of(file, [partial(_read, file)])
+def points(file: Path) -> list[UnreadPoint]:
+    return unread_points(file, [partial(_read, file)])
 
 
-def _read(file: Path) -> Found:
+def _read(file: Path) -> ImportedPoint:
     has_records = file.suffix == ".jsonl"
     summary_file = file.with_name(file.stem + _SUMMARY_SUFFIX) if has_records else file
     if not summary_file.exists():
@@ -61,18 +62,18 @@ def _read(file: Path) -> Found:
     settings = _phase_settings(config) if "phases" in config else _loadgen_settings(config)
     if not config["endpoint"].get("streaming"):
         raise UnsupportedError(NOT_STREAMED)
-    found = _from_records(file, settings) if has_records else _from_summary(summary, settings)
-    found.spec |= {"endpoint": config["endpoint"].get("type", "chat"), "prompts": settings.prompts}
+    imported = _from_records(file, settings) if has_records else _from_summary(summary, settings)
+    imported.spec |= {"endpoint": config["endpoint"].get("type", DEFAULT_KIND.name), "prompts": settings.prompts}
     for side, length in zip(("input", "output"), settings.lengths, strict=True):
         if isinstance(length, dict) and length.get("mean"):
-            found.spec |= {f"{side}_tokens": round(length["mean"]), f"{side}_stddev": length.get("stddev", 0)}
-    found.note_concurrency_limit(settings.concurrency)
+            imported.spec |= {f"{side}_tokens": round(length["mean"]), f"{side}_stddev": length.get("stddev", 0)}
+    imported.note_concurrency_limit(settings.concurrency)
     if settings.is_ramped:
-        found.warnings.append(RAMP_WARNING)
-    return found
+        imported.warnings.append(RAMP_WARNING)
+    return imported
 
 
-def _phase_settings(config: dict[str, Any]) -> _Settings:
+def _phase_settings(config: dict[str, Any]) -> _AiperfSettings:
     """The newer layout, with a list of phases."""
     phases = [
         phase
@@ -83,7 +84,7 @@ def _phase_settings(config: dict[str, Any]) -> _Settings:
         raise UnsupportedError(f"it has {len(phases)} measured phases, so it has no single load")
     phase, dataset = phases[0], config["datasets"][0]
     lengths = dataset.get("prompts", {})
-    return _Settings(
+    return _AiperfSettings(
         model=config["models"]["items"][0]["name"],
         rate=phase.get("rate"),
         concurrency=phase.get("concurrency"),
@@ -95,11 +96,11 @@ def _phase_settings(config: dict[str, Any]) -> _Settings:
     )
 
 
-def _loadgen_settings(config: dict[str, Any]) -> _Settings:
+def _loadgen_settings(config: dict[str, Any]) -> _AiperfSettings:
     """The older layout. Options that were left at their defaults are missing."""
     load, inputs = config.get("loadgen", {}), config.get("input", {})
     lengths = inputs.get("prompt", {})
-    return _Settings(
+    return _AiperfSettings(
         model=config["endpoint"]["model_names"][0],
         rate=load.get("request_rate") or load.get("user_centric_rate"),
         concurrency=load.get("concurrency"),
@@ -111,7 +112,7 @@ def _loadgen_settings(config: dict[str, Any]) -> _Settings:
     )
 
 
-def _load(settings: _Settings, sent_s: list[float]) -> Load:
+def _load(settings: _AiperfSettings, sent_s: list[float]) -> Load:
     if not (settings.rate or settings.is_scheduled):
         return Load(concurrency=int(settings.concurrency or 1))
     if not (settings.rate or sent_s):
@@ -119,7 +120,7 @@ def _load(settings: _Settings, sent_s: list[float]) -> Load:
     return Load(rate=float(settings.rate or measured_rate(sent_s)))
 
 
-def _from_records(file: Path, settings: _Settings) -> Found:
+def _from_records(file: Path, settings: _AiperfSettings) -> ImportedPoint:
     with file.open("rb") as opened:
         every_line = map(json.loads, filter(bytes.strip, opened))
         lines = [line for line in every_line if line["metadata"]["benchmark_phase"] == "profiling"]
@@ -130,10 +131,12 @@ def _from_records(file: Path, settings: _Settings) -> Found:
     records = [each.record for each in requests]
     if settings.prompts and not settings.concurrency and most_in_flight(records) > 1:
         settings = settings._replace(is_scheduled=True)  # It follows a trace's timestamps without being told to.
-    return Found(settings.model, _load(settings, [record.start_s for record in records]), origin_ns / 1e9, requests)
+    return ImportedPoint(
+        settings.model, _load(settings, [record.start_s for record in records]), origin_ns / 1e9, requests
+    )
 
 
-def _from_summary(summary: dict[str, Any], settings: _Settings) -> Found:
+def _from_summary(summary: dict[str, Any], settings: _AiperfSettings) -> ImportedPoint:
     metrics = summary.get("records") or summary  # 0.1 nests them, and has another name for TTFT.
     metrics.setdefault("time_to_first_token", metrics.get("ttft"))
 
@@ -151,9 +154,9 @@ def _from_summary(summary: dict[str, Any], settings: _Settings) -> Found:
     point.input_tokens, point.output_tokens = figures("input_sequence_length"), figures("output_sequence_length")
     duration_s = point.ok / metrics["request_throughput"]["avg"] if point.ok else 0
     started_s = datetime.fromisoformat(summary["start_time"]).timestamp()
-    found = Found(settings.model, point.load, started_s, summary=summaries.completed(point, duration_s))
-    found.notes.append("AIPerf's summary has no time zone, so the start times assume that of the importing machine.")
-    return found
+    imported = ImportedPoint(settings.model, point.load, started_s, summary=summaries.completed(point, duration_s))
+    imported.notes.append("AIPerf's summary has no time zone, so the start times assume that of the importing machine.")
+    return imported
 
 
 def _record(line: dict[str, Any], origin_ns: int) -> Record:
@@ -165,7 +168,7 @@ def _record(line: dict[str, Any], origin_ns: int) -> Record:
     if (error := line.get("error")) or "time_to_first_token" not in values:
         code = (error or {}).get("code") or 0
         record.cause = f"http_{code}" if code >= 300 else "stream_error"
-        record.message = clean((error or {}).get("message", "no text came"))[:500]
+        record.message = error_text((error or {}).get("message"))
         return record
     record.first_s = start_s + values["time_to_first_token"] / 1000
     record.last_s = start_s + values["request_latency"] / 1000

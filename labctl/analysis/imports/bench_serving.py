@@ -1,4 +1,4 @@
-"""What the results of vLLM's and SGLang's serving benchmarks share: both descend from one script."""
+"""The code that is shared by the readers of vLLM's and SGLang's benchmarks, whose results are very similar."""
 
 import hashlib
 import json
@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from labctl.analysis.imports import summaries
-from labctl.analysis.imports.imported_point import Entry, Found, source_name
+from labctl.analysis.imports.imported_point import ImportedPoint, UnreadPoint, source_name
 from labctl.core.records import Record
 from labctl.core.redaction import clean
+from labctl.core.request_kinds import kind_named_in
 from labctl.core.results import Load, Summary
 from labctl.measure.loadgen.exchange import Finished
 from labctl.metrics import point_summary
@@ -25,37 +26,37 @@ _LEVELS = {"mean": "mean", "p50": "median", "p90": "p90", "p95": "p95", "p99": "
 _PER_REQUEST = ("ttfts", "itls", "input_lens", "output_lens", "errors")
 
 
-def results_in(file: Path) -> list[str]:
-    """The text of each result. The tools append one on each line, and a reformatted one begins at a line's start."""
+def split_results(file: Path) -> list[str]:
+    """Returns the text of each result. Each begins at the start of a line, even if the file was reformatted."""
     return [text.strip() for text in re.split(r"\n(?=\{)", file.read_text(encoding="utf-8")) if text.strip()]
 
 
-def entries(texts: list[str], read: Callable[[Result], Found]) -> Iterator[Entry]:
-    """Each is identified by its own text, which stays the same when more are appended."""
+def points(texts: list[str], read: Callable[[Result], ImportedPoint]) -> Iterator[UnreadPoint]:
+    """Each point is identified by its own text, which stays the same when more results are appended."""
     for text in texts:
-        yield Entry(source_name(hashlib.sha256(text.encode()).hexdigest()), partial(_parse, text, read))
+        yield UnreadPoint(source_name(hashlib.sha256(text.encode()).hexdigest()), partial(_parse, text, read))
 
 
-def _parse(text: str, read: Callable[[Result], Found]) -> Found:
+def _parse(text: str, read: Callable[[Result], ImportedPoint]) -> ImportedPoint:
     return read(json.loads(text))
 
 
-def found_in(result: Result, model: str | None, count: int, ended_s: float, e2e_name: str) -> Found:
+def read_result(result: Result, model: str | None, count: int, ended_s: float, e2e_name: str) -> ImportedPoint:
     """`count` is the number of requests sent, and `e2e_name` the tool's name for end-to-end latency."""
     rate, limit = float(result["request_rate"] or math.inf), result.get("max_concurrency")
     load = Load(rate=rate) if math.isfinite(rate) else Load(concurrency=int(min(limit or count, count)))
-    found = Found(model, load, ended_s - result["duration"])
-    found.spec["endpoint"] = "chat" if "chat" in result.get("backend", "") else "completions"
+    imported = ImportedPoint(model, load, ended_s - result["duration"])
+    imported.spec["endpoint"] = kind_named_in(result.get("backend", "")).name
 
     is_detailed = all(name in result for name in _PER_REQUEST)
     starts_s = result.get("start_times") or [0.0] * count
     rows = zip(starts_s, *(result[name] for name in _PER_REQUEST), strict=True) if is_detailed else ()
     records = [_record(*row) for row in rows]
     if records and "start_times" in result:
-        found.requests = [Finished(record) for record in records]
-    found.note_concurrency_limit(limit)
-    if found.requests:
-        return found
+        imported.requests = [Finished(record) for record in records]
+    imported.note_concurrency_limit(limit)
+    if imported.requests:
+        return imported
 
     ok = result["completed"]
     point = summaries.empty_point(load, ok, count - ok)
@@ -72,8 +73,8 @@ def found_in(result: Result, model: str | None, count: int, ended_s: float, e2e_
     if ok:
         point.input_tokens = Summary(result["total_input_tokens"] / ok)
         point.output_tokens = Summary(result["total_output_tokens"] / ok)
-    found.summary = summaries.completed(point, result["duration"])
-    return found
+    imported.summary = summaries.completed(point, result["duration"])
+    return imported
 
 
 def _record(start_s: float, ttft_s: float, gaps_s: list[float], inputs: int, outputs: int, error: str) -> Record:

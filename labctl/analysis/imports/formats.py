@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from labctl.analysis.imports import aiperf_export, genaiperf_export, guidellm_report, sglang_bench, vllm_bench
-from labctl.analysis.imports.imported_point import Entry, UnsupportedError
+from labctl.analysis.imports.imported_point import UnreadPoint, UnsupportedError
 from labctl.core.errors import InputError
 from labctl.core.redaction import clean
 from labctl.store import run_folders
@@ -26,14 +26,14 @@ READ_ERRORS = (
 
 
 @dataclass(frozen=True)
-class Format:
-    # As a run stores it.
+class ImportFormat:
+    # The value of `Run.tool`.
     tool: str
     # The program and the versions of it that are read.
     title: str
-    # Takes the file and its first bytes.
+    # It is called with the file's path and its first bytes.
     recognises: Callable[[Path, bytes], bool]
-    entries: Callable[[Path], Iterable[Entry]]
+    points: Callable[[Path], Iterable[UnreadPoint]]
     one_file_per_sweep: bool = False
 
     def sweep_path(self, file: Path) -> Path:
@@ -46,55 +46,55 @@ class Format:
         if isinstance(error, UnsupportedError | OSError):
             return clean(str(error))
         if isinstance(error, json.JSONDecodeError | UnicodeDecodeError):
-            return f"it is cut short or damaged ({error})"
+            return f"it is truncated or damaged ({error})"
         detail = f"it has no field {error}" if isinstance(error, KeyError) else str(error)[:200]
         return clean(f"its layout is not known ({detail}); labctl reads the results of {self.title}")
 
 
 FORMATS = (
-    Format("genai-perf", "genai-perf 0.0.11 to 0.0.16", genaiperf_export.recognises, genaiperf_export.entries),
-    Format("aiperf", "AIPerf 0.1 to 0.13", aiperf_export.recognises, aiperf_export.entries),
-    Format(
-        "guidellm", "GuideLLM 0.1 to 0.8", guidellm_report.recognises, guidellm_report.entries, one_file_per_sweep=True
+    ImportFormat("genai-perf", "genai-perf 0.0.11 to 0.0.16", genaiperf_export.recognises, genaiperf_export.points),
+    ImportFormat("aiperf", "AIPerf 0.1 to 0.13", aiperf_export.recognises, aiperf_export.points),
+    ImportFormat(
+        "guidellm", "GuideLLM 0.1 to 0.8", guidellm_report.recognises, guidellm_report.points, one_file_per_sweep=True
     ),
-    Format(
+    ImportFormat(
         "vllm-bench",
         "vllm bench serve and benchmark_serving.py of vLLM 0.7 to 0.36",
         vllm_bench.recognises,
-        vllm_bench.entries,
+        vllm_bench.points,
     ),
-    Format("sglang-bench", "bench_serving of SGLang 0.4 to 1.0", sglang_bench.recognises, sglang_bench.entries),
+    ImportFormat("sglang-bench", "bench_serving of SGLang 0.4 to 1.0", sglang_bench.recognises, sglang_bench.points),
 )
 
 
-def find(paths: Sequence[Path]) -> dict[Path, Format]:
+def find(paths: Sequence[Path]) -> dict[Path, ImportFormat]:
     """The result files at or under `paths`."""
-    files: dict[Path, Format] = {}
+    files: dict[Path, ImportFormat] = {}
     for path in paths:
         if not path.exists():
-            raise InputError(f"there is no {path}")
-        files |= {file: found for file in _candidates(path) if (found := _format_of(file))}
+            raise InputError(f"there is no file or folder {path}")
+        files |= {file: file_format for file in _candidates(path) if (file_format := _format_of(file))}
     if not files:
         titles = "; ".join(each.title for each in FORMATS)
-        raise InputError(f"found no results there. labctl reads the JSON output of: {titles}")
+        raise InputError(f"no result files were found there. labctl reads the JSON output of: {titles}")
     return files
 
 
-def entries(file: Path, file_format: Format) -> list[Entry]:
+def points(file: Path, file_format: ImportFormat) -> list[UnreadPoint]:
     if file.stat().st_size > MAX_BYTES:
         raise UnsupportedError(f"it is over the limit of {MAX_BYTES >> 30} GiB")
-    return list(file_format.entries(file))
+    return list(file_format.points(file))
 
 
 def _candidates(path: Path) -> list[Path]:
-    """labctl's own runs hold the files of their tools, and are left out."""
+    """Leaves out labctl's own runs, which contain the files of the load tools that they used."""
     if not path.is_dir():
         return [path.resolve()]
-    own = {manifest.parent for manifest in path.rglob(run_folders.MANIFEST) if (manifest.parent / "records").is_dir()}
-    return sorted(file.resolve() for file in path.rglob("*.json*") if file.is_file() and own.isdisjoint(file.parents))
+    runs = {manifest.parent for manifest in path.rglob(run_folders.MANIFEST) if (manifest.parent / "records").is_dir()}
+    return sorted(file.resolve() for file in path.rglob("*.json*") if file.is_file() and runs.isdisjoint(file.parents))
 
 
-def _format_of(file: Path) -> Format | None:
+def _format_of(file: Path) -> ImportFormat | None:
     if file.name in ("inputs.json", run_folders.MANIFEST):
         return None
     head = b""

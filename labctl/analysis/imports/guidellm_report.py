@@ -14,40 +14,42 @@ from labctl.analysis.imports import summaries
 from labctl.analysis.imports.imported_point import (
     NOT_STREAMED,
     RAMP_WARNING,
-    Entry,
-    Found,
+    ImportedPoint,
+    UnreadPoint,
     UnsupportedError,
-    entries_of,
+    error_text,
     most_in_flight,
+    rounded_length,
+    unread_points,
 )
 from labctl.core.records import Record
-from labctl.core.redaction import clean
+from labctl.core.request_kinds import DEFAULT_KIND, REQUEST_KINDS, RequestKind, kind_named_in
 from labctl.core.results import Load, Point, Summary
 from labctl.measure.loadgen.exchange import Finished
 
 Raw = dict[str, Any]
 
-_SIGNS = (b'"guidellm_version"', b'"generative_benchmark"', b'"decode_times"')
+_MARKERS = (b'"guidellm_version"', b'"generative_benchmark"', b'"decode_times"')
 
 
 @dataclass
-class _Benchmark:
+class _GuidellmBenchmark:
     """One benchmark of any layout."""
 
     model: str
     strategy: Raw
     started_s: float
-    is_chat: bool
+    kind: RequestKind
     records: list[Record]
     # How many requests were successful, errored and incomplete. The records may be only a sample of them.
     totals: Raw
 
 
 def recognises(file: Path, head: bytes) -> bool:
-    return file.name in ("benchmarks.json", "guidance_report.json") or any(sign in head for sign in _SIGNS)
+    return file.name in ("benchmarks.json", "guidance_report.json") or any(marker in head for marker in _MARKERS)
 
 
-def entries(file: Path) -> list[Entry]:
+def points(file: Path) -> list[UnreadPoint]:
     report = json.loads(file.read_bytes())
     benchmarks: list[Raw] = []
     for each in report["benchmarks"]:  # 0.1 has a list of reports, each with its own benchmarks.
@@ -59,11 +61,11 @@ def entries(file: Path) -> list[Entry]:
     overrides = report.get("config", {}).get("benchmarks") or ()
     has_one_workload = not any(key.startswith("data") for override in overrides for key in override or ())
     lengths = _mean_lengths(benchmarks) if has_one_workload else {}
-    return entries_of(file, [partial(_read, benchmark, lengths) for benchmark in benchmarks])
+    return unread_points(file, [partial(_read, benchmark, lengths) for benchmark in benchmarks])
 
 
 def _mean_lengths(benchmarks: list[Raw]) -> dict[str, int]:
-    """Over the whole sweep: a slow point sends too few requests for its own mean to describe the workload."""
+    """Averages over the entire sweep, because a slow point sends too few requests to give a reliable mean."""
     records: list[Record] = []
     for raw in benchmarks:
         with contextlib.suppress(UnsupportedError, LookupError, TypeError):  # Reported when that point is read.
@@ -71,11 +73,11 @@ def _mean_lengths(benchmarks: list[Raw]) -> dict[str, int]:
     lengths = {}
     for side in ("input_tokens", "output_tokens"):
         if counts := [count for record in records if (count := getattr(record, side))]:
-            lengths[side] = round(float(f"{statistics.fmean(counts):.2g}"))
+            lengths[side] = rounded_length(statistics.fmean(counts))
     return lengths
 
 
-def _read(raw: Raw, lengths: dict[str, int]) -> Found:
+def _read(raw: Raw, lengths: dict[str, int]) -> ImportedPoint:
     benchmark = _parsed(raw)
     strategy, totals = benchmark.strategy, benchmark.totals
     is_sample = len(benchmark.records) < totals["successful"] + totals["errored"]
@@ -90,22 +92,22 @@ def _read(raw: Raw, lengths: dict[str, int]) -> Found:
         load = Load(concurrency=int(min(limit, max(peak, cut_off, 1))))
     else:
         raise UnsupportedError(f"its strategy, {strategy['type_']}, has no single rate or concurrency")
-    found = Found(benchmark.model, load, benchmark.started_s)
-    found.spec = {"endpoint": "chat" if benchmark.is_chat else "completions", **lengths}
+    imported = ImportedPoint(benchmark.model, load, benchmark.started_s)
+    imported.spec = {"endpoint": benchmark.kind.name, **lengths}
     if rate and strategy["type_"] in ("constant", "poisson"):
-        found.spec["arrivals"] = strategy["type_"]
+        imported.spec["arrivals"] = strategy["type_"]
     if is_sample:
-        found.summary = _summary(raw, load, totals)
+        imported.summary = _summary(raw, load, totals)
     else:
-        found.requests = [Finished(record) for record in benchmark.records]
+        imported.requests = [Finished(record) for record in benchmark.records]
     if strategy.get("rampup_duration"):
-        found.warnings.append(RAMP_WARNING)
+        imported.warnings.append(RAMP_WARNING)
     if totals.get("incomplete", 0) > 0.05 * totals["successful"]:
-        found.warnings.append(
+        imported.warnings.append(
             f"GuideLLM cancelled {totals['incomplete']} unfinished requests when its time ran out; they are not "
             "counted, so the latencies may be too low"
         )
-    return found
+    return imported
 
 
 def _summary(raw: Raw, load: Load, totals: Raw) -> Point:
@@ -122,13 +124,13 @@ def _summary(raw: Raw, load: Load, totals: Raw) -> Point:
     return summaries.completed(point, raw["end_time"] - raw["start_time"])
 
 
-def _parsed(raw: Raw) -> _Benchmark:
+def _parsed(raw: Raw) -> _GuidellmBenchmark:
     if "results" in raw:
         return _from_0_1(raw)
     return _from_0_2(raw) if "worker" in raw else _from_0_4(raw)
 
 
-def _from_0_1(raw: Raw) -> _Benchmark:
+def _from_0_1(raw: Raw) -> _GuidellmBenchmark:
     records = []
     for result in raw["results"]:
         start_s, gaps_s, ttft_s = result["start_time"], result["decode_times"]["data"], result["first_token_time"]
@@ -141,15 +143,15 @@ def _from_0_1(raw: Raw) -> _Benchmark:
     started_s = min(record.start_s for record in records) if records else raw["concurrencies"][0]["time"]
     # Failures have no times.
     records += [
-        Record(start_s=started_s, end_s=started_s, cause="error", message=clean(error["message"])[:500])
+        Record(start_s=started_s, end_s=started_s, cause="error", message=error_text(error["message"]))
         for error in raw["errors"]
     ]
     strategy = {"type_": raw["mode"], "rate": raw["rate"] if raw["mode"] == "asynchronous" else None}
     totals = {"successful": len(raw["results"]), "errored": len(raw["errors"])}
-    return _Benchmark(raw["args"]["model"], strategy, started_s, True, records, totals)
+    return _GuidellmBenchmark(raw["args"]["model"], strategy, started_s, DEFAULT_KIND, records, totals)
 
 
-def _from_0_2(raw: Raw) -> _Benchmark:
+def _from_0_2(raw: Raw) -> _GuidellmBenchmark:
     strategy, requests = raw["args"]["strategy"], [*raw["requests"]["successful"], *raw["requests"]["errored"]]
     records = []
     for request in requests:
@@ -158,12 +160,12 @@ def _from_0_2(raw: Raw) -> _Benchmark:
         times_s = request["first_token_time"], request["last_token_time"]
         _add_outcome(record, request.get("error"), *times_s, request["prompt_tokens"], request["output_tokens"])
         records.append(record)
-    is_chat = any(request["request_type"] == "chat_completions" for request in requests)
+    kind = kind_named_in(" ".join(request["request_type"] for request in requests))
     model = raw["worker"]["backend_model"]
-    return _Benchmark(model, strategy, raw["start_time"], is_chat, records, raw["request_totals"])
+    return _GuidellmBenchmark(model, strategy, raw["start_time"], kind, records, raw["request_totals"])
 
 
-def _from_0_4(raw: Raw) -> _Benchmark:
+def _from_0_4(raw: Raw) -> _GuidellmBenchmark:
     strategy, backend = raw["config"]["strategy"], raw["config"]["backend"]
     if backend.get("stream") is False:
         raise UnsupportedError(NOT_STREAMED)
@@ -181,9 +183,11 @@ def _from_0_4(raw: Raw) -> _Benchmark:
         records.append(record)
     first = requests[0] if requests else {}
     route = backend.get("request_format") or first.get("request_type")
-    is_chat = "chat" in route if route else '"prompt":' not in (first.get("request_args") or "")
+    arguments = first.get("request_args") or ""
+    by_field = (kind for kind in REQUEST_KINDS.values() if f'"{kind.prompt_field}":' in arguments)
+    kind = kind_named_in(route) if route else next(by_field, DEFAULT_KIND)
     totals = raw["metrics"]["request_totals"]
-    return _Benchmark(backend["model"], strategy, raw["start_time"], is_chat, records, totals)
+    return _GuidellmBenchmark(backend["model"], strategy, raw["start_time"], kind, records, totals)
 
 
 def _started(due_s: float | None, sent_s: float, end_s: float) -> Record:
@@ -196,7 +200,7 @@ def _add_outcome(
     record: Record, error: str | None, first_s: float | None, last_s: float | None, inputs: int, outputs: int
 ) -> None:
     if error or not first_s:
-        record.cause, record.message = "error", clean(error or "no text came")[:500]
+        record.cause, record.message = "error", error_text(error)
     else:
         record.first_s, record.last_s, record.tokens_from = first_s, last_s, "usage"
         record.input_tokens, record.output_tokens = inputs, outputs

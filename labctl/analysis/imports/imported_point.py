@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from labctl.core.records import Record
+from labctl.core.redaction import clean
 from labctl.core.results import Load, Point
 from labctl.files.atomic import checksum
 from labctl.measure.loadgen.exchange import Finished
@@ -21,28 +22,28 @@ class UnsupportedError(Exception):
 
 
 @dataclass
-class Found:
+class ImportedPoint:
     # None if the file does not name it.
     model: str | None
     load: Load
     # In Unix seconds.
     started_s: float
-    # On any one clock.
+    # Their times may have any origin, as long as all have the same.
     requests: list[Finished] = field(default_factory=list)
-    # In place of the requests, if the file does not say when each was sent.
+    # Set instead of the requests if the file does not say when each was sent.
     summary: Point | None = None
-    # Those of a spec's fields that the tool's settings tell.
+    # The fields of a spec that follow from the tool's settings.
     spec: dict[str, Any] = field(default_factory=dict)
     engine_settings: dict[str, Any] = field(default_factory=dict)
     gpu_count: int | None = None
     tokenizer: str | None = None
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    # What had to be assumed. These are shown once, at the import.
+    # The assumptions that were made. They are shown once, during the import.
     notes: list[str] = field(default_factory=list)
 
     def note_concurrency_limit(self, limit: int | None) -> None:
-        """Call it once the requests are known: they can show that the limit was never reached."""
+        """Adds a problem if the limit may have delayed requests. Set `requests` first, as they can rule that out."""
         records = [each.record for each in self.requests]
         # A request's slot is freed a moment after its last token, so one below the limit may be the limit.
         if self.load.rate and limit and (not records or most_in_flight(records) >= limit - 1):
@@ -51,12 +52,12 @@ class Found:
             )
 
 
-class Entry(NamedTuple):
-    """A point that is not read yet, so that one which is damaged, or already stored, does not affect the others."""
+class UnreadPoint(NamedTuple):
+    """A point that is read only on demand, so that a damaged or already stored one does not affect the others."""
 
     # Identifies the point, wherever its file is moved.
     source: str
-    read: Callable[[], Found]
+    read: Callable[[], ImportedPoint]
 
 
 def source_name(sha256: str, number: int = 0) -> str:
@@ -64,18 +65,28 @@ def source_name(sha256: str, number: int = 0) -> str:
     return f"{sha256[:20]}.{number}"
 
 
-def entries_of(file: Path, readers: Sequence[Callable[[], Found]]) -> list[Entry]:
+def unread_points(file: Path, readers: Sequence[Callable[[], ImportedPoint]]) -> list[UnreadPoint]:
     """For a file that its tool writes once and never appends to."""
     sha256 = str(checksum(file))
-    return [Entry(source_name(sha256, number), read) for number, read in enumerate(readers)]
+    return [UnreadPoint(source_name(sha256, number), read) for number, read in enumerate(readers)]
 
 
 def measured_rate(sent_s: Sequence[float]) -> float:
-    """For a schedule or a trace, which states no rate."""
+    """The mean rate of a schedule or a trace, for which the file gives none."""
     return float(f"{(len(sent_s) - 1) / (max(sent_s) - min(sent_s) or 1):.3g}")
 
 
+def rounded_length(mean_tokens: float) -> int:
+    """Keeps two significant digits. Measured lengths vary a little, and must not split one workload into many."""
+    return round(float(f"{mean_tokens:.2g}"))
+
+
+def error_text(message: str | None) -> str:
+    """The message of a failed request, as it is stored."""
+    return clean(message or "no text came")[:500]
+
+
 def most_in_flight(records: Sequence[Record]) -> int:
-    """The most requests that were in flight at once."""
+    """The highest number of requests that were in flight at the same time."""
     starts_s, ends_s = np.sort([each.start_s for each in records]), np.sort([each.end_s for each in records])
     return int((np.arange(1, len(records) + 1) - np.searchsorted(ends_s, starts_s, side="right")).max(initial=0))

@@ -1,4 +1,4 @@
-"""`labctl import`: other tools' results, as runs whose figures come from labctl's own formulas."""
+"""Stores other tools' results as runs, with figures that are computed by labctl's own formulas."""
 
 import contextlib
 import functools
@@ -16,12 +16,13 @@ import numpy as np
 
 from labctl import __version__
 from labctl.analysis.imports import formats
-from labctl.analysis.imports.imported_point import Found, UnsupportedError
+from labctl.analysis.imports.imported_point import ImportedPoint, UnsupportedError, rounded_length
 from labctl.core import gpus
 from labctl.core.errors import InputError, LabError
 from labctl.core.records import Record
 from labctl.core.redaction import clean
 from labctl.core.results import Point, Run
+from labctl.core.timestamps import timestamp
 from labctl.metrics import point_summary, validity
 from labctl.metrics.columns import Columns
 from labctl.spec.spec import Spec
@@ -29,7 +30,7 @@ from labctl.store import record_files, run_folders
 from labctl.workload.tokenizer import Tokenizer
 
 _LOCK = ".importing"
-# Points that began further apart than this are not of one sweep: the server may have changed between them.
+# Points that began further apart than this are not one sweep, because the server may have changed between them.
 _SWEEP_GAP = timedelta(hours=6)
 # The mean lengths of one data set differ by up to about this share from one point's sample to the next.
 _LENGTH_SHARE = 0.15
@@ -38,18 +39,18 @@ _ARRIVALS = ("arrivals", "burstiness")
 
 
 @dataclass
-class Imported:
-    # Those that are new or gained points.
+class ImportSummary:
+    # The runs that are new or have new points.
     runs: list[Run] = field(default_factory=list)
     # How many points the store had already.
     known: int = 0
     failures: list[str] = field(default_factory=list)
-    # What had to be assumed.
+    # The assumptions that the import made.
     notes: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
-class Labels:
+class ImportOptions:
     gpu: str | None = None
     gpu_count: int | None = None
     tags: Sequence[str] = ()
@@ -60,33 +61,35 @@ class Labels:
 class _NewPoint(NamedTuple):
     point: Point
     records: list[Record]
-    # The run that it begins, unless it continues a sweep.
+    # A new run for the point, which is used unless the point belongs to an existing sweep.
     run: Run
 
 
-def import_all(paths: Sequence[Path], store: Path, labels: Labels, say: Callable[[str], None]) -> Imported:
-    """A point that cannot be read is named, and stops nothing. The points of one sweep make one run."""
-    files, outcome = formats.find(paths), Imported()
-    with _collector_paused():
-        new = list(_read_points(files, _sources(run_folders.list_runs(store)[0]), labels, outcome))
-    for failure in outcome.failures:
-        say(failure)
+def import_all(
+    paths: Sequence[Path], store: Path, options: ImportOptions, report: Callable[[str], None]
+) -> ImportSummary:
+    """The points of one sweep become one run. A point that cannot be read is reported and skipped."""
+    files, summary = formats.find(paths), ImportSummary()
+    with _garbage_collector_paused():
+        new = list(_read_points(files, _sources(run_folders.list_runs(store)[0]), options, summary))
+    for failure in summary.failures:
+        report(failure)
     if not new:
-        return outcome
-    with _locked(store, say):
+        return summary
+    with _locked(store, report):
         stored = [run for run in run_folders.list_runs(store)[0] if run.imported_from]
         seen = _sources(stored)  # Another import may have added some since.
         for each in sorted(new, key=lambda each: each.run.started):
             if each.point.source in seen:
-                outcome.known += 1
+                summary.known += 1
                 continue
             seen.add(each.point.source)
-            if not (run := next((run for run in reversed(stored) if _continues(run, each, store)), None)):
+            if not (run := next((run for run in reversed(stored) if _belongs_to(run, each, store)), None)):
                 stored.append(run := each.run)
             _add(store, run, each)
-            if all(run is not other for other in outcome.runs):
-                outcome.runs.append(run)
-    return outcome
+            if all(run is not other for other in summary.runs):
+                summary.runs.append(run)
+    return summary
 
 
 def _sources(stored: Sequence[Run]) -> set[str | None]:
@@ -94,7 +97,7 @@ def _sources(stored: Sequence[Run]) -> set[str | None]:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def _garbage_collector_paused() -> Iterator[None]:
     """A large export becomes millions of objects with no cycles, which the collector would scan again and again."""
     gc.disable()
     try:
@@ -104,14 +107,14 @@ def _collector_paused() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _locked(store: Path, say: Callable[[str], None]) -> Iterator[None]:
+def _locked(store: Path, report: Callable[[str], None]) -> Iterator[None]:
     """One import at a time writes to a store. The lock file stays empty, and is released however the process ends."""
     lock = filelock.FileLock(store / _LOCK, mode=0o666)  # Other users import into a shared store too.
     try:
         try:
             lock.acquire(timeout=2)
         except filelock.Timeout:
-            say("Waiting for another import into this store to finish.")
+            report("Waiting for another import into this store to finish.")
             lock.acquire()
     except OSError as error:
         raise InputError(f"cannot write results to {store}: {error.strerror}") from error
@@ -122,80 +125,82 @@ def _locked(store: Path, say: Callable[[str], None]) -> Iterator[None]:
 
 
 def _read_points(
-    files: Mapping[Path, formats.Format], seen: set[str | None], labels: Labels, outcome: Imported
+    files: Mapping[Path, formats.ImportFormat], seen: set[str | None], options: ImportOptions, summary: ImportSummary
 ) -> Iterator[_NewPoint]:
     load_tokenizer = functools.cache(Tokenizer.named)
-    if labels.tokenizer:
-        load_tokenizer(labels.tokenizer)  # A wrong name is wrong input, not a damaged file.
+    if options.tokenizer:
+        load_tokenizer(options.tokenizer)  # A wrong name is wrong input, not a damaged file.
     for file, file_format in files.items():
         try:
-            entries = formats.entries(file, file_format)
+            points = formats.points(file, file_format)
         except formats.READ_ERRORS as error:
-            outcome.failures.append(f"cannot import {file}: {file_format.explain(error)}")
+            summary.failures.append(f"cannot import {file}: {file_format.explain(error)}")
             continue
-        for number, entry in enumerate(entries, 1):
-            if entry.source in seen:
-                outcome.known += 1
+        for number, unread in enumerate(points, 1):
+            if unread.source in seen:
+                summary.known += 1
                 continue
             try:
-                found = entry.read()
-                _count_tokens(found, labels.tokenizer or found.tokenizer or found.model or "", load_tokenizer)
-                point, records = _point(found)
-                point.source = entry.source
-                outcome.notes.update(found.notes)
-                if not (labels.model or found.model):
-                    outcome.notes.add(f"{file} names no model. To name it, delete the run and import it with --model.")
-                yield _NewPoint(point, records, _run(found, point, file, file_format, labels))
+                imported = unread.read()
+                _count_tokens(imported, options.tokenizer or imported.tokenizer or imported.model or "", load_tokenizer)
+                point, records = _point(imported)
+                point.source = unread.source
+                summary.notes.update(imported.notes)
+                if not (options.model or imported.model):
+                    summary.notes.add(f"{file} names no model. To name it, delete the run and import it with --model.")
+                yield _NewPoint(point, records, _run(imported, point, file, file_format, options))
             except formats.READ_ERRORS as error:
-                where = f"result {number} of {file}" if len(entries) > 1 else file
-                outcome.failures.append(f"cannot import {where}: {file_format.explain(error)}")
+                where = f"result {number} of {file}" if len(points) > 1 else file
+                summary.failures.append(f"cannot import {where}: {file_format.explain(error)}")
 
 
-def _count_tokens(found: Found, name: str, load_tokenizer: Callable[[str], Tokenizer]) -> None:
-    if not (uncounted := [each for each in found.requests if each.uncounted]):
+def _count_tokens(imported: ImportedPoint, name: str, load_tokenizer: Callable[[str], Tokenizer]) -> None:
+    if not (uncounted := [each for each in imported.requests if each.uncounted]):
         return
     try:
         tokenizer = load_tokenizer(name)
         for each in uncounted:
-            each.count(tokenizer, found.spec["endpoint"] == "chat")
+            each.count(tokenizer, imported.spec["endpoint"] == "chat")
     except LabError as error:
         raise UnsupportedError(
             f"it holds no token counts, and the tokenizer {name} cannot be used ({error}); pass --tokenizer"
         ) from error
 
 
-def _point(found: Found) -> tuple[Point, list[Record]]:
-    started = datetime.fromtimestamp(found.started_s, UTC).isoformat(timespec="milliseconds")
-    if point := found.summary:
-        point.problems, point.warnings = [*found.problems, *point.problems], [*found.warnings, *point.warnings]
+def _point(imported: ImportedPoint) -> tuple[Point, list[Record]]:
+    started = timestamp(datetime.fromtimestamp(imported.started_s, UTC))
+    if point := imported.summary:
+        point.problems, point.warnings = [*imported.problems, *point.problems], [*imported.warnings, *point.warnings]
         point.started, point.valid = started, not point.problems
         return point, []
-    if not found.requests:
+    if not imported.requests:
         raise UnsupportedError("it holds no finished requests")
-    origin_s = min(each.record.start_s for each in found.requests)
-    for each in found.requests:
+    origin_s = min(each.record.start_s for each in imported.requests)
+    for each in imported.requests:
         each.record.move_origin(origin_s)
         each.record.message = each.record.message and clean(each.record.message)
-    columns = Columns(each.record for each in found.requests)
-    point = point_summary.summarise(columns, found.load)
+    columns = Columns(each.record for each in imported.requests)
+    point = point_summary.summarise(columns, imported.load)
     point.started = started
-    validity.judge(point, columns, found.problems, found.warnings)
+    validity.judge(point, columns, imported.problems, imported.warnings)
     gaps_s = np.diff(columns.start_s[columns.ok] if point.ok > 3 * point.failed else columns.start_s)
-    if found.load.rate and len(gaps_s) > 2 and np.subtract(*np.percentile(gaps_s, [75, 25])) < 0.2 * np.median(gaps_s):
-        found.spec.setdefault("arrivals", "constant")
+    evenly_spaced = len(gaps_s) > 2 and np.subtract(*np.percentile(gaps_s, [75, 25])) < 0.2 * np.median(gaps_s)
+    if imported.load.rate and evenly_spaced:
+        imported.spec.setdefault("arrivals", "constant")
     return point, columns.records
 
 
-def _run(found: Found, point: Point, file: Path, file_format: formats.Format, labels: Labels) -> Run:
-    model = clean(labels.model or found.model or "unknown")
-    spec: dict[str, Any] = Spec.model_construct(model=[model], tag=list(labels.tags)).as_file() | found.spec
+def _run(
+    imported: ImportedPoint, point: Point, file: Path, file_format: formats.ImportFormat, options: ImportOptions
+) -> Run:
+    model = clean(options.model or imported.model or "unknown")
+    spec: dict[str, Any] = Spec.model_construct(model=[model], tag=list(options.tags)).as_file() | imported.spec
     for side in () if spec["prompts"] else _LENGTHS:
-        # Measured lengths vary a little, and must not split one workload into many.
         mean = getattr(point, side).mean
-        spec[side] = spec[side] or (mean and round(float(f"{mean:.2g}")))
-    # Unless told, the GPU is a folder on the way whose name is one, as in l4/artifacts/.
-    on_the_way = next(filter(None, (gpus.named(parent.name) for parent in file.parents)), "unknown")
-    gpu = gpus.named(labels.gpu) or gpus.slug(labels.gpu) if labels.gpu else on_the_way
+        spec[side] = spec[side] or (mean and rounded_length(mean))
+    # Without --gpu, use a folder in the path that is named after a GPU, as in l4/artifacts/.
+    gpu_in_path = next(filter(None, (gpus.named(parent.name) for parent in file.parents)), "unknown")
+    gpu = gpus.named(options.gpu) or gpus.slug(options.gpu) if options.gpu else gpu_in_path
     run = Run(
         model=model,
         gpu=gpu,
@@ -205,15 +210,16 @@ def _run(found: Found, point: Point, file: Path, file_format: formats.Format, la
         started=point.started or "",
         seed=0,
         spec=spec,
-        engine_settings=found.engine_settings,
+        engine_settings=imported.engine_settings,
         versions={"labctl": __version__},
-        hardware={"gpus": [{}] * (labels.gpu_count or found.gpu_count or 1)},
+        hardware={"gpus": [{}] * (options.gpu_count or imported.gpu_count or 1)},
         imported_from=str(file_format.sweep_path(file)),
     )
-    return msgspec.json.decode(msgspec.json.encode(run), type=Run)  # As it will read back, to compare with stored runs.
+    # The round trip through JSON makes it comparable with the stored runs.
+    return msgspec.json.decode(msgspec.json.encode(run), type=Run)
 
 
-def _continues(run: Run, new: _NewPoint, store: Path) -> bool:
+def _belongs_to(run: Run, new: _NewPoint, store: Path) -> bool:
     """Whether the point is another load of the sweep that `run` holds."""
 
     def identity(each: Run) -> list[Any]:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from labctl.analysis.imports import bench_serving
-from labctl.analysis.imports.imported_point import Entry, Found, UnsupportedError
+from labctl.analysis.imports.imported_point import ImportedPoint, UnreadPoint, UnsupportedError
 
 # The server's information also holds its API key, so only these are kept, and only when they are not the defaults.
 _SETTINGS = {"tp_size": 1, "pp_size": 1, "dp_size": 1, "quantization": None, "kv_cache_dtype": "auto"}
@@ -17,34 +17,34 @@ def recognises(file: Path, head: bytes) -> bool:
     return head.startswith(b"{") and all(key in head for key in (b'"backend"', b'"dataset_name"', b'"request_rate"'))
 
 
-def entries(file: Path) -> Iterator[Entry]:
-    return bench_serving.entries(bench_serving.results_in(file), partial(_read, file=file))
+def points(file: Path) -> Iterator[UnreadPoint]:
+    return bench_serving.points(bench_serving.split_results(file), partial(_read, file=file))
 
 
-def _read(result: bench_serving.Result, file: Path) -> Found:
+def _read(result: bench_serving.Result, file: Path) -> ImportedPoint:
     if result["request_rate"] == "trace":
         raise UnsupportedError("it replayed a trace, and does not record the rate")
     server = result.get("server_info") or {}
     count = _requests_sent(result, file)
     model, written_s = server.get("model_path"), file.stat().st_mtime
-    found = bench_serving.found_in(result, model, count or int(result["completed"]), written_s, "e2e_latency")
-    found.started_s = written_s  # The same for every line, which keeps the lines in order.
-    found.notes.append("SGLang records no date, so the start times are the file's modification time.")
+    imported = bench_serving.read_result(result, model, count or int(result["completed"]), written_s, "e2e_latency")
+    imported.started_s = written_s  # The same for every line, which keeps the lines in order.
+    imported.notes.append("SGLang records no date, so the start times are the file's modification time.")
     if not count:
-        found.warnings.append(
+        imported.warnings.append(
             "the file counts only the requests that succeeded, so some may have failed; "
             "run the tool with --output-details to record failures"
         )
     if not result["dataset_name"].startswith("random"):
-        found.spec |= {"prompts": result["dataset_name"], "output_tokens": result.get("sharegpt_output_len")}
-    found.engine_settings = {
-        name: server[name] for name, usual in _SETTINGS.items() if server.get(name, usual) != usual
+        imported.spec |= {"prompts": result["dataset_name"], "output_tokens": result.get("sharegpt_output_len")}
+    imported.engine_settings = {
+        name: server[name] for name, default in _SETTINGS.items() if server.get(name, default) != default
     }
     if "tp_size" in server:
         # With data-parallel attention the replicas share the tensor-parallel GPUs.
         sizes = ("tp_size", "pp_size") if server.get("enable_dp_attention") else ("tp_size", "pp_size", "dp_size")
-        found.gpu_count = math.prod(int(server.get(name) or 1) for name in sizes)
-    return found
+        imported.gpu_count = math.prod(int(server.get(name) or 1) for name in sizes)
+    return imported
 
 
 def _requests_sent(result: bench_serving.Result, file: Path) -> int | None:

@@ -29,7 +29,7 @@ def empty_point(load: Load, ok: int, failed: int) -> Point:
 
 
 def completed(point: Point, duration_s: float) -> Point:
-    """`point`, which has its counts, latencies and lengths, with its throughput and its verdict."""
+    """Adds the throughput and the verdict to a point that has its counts, latencies and lengths."""
     if not point.ok:  # The tools write latencies of 0 then.
         point = msgspec.structs.replace(empty_point(point.load, 0, point.failed), failures=point.failures)
         point.problems = ["no request succeeded"]
@@ -47,7 +47,7 @@ def completed(point: Point, duration_s: float) -> Point:
                 "one answer took longer than sending all the requests, so the run is too short to show whether the "
                 "server keeps up with this rate; run the tool with more requests"
             )
-    # The file's values go into a manifest, which must read back.
+    # The round trip checks the types of the file's values, so that the manifest can be read back.
     return msgspec.json.decode(msgspec.json.encode(point), type=Point, strict=False)
 
 
@@ -61,8 +61,8 @@ def _answer_s(point: Point) -> float:
 def _queue_grew(point: Point, duration_s: float) -> bool:
     """A healthy run lasts for the sending time plus one answer, so its average throughput is below its rate too.
 
-    With a growing queue two signs agree: the run lasts longer than that, and the slowest requests wait far longer
-    than the median one for their first token. The first sign is enough if no answer is long enough to explain it.
+    A growing queue has two signs: the run lasts longer than that, and the slowest requests wait far longer than the
+    median one for their first token. The first sign alone is enough if no answer is long enough to explain it.
     """
     if not point.load.rate:
         return False

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from labctl.analysis.imports import bench_serving
-from labctl.analysis.imports.imported_point import Entry, Found, UnsupportedError
+from labctl.analysis.imports.imported_point import ImportedPoint, UnreadPoint, UnsupportedError
 
 _DATE = "%Y%m%d-%H%M%S"
 # Time zones are whole quarter hours from UTC, and the file is written within seconds of its date.
@@ -15,13 +15,13 @@ _ZONE_STEP_S, _FARTHEST_ZONE_S, _WRITING_S = 900, 14 * 3600, 10
 
 
 def recognises(file: Path, head: bytes) -> bool:
-    """A list is a copy of other files' results: a sweep's summary.json, or the export for PyTorch's dashboard."""
+    """A file with a JSON list is not read. It only repeats other files' results, as a sweep's summary.json does."""
     return head.startswith(b"{") and b'"model_id"' in head and b'"num_prompts"' in head
 
 
-def entries(file: Path) -> Iterator[Entry]:
-    texts = bench_serving.results_in(file)
-    return bench_serving.entries(texts, partial(_read, zone=_time_zone(file, texts[-1])))
+def points(file: Path) -> Iterator[UnreadPoint]:
+    texts = bench_serving.split_results(file)
+    return bench_serving.points(texts, partial(_read, zone=_time_zone(file, texts[-1])))
 
 
 def _time_zone(file: Path, last_result: str) -> timezone | None:
@@ -34,18 +34,20 @@ def _time_zone(file: Path, last_result: str) -> timezone | None:
     return timezone(timedelta(seconds=offset_s)) if is_zone else None
 
 
-def _read(result: bench_serving.Result, zone: timezone | None) -> Found:
+def _read(result: bench_serving.Result, zone: timezone | None) -> ImportedPoint:
     if result.get("ramp_up_strategy"):
         raise UnsupportedError("its rate was ramped up, so it has no single load; run the tool once for each rate")
     if "total_output_tokens" not in result and "total_input_tokens" in result:
         raise UnsupportedError("it measured an endpoint that generates no text")
     ended = datetime.strptime(result["date"], _DATE).replace(tzinfo=zone)
-    found = bench_serving.found_in(result, result["model_id"], int(result["num_prompts"]), ended.timestamp(), "e2el")
+    imported = bench_serving.read_result(
+        result, result["model_id"], int(result["num_prompts"]), ended.timestamp(), "e2el"
+    )
     if not zone:
-        found.notes.append("vLLM records no time zone, so the start times assume that of the importing machine.")
+        imported.notes.append("vLLM records no time zone, so the start times assume that of the importing machine.")
     # vLLM's burstiness is the shape of a gamma distribution; labctl's is the coefficient of variation.
-    if found.load.rate and (variation := float(result.get("burstiness") or 1) ** -0.5) > 1:
-        found.spec |= {"arrivals": "bursty", "burstiness": round(variation, 2)}
-    elif found.load.rate and not variation:
-        found.spec["arrivals"] = "constant"
-    return found
+    if imported.load.rate and (variation := float(result.get("burstiness") or 1) ** -0.5) > 1:
+        imported.spec |= {"arrivals": "bursty", "burstiness": round(variation, 2)}
+    elif imported.load.rate and not variation:
+        imported.spec["arrivals"] = "constant"
+    return imported

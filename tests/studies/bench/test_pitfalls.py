@@ -155,8 +155,8 @@ def test_a_limit_that_is_hit_is_the_clients_fault(labctl, serve):
 @pytest.mark.parametrize(
     ("config", "problem"),
     [
-        ({"stops_after": 5}, "output length was 5.0 tokens, not the 8.0 asked"),
-        ({"extra_input_tokens": 9}, "input length was 41.0 tokens, not the 32.0 asked"),
+        ({"stops_after": 5}, "output length was 5.0 tokens, not the 8.0 requested"),
+        ({"extra_input_tokens": 9}, "input length was 41.0 tokens, not the 32.0 requested"),
         ({"chunks_per_write": 8}, "buffers the stream"),
     ],
 )

@@ -1,4 +1,4 @@
-"""What a report says, as plain text and tables. Each format only lays these out."""
+"""The content of a report, as plain text and tables. The terminal, HTML and Markdown only format it."""
 
 import json
 import shlex
@@ -9,7 +9,7 @@ import msgspec
 
 from labctl.analysis import conclusions
 from labctl.analysis.comparisons import Comparison
-from labctl.analysis.evidence import Entry
+from labctl.analysis.evidence import RunPoint
 from labctl.core.formatting import Table, figure, share, verdict
 from labctl.core.notation import listed, option
 from labctl.core.results import Run
@@ -18,7 +18,7 @@ from labctl.spec.studies import takes
 
 
 def answer(comparison: Comparison) -> list[str]:
-    """The winner, then what the reader must know to trust that."""
+    """Returns the winner, and then what the reader must know to trust that result."""
     return [conclusions.headline(comparison), *conclusions.qualifications(comparison)]
 
 
@@ -29,7 +29,7 @@ def ranking(comparison: Comparison) -> Table:
         header = [*header[:3], *header[4:-1], "replicas", "cost/month"]
     rows = []
     for series, best in comparison.ranking:
-        cells = _cells(best, names) if best else [conclusions.in_place_of_a_load(comparison, series)]
+        cells = _cells(best, names) if best else [conclusions.why_no_load(comparison, series)]
         if serving := comparison.serving(best):
             cells = [*cells[:2], *cells[3:-1], str(serving.replicas), figure(serving.cost_per_month)]
         rows.append([series.label, *cells, *["-"] * (len(header) - 1 - len(cells))])
@@ -41,7 +41,7 @@ def _latencies(comparison: Comparison) -> list[str]:
     return [name for name in ("ttft", "ttfat", "tpot", "e2e") if name in ("ttft", "tpot", *comparison.slo)]
 
 
-def _cells(entry: Entry, names: list[str]) -> list[str]:
+def _cells(entry: RunPoint, names: list[str]) -> list[str]:
     point = entry.point
     latencies = [
         figure(point.figure(f"{name}_ms.p95")) + ("*" if f"{name}_ms.p95" in point.unsupported else "")
@@ -55,7 +55,7 @@ def _cells(entry: Entry, names: list[str]) -> list[str]:
 
 
 def points(comparison: Comparison) -> Table:
-    """Every point, also those that a later run has replaced."""
+    """Lists every point, including those that a later run has replaced."""
     rows, names = [], _latencies(comparison)
     for series in comparison.series:
         for entry in sorted(series.entries, key=lambda entry: entry.point.load.value):
@@ -65,47 +65,48 @@ def points(comparison: Comparison) -> Table:
                 else msgspec.structs.replace(entry.point, slo_met=None, slo_attainment=None)
             )
             replaced = point.valid and not any(entry is each for each in series.curve)
-            said = verdict(point, bool(comparison.slo)) + (", since rerun" if replaced else "")
-            said += ", overruled" if not replaced and comparison.standings[series.label].overrules(entry) else ""
-            said += ", nonsense output" if entry.run.output_check_failed else ""
+            status = verdict(point, bool(comparison.slo)) + (", since rerun" if replaced else "")
+            status += ", overruled" if not replaced and comparison.standings[series.label].overrules(entry) else ""
+            status += ", nonsense output" if entry.run.output_check_failed else ""
             cells = _cells(entry, names)
-            rows.append([series.label, *cells, share(point.slo_attainment), str(point.failed), said, entry.run.id])
+            rows.append([series.label, *cells, share(point.slo_attainment), str(point.failed), status, entry.run.id])
     header = ["GPU", "load", "req/s", "tok/s", *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
     header += ["in SLO", "failed", "verdict", "run"]
     return Table(header, rows, (0, 1, len(header) - 2, len(header) - 1))
 
 
-def troubles(comparison: Comparison) -> Table:
+def remarks_table(comparison: Comparison) -> Table:
+    """Lists the failures, problems and warnings of every point."""
     rows = []
     for series in comparison.series:
         for _, _, point in series.entries:
-            said = [(f"{each.count} failed: {cause}", each.message) for cause, each in point.failures.items()]
-            said += [("not valid", each) for each in point.problems] + [("warning", each) for each in point.warnings]
-            rows += [[series.label, str(point.load), *each] for each in said]
+            remarks = [(f"{each.count} failed: {cause}", each.message) for cause, each in point.failures.items()]
+            remarks += [("not valid", each) for each in point.problems] + [("warning", each) for each in point.warnings]
+            rows += [[series.label, str(point.load), *each] for each in remarks]
     return Table(["GPU", "load", "what", "message"], rows, (0, 1, 2, 3))
 
 
 def command(run: Run) -> str:
-    """What reproduces the run. The seed makes it send the very same prompts."""
+    """Returns the command that reproduces the run. With the seed, it sends exactly the same prompts."""
     if run.imported_from:
         return shlex.join(["labctl", "import", run.imported_from, f"--gpu={run.gpu}"])
-    usual = {name: field.default for name, field in Spec.model_fields.items()}
+    defaults = {name: field.default for name, field in Spec.model_fields.items()}
     words = ["labctl", study := "bench" if run.study == "confirm" else run.study]
     fields: dict[str, Any] = {"model": [run.model], **run.spec, "seed": run.seed}
     for name, value in fields.items():
-        if name == "study" or not takes(study, name) or value == usual.get(name) or value in (None, [], {}):
+        if name == "study" or not takes(study, name) or value == defaults.get(name) or value in (None, [], {}):
             continue
         if name in ("prompts", "trace", "ca_cert") and value.startswith("/work/.labctl/inputs/"):
             value = PurePosixPath(value).name
         if value is True:
             words.append(option(name))
             continue
-        for text in _spelt(name, value):
+        for text in _option_values(name, value):
             words += [f"{option(name)}={text}"] if text.startswith("-") else [option(name), text]
     return shlex.join(words)
 
 
-def _spelt(name: str, value: Any) -> list[str]:
+def _option_values(name: str, value: Any) -> list[str]:
     if name == "header":
         return [f"{key}: {each}" for key, each in value.items()]
     if name == "space":
