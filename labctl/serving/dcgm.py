@@ -7,12 +7,12 @@ from labctl.serving.endpoint import Endpoint
 from labctl.serving.telemetry_sampler import SCRAPE_TIMEOUT_S, Source
 
 _METRICS = {"gpu_use": "GPU_UTIL", "gpu_memory_mib": "FB_USED", "gpu_power_w": "POWER_USAGE"}
-# Prometheus repeats a sample for minutes. One from before the load began would pass for a reading of it.
+# Prometheus repeats a sample for minutes. One from before the load began would be taken for a current reading.
 _FRESH_S = 3
 
 
 def source(prometheus_url: str, release: str, gpu_count: int) -> Source:
-    """Use is the mean over the GPUs, and the rest their sum."""
+    """Utilisation is the mean over the GPUs, and the other readings are sums."""
 
     def mean(metric: str) -> str:
         fresh = " or ".join(
@@ -25,7 +25,7 @@ def source(prometheus_url: str, release: str, gpu_count: int) -> Source:
     def read() -> dict[str, float]:
         try:
             means = _query(prometheus_url, query)
-        except OSError:  # A missed reading must not cost the measurement.
+        except OSError:  # A missed reading must not end the measurement.
             return {}
         scales = dict.fromkeys(_METRICS, float(gpu_count)) | {"gpu_use": 0.01}
         return {name: means[metric] * scales[name] for name, metric in _METRICS.items() if metric in means}

@@ -16,7 +16,7 @@ _EVERY_S = 1.0
 
 
 def of_replicas(sources: Sequence[Source]) -> Source:
-    """Their readings as one engine's. A sum that lacks one of them is no reading."""
+    """Combines the readings of all replicas. A reading that one replica lacks is left out."""
 
     def read() -> dict[str, float]:
         readings = [source() for source in sources]
@@ -31,7 +31,7 @@ def scraper(endpoint: Endpoint, path: str) -> Source:
         try:
             page = (endpoint.page(path, SCRAPE_TIMEOUT_S) or b"").decode()
             return parse_metrics(page) | parse_timings(page)
-        except ValueError:  # A missed reading must not cost the measurement.
+        except ValueError:  # A missed reading must not end the measurement.
             return {}
 
     return scrape
@@ -44,7 +44,7 @@ class Sampler:
         self._sources = sources
         self._readings: list[tuple[float, dict[str, float]]] = []
         self._stopping = threading.Event()
-        # A thread each: an engine that is too busy to answer must not thin out the GPU's readings.
+        # Each source has its own thread, so that a busy engine does not delay the readings of the GPU.
         self._threads = [threading.Thread(target=self._watch, args=(s,), daemon=True) for s in sources]
 
     def __enter__(self) -> Self:

@@ -18,11 +18,11 @@ from labctl.files.atomic import replacing
 
 _Type = gguf.GGMLQuantizationType
 # Two norms, four matrices of attention and three of the feed-forward network.
-_TENSORS_A_LAYER = 9
+_TENSORS_PER_LAYER = 9
 
 
-def convert(folder: Path, target: Path, kind: str) -> None:
-    """`kind` is the matrices' type: f16, q8_0 or q4_0."""
+def convert(folder: Path, target: Path, quantization: str) -> None:
+    """`quantization` is the type of the matrices: f16, q8_0 or q4_0."""
     try:
         config = read_config(folder)
         config.setdefault("num_key_value_heads", config["num_attention_heads"])
@@ -30,10 +30,10 @@ def convert(folder: Path, target: Path, kind: str) -> None:
         with replacing(target) as temporary:
             writer = gguf.GGUFWriter(temporary, "llama")
             with contextlib.closing(writer):
-                writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+                writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{quantization.upper()}"])
                 _add_shape(writer, config)
                 _add_vocabulary(writer, folder, config["vocab_size"])
-                _write_tensors(writer, folder, config, gguf.GGMLQuantizationType[kind.upper()])
+                _write_tensors(writer, folder, config, gguf.GGMLQuantizationType[quantization.upper()])
     except (KeyError, ValueError, SafetensorError) as error:
         raise InputError(f"cannot convert {folder} ({type(error).__name__}: {error}); {WHAT_TO_PASS}") from error
 
@@ -106,14 +106,14 @@ def _write_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]
             if source.endswith("rotary_emb.inv_freq"):
                 continue
             if not (name := names.get_name(source, try_suffixes=(".weight", ".bias"))):
-                raise ValueError(f"it has a tensor that Llama does not, {source}")
+                raise ValueError(f"it has a tensor that Llama models do not have: {source}")
             shape = file.get_slice(source).get_shape()
             fits = shape[-1] % gguf.GGML_QUANT_SIZES[matrix_type][0] == 0
             kind = _Type.F32 if len(shape) == 1 else matrix_type if fits else _Type.F16
             in_bytes = gguf.quant_shape_to_byte_shape(shape, kind)
             writer.add_tensor_info(name, in_bytes, np.dtype(np.uint8), math.prod(in_bytes), kind)
             listed.append((file, source, name, kind))
-    if len(listed) < _TENSORS_A_LAYER * config["num_hidden_layers"] + 2:
+    if len(listed) < _TENSORS_PER_LAYER * config["num_hidden_layers"] + 2:
         raise ValueError("some of its safetensors files are missing")
     divisors = _llama3_divisors(config) if config["rope"]["rope_type"] == "llama3" else None
     if divisors is not None:
@@ -125,7 +125,7 @@ def _write_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]
     for file, source, name, kind in listed:
         values = file.get_tensor(source).astype(np.float32)
         if ".attn_q." in name or ".attn_k." in name:
-            # transformers rotates a head's two halves against each other; llama.cpp, neighbouring rows.
+            # transformers pairs the two halves of a head for the rotation, and llama.cpp pairs neighbouring rows.
             values = (
                 values.reshape(-1, 2, config["head_dim"] // 2, *values.shape[1:]).swapaxes(1, 2).reshape(values.shape)
             )
@@ -135,7 +135,7 @@ def _write_tensors(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]
 
 
 def _llama3_divisors(config: dict[str, Any]) -> NDArray[np.float32]:
-    """Llama 3.1 slows its long waves by `factor`, keeps its short ones, and blends those between."""
+    """Llama 3.1 divides its low rotary frequencies by `factor`, keeps the high ones, and blends those between."""
     rope, size = config["rope"], config["head_dim"]
     wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)
     waves = rope["original_max_position_embeddings"] / wavelengths

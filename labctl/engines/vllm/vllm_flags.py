@@ -28,7 +28,7 @@ class Flag(msgspec.Struct, forbid_unknown_fields=True):
     off: str | None = None
     # For a negative form, such as disable_prefix_caching: the switch that it turns off.
     opposite_of: str | None = None
-    # For a second name of a flag: the first.
+    # For an alias: the main name of the flag.
     same_as: str | None = None
     # The kinds of value that it takes, as `_kind_of` names them. Empty if it takes any.
     kinds: list[str] = []
@@ -40,27 +40,27 @@ class Flag(msgspec.Struct, forbid_unknown_fields=True):
     keys: dict[str, "Flag"] = {}
 
 
-class Table(msgspec.Struct):
+class FlagTable(msgspec.Struct):
     version: str
     flags: dict[str, Flag]
 
 
 @functools.cache
-def table() -> Table:
-    return msgspec.json.decode(FILE.read_bytes(), type=Table)
+def table() -> FlagTable:
+    return msgspec.json.decode(FILE.read_bytes(), type=FlagTable)
 
 
 def full_name(name: str) -> str | None:
-    """vLLM also takes the beginning of a flag's name, if no other flag begins so."""
+    """vLLM also accepts a prefix of a flag's name, if only one flag has that prefix."""
     matches = [name] if name in table().flags else [each for each in table().flags if each.startswith(name)]
     return matches[0] if len(matches) == 1 else None
 
 
 def known_name(name: str) -> str:
-    if not (found := full_name(name)):
-        hint = suggestion(name, table().flags) or "; `vllm serve --help=all` lists those that it has"
+    if not (full := full_name(name)):
+        hint = suggestion(name, table().flags) or "; `vllm serve --help=all` lists its settings"
         raise InputError(f"vLLM {table().version} has no setting {name}{hint}")
-    return found
+    return full
 
 
 def size_of(value: Any) -> int | None:
@@ -73,7 +73,7 @@ def size_of(value: Any) -> int | None:
 
 
 def check(settings: Mapping[str, Any]) -> None:
-    """Raises InputError for a setting that vLLM's parser refuses. The names have no dots: see `vllm.nested`."""
+    """Raises InputError for a setting that vLLM's parser refuses. Pass them through `vllm_settings.nested` first."""
     for name, value in settings.items():
         flag = table().flags[known_name(name)]
         if value is not None:
@@ -99,8 +99,8 @@ def _check_flag(name: str, flag: Flag, value: Any) -> None:
 def _check_value(name: str, flag: Flag, value: Any) -> None:
     text = notation.text_of(value)
     kind, value = _kind_of(text)
-    spelt: Callable[[str], str] = str.lower if flag.any_case and text.lower() != "none" else str
-    if flag.choices and spelt(text) not in map(spelt, flag.choices):
+    normalised: Callable[[str], str] = str.lower if flag.any_case and text.lower() != "none" else str
+    if flag.choices and normalised(text) not in map(normalised, flag.choices):
         choices = ", ".join(each for each in flag.choices if each != "None")
         raise InputError(f"{name} cannot be {text} in vLLM {table().version}; it can be {choices}")
     if flag.kinds and not flag.choices and kind not in flag.kinds:

@@ -12,19 +12,19 @@ import torch
 import transformers
 from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessor
 
-_USUAL_NEW_TOKENS = 128
+_DEFAULT_NEW_TOKENS = 128
 _PAGE_TOKENS = 32
 
 
 @dataclass
-class Request:
+class _Generation:
     prompt: list[int]
     limit: int
     processors: Any
-    # None for the likeliest token.
+    # The source of randomness. None for greedy decoding.
     generator: Any
     stream: bool
-    # Each gets what there is to say, and whether that is the last.
+    # `send` takes the outputs, and whether they are the last ones.
     send: Callable[[dict[str, Any], bool], None]
     fail: Callable[[str], None]
     is_cancelled: Callable[[], bool]
@@ -33,8 +33,8 @@ class Request:
     window: tuple[int, int] = (0, 0)
 
 
-class _Sampler(ContinuousBatchingLogitsProcessor):  # type: ignore[misc]
-    """Makes each request's own choice the likeliest token.
+class _RowSampler(ContinuousBatchingLogitsProcessor):  # type: ignore[misc]
+    """Applies each request's own sampling, so that the batch's greedy choice is the sampled token.
 
     transformers' processors for a batch know no repetition penalty or seed, and sort the vocabulary of greedy
     requests too. This one applies its ordinary processors, row by row.
@@ -43,7 +43,7 @@ class _Sampler(ContinuousBatchingLogitsProcessor):  # type: ignore[misc]
     supported_kwargs: dict[str, type] = {}  # noqa: RUF012
     ignored_kwargs = ()
 
-    def __init__(self, requests: Mapping[str, Request]) -> None:
+    def __init__(self, requests: Mapping[str, _Generation]) -> None:
         self._requests, self._states = requests, list[Any]()
 
     def fill_defaults(self, int32_tensor: Any) -> None:
@@ -74,7 +74,7 @@ class Generator:
         self._context = int(parameters.get("max_model_len") or model.config.get_text_config().max_position_embeddings)
         ends = model.generation_config.eos_token_id
         self._ends = sorted({tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None})
-        self._requests: dict[str, Request] = {}
+        self._requests: dict[str, _Generation] = {}
         self._numbers = itertools.count()
         slots = int(parameters.get("max_num_seqs") or 8)
         batching = transformers.ContinuousBatchingConfig(
@@ -87,7 +87,7 @@ class Generator:
             use_async_batching=False,
             auto_switch_to_flash=False,
         )
-        model._get_logits_processor = lambda _: transformers.LogitsProcessorList([_Sampler(self._requests)])
+        model._get_logits_processor = lambda _: transformers.LogitsProcessorList([_RowSampler(self._requests)])
         greedy = transformers.GenerationConfig(do_sample=False, eos_token_id=self._ends or -1)
         self._manager = model.init_continuous_batching(greedy, continuous_batching_config=batching)
         self._manager.logit_processor.tensors_required = 1
@@ -99,7 +99,7 @@ class Generator:
         """Raises ValueError for a bad request, which then never joins the batch."""
         prompt = self._encoded(given["text_input"])
         longest = given.get("max_length", self._context)
-        limit = given.get("max_new_tokens", longest - len(prompt) if "max_length" in given else _USUAL_NEW_TOKENS)
+        limit = given.get("max_new_tokens", longest - len(prompt) if "max_length" in given else _DEFAULT_NEW_TOKENS)
         if "max_new_tokens" not in given:
             limit = min(limit, self._context - len(prompt))
         if (limit := min(limit, longest - len(prompt)) if "max_length" in given else limit) < 1:
@@ -109,7 +109,7 @@ class Generator:
         if len(prompt) + limit > self._context:
             raise ValueError(f"{len(prompt)} tokens and {limit} new ones are over the context of {self._context}")
         processors, generator = self._sampling(given)
-        request = Request(prompt, limit, processors, generator, given.get("stream", False), **replies)
+        request = _Generation(prompt, limit, processors, generator, given.get("stream", False), **replies)
         request.banned = self._ends if given.get("ignore_eos") else []
         self._requests[name := str(next(self._numbers))] = request
         if not self._manager.add_request(prompt, name, max_new_tokens=limit, streaming=True):
@@ -138,6 +138,7 @@ class Generator:
         penalty = given.get("repetition_penalty", 1.0)
         if not (0 <= temperature <= 100 and top_k >= 0 and 0 < top_p <= 1 and 0 < penalty <= 100):
             raise ValueError(
+                "a sampling parameter is out of range; "
                 "needed: 0 <= temperature <= 100, top_k >= 0, 0 < top_p <= 1, 0 < repetition_penalty <= 100"
             )
         processors = transformers.LogitsProcessorList()
@@ -165,13 +166,13 @@ class Generator:
                     continue
                 del self._requests[output.request_id]
 
-    def _advance(self, request: Request, tokens: list[int], finished: bool) -> bool:
-        """Returns whether the request is over."""
+    def _advance(self, request: _Generation, tokens: list[int], finished: bool) -> bool:
+        """Sends the new text. Returns whether the request has finished."""
         if not (request.stream or finished):
             return False
         # The prompt's last token tells whether the first new one begins a word.
-        whole, (begin, sent) = request.prompt[-1:] + tokens, request.window
-        old, new = (self._tokenizer.decode(whole[begin:end], skip_special_tokens=True) for end in (sent + 1, None))
+        sequence, (begin, sent) = request.prompt[-1:] + tokens, request.window
+        old, new = (self._tokenizer.decode(sequence[begin:end], skip_special_tokens=True) for end in (sent + 1, None))
         if finished:
             reason = "stop" if tokens and tokens[-1] in self._ends else "length"
             counts = {"input_tokens": len(request.prompt), "output_tokens": len(tokens), "finish_reason": reason}

@@ -62,7 +62,7 @@ def _quantization(kind: str, dtype: str) -> Any:
 
 
 def _embedding_rows(adapter: str) -> int | None:
-    """Of the embeddings that were saved with the adapter, if any were."""
+    """The number of rows of the embeddings that were saved with the adapter, if any were."""
     import peft
 
     tables = ("embed_tokens", "wte", "word_embeddings", "embed_in")

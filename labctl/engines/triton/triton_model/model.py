@@ -18,7 +18,7 @@ class TritonPythonModel:
         parameters = {name: each["string_value"] for name, each in config["parameters"].items()}
         model, tokenizer = loading.load(parameters)
         print(f"The weights take {model.get_memory_footprint() / 2**20:.1f} MiB on {model.device.type}", flush=True)
-        # Without the batch's thread no request would ever be answered, and Triton would seem well.
+        # If the batch's thread died, no request would be answered, and Triton would still report that it is ready.
         self._generator = generation.Generator(model, tokenizer, parameters, lambda: os.kill(os.getppid(), 15))
 
     def execute(self, requests: list[Any]) -> None:
@@ -47,5 +47,5 @@ class TritonPythonModel:
             self._generator.submit(given, send=send, fail=fail, is_cancelled=sender.is_cancelled)
         except ValueError as error:
             fail(str(error), backend.TritonError.INVALID_ARG)
-        except Exception as error:  # It must not reach the requests that came with this one.
+        except Exception as error:  # It must not fail the other requests that came with this one.
             fail(repr(error))
