@@ -1,18 +1,18 @@
 #!/bin/sh
-# The lab's stages under short verbs. Further arguments go to labctl.
+# Short names for the lab's stages. Further arguments go to labctl.
 set -eu
 
 usage() {
 	cat <<'END'
 Usage: ./infra-install.sh VERB [labctl's options, such as --yes or --lab FILE]
 
-  all           everything below but clear, in order
+  all           everything below except clear, in order
   terraform     the cloud's network, cluster and share
   system        roles, the share's claim, labctl, monitoring and the GPU operator
   jupyterlab    JupyterLab
   argoworkflow  Argo Workflows, its templates and the operator
   vllm          the vLLM stack's chart, the hub token and the weights cache
-  clear         copy the results home, then remove the lab
+  clear         download the results, then remove the lab
   help          this text
 
 It reads ./lab.yaml, which `labctl init` writes, and ./.envrc if there is one.

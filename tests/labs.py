@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from labctl.lab.config import parse_lab
+from labctl.lab.lab_file import parse_lab
 from labctl.provision import terraform
 from tests.testbed.controlplane import ControlPlane
 from tests.testbed.tools import STANDINS
@@ -32,10 +32,10 @@ def lab_of(fields, **more):
     return parse_lab(fields | more, "lab.yaml")
 
 
-def stand_in_cloud(plane, tmp_path, monkeypatch):
-    """Makes Selectel's module one whose cluster is `plane`. Returns a place for the lab.yaml."""
-    shutil.copytree(STANDINS / "cloud", tmp_path / "terraform" / "selectel")
-    monkeypatch.setattr(terraform, "variables_of", lambda module: [])
+def stand_in_cloud(plane, tmp_path, monkeypatch, provider="selectel"):
+    """Replaces the provider's module with one whose cluster is `plane`. Returns a path for the lab.yaml."""
+    shutil.copytree(STANDINS / "cloud", tmp_path / "terraform" / provider)
+    (tmp_path / "terraform" / provider / "variables.tf").touch()
     monkeypatch.setattr(terraform, "bundle", SimpleNamespace(ROOT=tmp_path))
     monkeypatch.setenv("TF_VAR_kubeconfig", str(plane.kubeconfig))
     monkeypatch.setenv("CHECKPOINT_DISABLE", "1")

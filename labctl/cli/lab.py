@@ -58,9 +58,9 @@ def init(provider: str, context: str | None, kubeconfig: Path | None, lab_file: 
       labctl init --context my-cluster --nfs 10.0.0.5:/exports/lab
       labctl init --provider gke
     """
-    from labctl.provision.first_lab_file import init
+    from labctl.provision.first_lab_file import InitOptions, write_lab_file
 
-    init(lab_file, provider, context, kubeconfig, {name: value for name, value in storage.items() if value}, complain)
+    write_lab_file(lab_file, provider, InitOptions(context, kubeconfig, **storage), complain)
     complain(f"Wrote {lab_file}. Look it over, add the prices, and run `labctl up`.")
 
 
@@ -85,7 +85,7 @@ def up(stage: tuple[str, ...], image: str | None, yes: bool, dry_run: bool, lab_
     from labctl.provision import installation as infra
 
     lab = read_lab(lab_file, image)
-    stages = infra.chosen(lab, comma_listed([name.lower() for name in stage]))
+    stages = infra.select_stages(lab, comma_listed([name.lower() for name in stage]))
     if dry_run:
         _show(infra.dry_run(lab, stages))
     elif stages:

@@ -18,8 +18,8 @@ from labctl.core.errors import CrashError, LabError
 from labctl.files.atomic import digest
 from labctl.kube import health
 from labctl.kube.client import ApiError, Object, labels_of, name_of, owned_by
+from labctl.kube.labels import BENCHMARK_LABEL, GPU_LABEL, LAB_LABEL
 from labctl.lab.cluster import Cluster
-from labctl.lab.config import BENCHMARK_LABEL, GPU_LABEL, LAB_LABEL
 from labctl.models import hub, lora
 from labctl.models.architecture import context_of
 from labctl.models.hub import TOKENIZER_FILES

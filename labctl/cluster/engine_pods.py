@@ -8,7 +8,7 @@ from labctl.cluster import releases
 from labctl.core.errors import CrashError, LabError, PreemptedError
 from labctl.kube import health
 from labctl.kube.client import Kube, Object, is_leaving, labels_of, name_of
-from labctl.lab.config import ROLE_LABEL
+from labctl.kube.labels import ROLE_LABEL
 from labctl.serving.endpoint import Endpoint
 
 PORT = 8000
@@ -64,7 +64,7 @@ class Watch:
             raise LabError("the engine was removed before it was ready")
         if len(self.engines) < self._replicas or len(self.pods) < self._replicas + len(deployments) - 1:
             troubles = [health.of_workload(self._kube, deployment) for deployment in deployments]
-            return max(filter(None, troubles), key=lambda trouble: trouble.final, default=health.Trouble("starting"))
+            return max(filter(None, troubles), key=lambda trouble: trouble.final, default=health.STARTING)
         if troubles := [trouble for pod in self.pods if (trouble := health.of_pod(self._kube, pod))]:
             return max(troubles, key=lambda trouble: trouble.final)
         if self._replicas > 1 and len(json.loads(page(self.front, "/engines") or "[]")) < self._replicas:

@@ -9,8 +9,9 @@ from typing import Any
 from labctl.cluster import workflow
 from labctl.core.errors import InputError
 from labctl.engines.vllm import vllm_settings
+from labctl.kube.labels import GPU_RESOURCE
 from labctl.lab.cluster import render
-from labctl.lab.config import GPU_RESOURCE, Lab
+from labctl.lab.config import Lab
 from labctl.models import hub, lora
 from labctl.models.architecture import language_model
 from labctl.spec.spec import Spec

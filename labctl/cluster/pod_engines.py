@@ -15,7 +15,6 @@ from labctl.kube.client import Object, name_of
 from labctl.lab import charts
 from labctl.lab.cluster import Cluster, render
 from labctl.models import hub, lora
-from labctl.provision.stages import VLLM_CHART
 from labctl.serving import monitoring
 from labctl.serving.server import Server
 from labctl.sites.url import endpoint_of
@@ -37,7 +36,7 @@ class Vllm:
 
     def install(self, engine: Object, settings: dict[str, Any], scratch: Path) -> None:
         cluster, spec = self._cluster, self._spec
-        if not (chart := Path(VLLM_CHART) / helm.archive_name("vllm")).exists():
+        if not (chart := Path(charts.SHARE_FOLDER) / helm.archive_name("vllm")).exists():
             raise LabError("the vLLM stack's chart is not on the share; run `labctl up --stage vllm`")
         engine = engine | helm_values.vllm_values(spec, settings | self._extras)
         engine["weights"] = self._folders.base.replace("$", "$$")

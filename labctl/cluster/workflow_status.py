@@ -10,7 +10,7 @@ from typing import NamedTuple
 from labctl.cluster import workflow as workflows
 from labctl.core.errors import InputError
 from labctl.kube.client import Kube, Object, annotations_of, name_of
-from labctl.lab.config import BENCHMARK_LABEL, LAB_LABEL
+from labctl.kube.labels import BENCHMARK_LABEL, LAB_LABEL
 
 # Annotations: what a step's pod is doing; a workflow's figures; why it was stopped from outside.
 PROGRESS = "labctl.dev/progress"

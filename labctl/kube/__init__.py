@@ -1,1 +1,1 @@
-"""A Kubernetes cluster: its API, Helm, and the share that its pods mount."""
+"""Access to a Kubernetes cluster: its API, Helm, and the shared volume that its pods mount."""

@@ -1,5 +1,6 @@
 """The Kubernetes API, in plain dictionaries, for one named context and one namespace."""
 
+import contextlib
 import copy
 import json
 import os
@@ -15,6 +16,7 @@ from labctl.core.errors import InputError, LabError, suggestion
 
 Object = dict[str, Any]
 
+# A kind alone is ambiguous: other projects also define a ClusterPolicy or a NetworkPolicy.
 _GROUPS = {
     "v1": "ConfigMap Event Namespace Node PersistentVolume PersistentVolumeClaim Pod ResourceQuota Secret Service "
     "ServiceAccount",
@@ -31,8 +33,7 @@ _GROUPS = {
     "rbac.authorization.k8s.io/v1": "ClusterRole ClusterRoleBinding Role RoleBinding",
     "storage.k8s.io/v1": "StorageClass",
 }
-_VERSIONS = {kind: version for version, kinds in _GROUPS.items() for kind in kinds.split()}
-_CLUSTER_WIDE = re.compile(r"Cluster.*|.*(Class|Definition|Review)|Namespace|Node|PersistentVolume")
+_API_VERSIONS = {kind: version for version, kinds in _GROUPS.items() for kind in kinds.split()}
 _TIMEOUTS_S = (10, 60)
 
 
@@ -44,14 +45,23 @@ class ApiError(LabError):
 
     @property
     def passing(self) -> bool:
+        """Whether the same request may succeed later."""
         return self.status is None or self.status == 429 or self.status >= 500
+
+
+class _NotFoundError(ApiError):
+    """The object, or its whole kind, does not exist."""
+
+
+def _group_path(api_version: str) -> str:
+    return f"/apis/{api_version}" if "/" in api_version else f"/api/{api_version}"
 
 
 def contexts(kubeconfig: Path | None) -> list[str]:
     try:
         merged = kubernetes.config.kube_config.KubeConfigMerger(_paths(kubeconfig)).config
         return [context["name"] for context in merged["contexts"]] if merged is not None else []
-    except Exception as error:  # The client passes on whatever a damaged file raises, with its text.
+    except Exception as error:  # A damaged file can raise anything, and the message may quote a credential.
         raise InputError(f"cannot read the kubeconfig {_paths(kubeconfig)} ({type(error).__name__})") from None
 
 
@@ -60,7 +70,7 @@ def _paths(kubeconfig: Path | None) -> str:
 
 
 class Kube:
-    """With no `context`, it is the pod's own account. The kubeconfig's current context is never used."""
+    """Without a `context` it uses the pod's service account. The kubeconfig's current context is never used."""
 
     def __init__(self, namespace: str, context: str | None, kubeconfig: Path | None = None) -> None:
         self.namespace, self.context, self.kubeconfig = namespace, context, kubeconfig
@@ -77,48 +87,58 @@ class Kube:
         except kubernetes.config.ConfigException as error:
             raise InputError(f"cannot log in to the cluster: {error}") from error
         self._client = kubernetes.client.ApiClient(settings)
+        # The results of discovery, by API version and kind. The copies that `within` makes share them.
+        self._resources: dict[tuple[str, str], Object] = {}
 
     def within(self, namespace: str) -> Self:
-        """The same cluster; an empty namespace stands for all of them."""
+        """A client for another namespace of the same cluster. An empty name means all namespaces."""
         other = copy.copy(self)
         other.namespace = namespace
         return other
 
     def flags(self, context_flag: str = "--context") -> list[str]:
-        """What points kubectl or helm at the same place."""
+        """The options that make kubectl or helm use the same cluster and namespace."""
         flags = {"--namespace": self.namespace, context_flag: self.context, "--kubeconfig": self.kubeconfig}
         return [f"{flag}={value}" for flag, value in flags.items() if value]
 
     def get(self, kind: str, name: str) -> Object | None:
-        return self.read(self._path(kind, name))
+        with contextlib.suppress(_NotFoundError):
+            return dict(json.loads(self._call("GET", self._path(kind, name), {})))
+        return None
 
     def find(self, kind: str, labels: str = "", fields: str = "") -> list[Object]:
-        """Empty if the cluster has no such kind."""
-        listing = self.read(self._path(kind), labelSelector=labels, fieldSelector=fields)
-        return [item | {"kind": kind} for item in listing["items"]] if listing else []
+        """The objects that match these selectors. Empty if the cluster does not serve the kind."""
+        with contextlib.suppress(_NotFoundError):
+            listing = self._call("GET", self._path(kind), {"labelSelector": labels, "fieldSelector": fields})
+            return [item | {"kind": kind} for item in json.loads(listing)["items"]]
+        return []
 
     def read(self, path: str, **query: Any) -> Object | None:
-        return json.loads(text) if (text := self._call("GET", path, query, absent=404)) else None
+        with contextlib.suppress(_NotFoundError):
+            return dict(json.loads(self._call("GET", path, query)))
+        return None
 
-    def apply(self, wanted: Object) -> Object:
-        path = self._path(wanted["kind"], wanted["metadata"]["name"])
+    def apply(self, obj: Object) -> Object:
+        path = self._path(obj["kind"], obj["metadata"]["name"])
         query = {"fieldManager": "labctl", "force": "true"}
-        return dict(json.loads(self._call("PATCH", path, query, wanted, "application/apply-patch+yaml")))
+        return dict(json.loads(self._call("PATCH", path, query, obj, "application/apply-patch+yaml")))
 
-    def create(self, wanted: Object) -> Object:
+    def create(self, obj: Object) -> Object:
         query = {"fieldManager": "labctl", "fieldValidation": "Strict"}
-        return dict(json.loads(self._call("POST", self._path(wanted["kind"]), query, wanted)))
+        return dict(json.loads(self._call("POST", self._path(obj["kind"]), query, obj)))
 
-    def patch(self, kind: str, name: str, change: Object, part: str = "") -> None:
-        """An object that is gone needs no change."""
-        self._call("PATCH", self._path(kind, name, part), {}, change, "application/merge-patch+json", absent=404)
+    def patch(self, kind: str, name: str, change: Object, subresource: str = "") -> None:
+        """Does nothing if the object no longer exists."""
+        with contextlib.suppress(_NotFoundError):
+            self._call("PATCH", self._path(kind, name, subresource), {}, change, "application/merge-patch+json")
 
     def delete(self, kind: str, name: str, grace_s: int | None = None) -> None:
         query = {"propagationPolicy": "Background", "gracePeriodSeconds": grace_s}
-        self._call("DELETE", self._path(kind, name), query, absent=404)
+        with contextlib.suppress(_NotFoundError):
+            self._call("DELETE", self._path(kind, name), query)
 
     def log(self, pod: str, container: str, lines: int | None = None, previous: bool = False) -> str:
-        """Empty if there is none to be had: a log explains a failure, and must not cause another."""
+        """Empty if the log cannot be read: it is read to explain a failure, and must not cause another."""
         query = {"container": container, "tailLines": lines, "previous": previous and "true"}
         try:
             return self._call("GET", self._path("Pod", pod, "log"), query)
@@ -130,13 +150,27 @@ class Kube:
         answer = self._call("POST", self._path("ServiceAccount", account, "token"), {}, request)
         return str(json.loads(answer)["status"]["token"])
 
-    def _path(self, kind: str, name: str = "", part: str = "") -> str:
-        version = _VERSIONS[kind]
-        plural = re.sub(r"y$", "ie", re.sub(r"s$", "se", kind.lower())) + "s"
-        scope = "" if _CLUSTER_WIDE.fullmatch(kind) or not self.namespace else f"namespaces/{self.namespace}"
+    def discover(self, api_version: str, kind: str) -> Object | None:
+        """The API server's description of a kind, or None if the cluster does not serve it.
+
+        Every account may read discovery. It costs one request for each API group, and one more for each use of an
+        absent kind, because its CRD may have been installed since. The client's DynamicClient is not used: it reloads
+        all groups after a miss, has no timeout, and keeps its cache in a shared temporary file.
+        """
+        if (api_version, kind) not in self._resources:
+            for resource in (self.read(_group_path(api_version)) or {}).get("resources") or []:
+                if "/" not in resource["name"]:  # Subresources, such as pods/log, have their parent's kind.
+                    self._resources[api_version, resource["kind"]] = resource
+        return self._resources.get((api_version, kind))
+
+    def _path(self, kind: str, name: str = "", subresource: str = "") -> str:
         if name and not re.fullmatch(r"\w[\w.:-]*", name, re.ASCII):
-            raise InputError(f"{name!r} cannot be the name of a {kind}")
-        return "/" + "/".join(filter(None, ("api" if version == "v1" else "apis", version, scope, plural, name, part)))
+            raise InputError(f"{name!r} is not a valid name for a {kind}")
+        api_version = _API_VERSIONS[kind]
+        if not (resource := self.discover(api_version, kind)):
+            raise _NotFoundError(f"the cluster has no resource type {kind} ({api_version}); run `labctl up`", 404)
+        scope = f"namespaces/{self.namespace}" if resource["namespaced"] and self.namespace else ""
+        return "/".join(filter(None, (_group_path(api_version), scope, resource["name"], name, subresource)))
 
     def _call(
         self,
@@ -145,7 +179,6 @@ class Kube:
         query: Mapping[str, Any],
         body: Object | None = None,
         content_type: str = "application/json",
-        absent: int | None = None,
     ) -> str:
         request = self._client.param_serialize(
             method,
@@ -162,33 +195,32 @@ class Kube:
         except (urllib3.exceptions.HTTPError, kubernetes.client.ApiException) as error:
             reason = str(getattr(error, "reason", error)).rpartition(": ")[2]
             raise ApiError(f"cannot reach the cluster at {host}: {reason}", None) from error
-        if response.status == absent:
-            return ""
         if response.status >= 300:
             message = json.loads(text).get("message") if text.startswith("{") else text[:200]
             if response.status == 401:
-                message = f"{message}; if this is a cloud's lab, `labctl up --stage terraform` renews its login"
-            raise ApiError(f"the cluster at {host} answered {response.status}: {message}", response.status)
+                message = f"{message}; for a cloud lab, run `labctl up --stage terraform` to renew the credentials"
+            error_class = _NotFoundError if response.status == 404 else ApiError
+            raise error_class(f"the cluster at {host} answered {response.status}: {message}", response.status)
         return text
 
 
-def name_of(found: Object) -> str:
-    return str(found["metadata"]["name"])
+def name_of(obj: Object) -> str:
+    return str(obj["metadata"]["name"])
 
 
-def labels_of(found: Object) -> dict[str, str]:
-    return dict(found["metadata"].get("labels") or {})
+def labels_of(obj: Object) -> dict[str, str]:
+    return dict(obj["metadata"].get("labels") or {})
 
 
-def annotations_of(found: Object) -> dict[str, str]:
-    return dict(found["metadata"].get("annotations") or {})
+def annotations_of(obj: Object) -> dict[str, str]:
+    return dict(obj["metadata"].get("annotations") or {})
 
 
-def is_leaving(found: Object) -> bool:
-    return "deletionTimestamp" in found["metadata"]
+def is_leaving(obj: Object) -> bool:
+    return "deletionTimestamp" in obj["metadata"]
 
 
 def owned_by(owner: Object) -> list[Object]:
-    """The `ownerReferences` with which Kubernetes deletes an object along with `owner`."""
+    """The `ownerReferences` that make Kubernetes delete an object when `owner` is deleted."""
     kind = owner["kind"]
-    return [{"apiVersion": _VERSIONS[kind], "kind": kind, "name": name_of(owner), "uid": owner["metadata"]["uid"]}]
+    return [{"apiVersion": _API_VERSIONS[kind], "kind": kind, "name": name_of(owner), "uid": owner["metadata"]["uid"]}]

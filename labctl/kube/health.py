@@ -7,36 +7,42 @@ from typing import NamedTuple
 
 from labctl.core.errors import LabError
 from labctl.kube.client import ApiError, Kube, Object, is_leaving, labels_of, name_of
-from labctl.lab.config import GPU_LABEL, GPU_RESOURCE
+from labctl.kube.labels import GPU_LABEL, GPU_RESOURCE
 from labctl.system import crash_logs, processes
 
 WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet")
-_HOPELESS = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CrashLoopBackOff")
+_FATAL_REASONS = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CrashLoopBackOff")
 # When vLLM's engine dies, each request in flight logs a traceback after the cause.
 LOG_LINES = 20_000
-# An autoscaler looks every 10 s, and a pod that is being deleted keeps its place for up to 30.
+# The autoscaler checks every 10 s, and a terminating pod keeps its resources for up to 30 s.
 _SCHEDULING_S = 45
-_SETTING_UP_S = 120
-# How long the autoscaler itself gives a new node.
+_CONTAINER_SETUP_S = 120
+# How long the autoscaler itself waits for a new node.
 _NEW_NODE_S = 900
 
 
 class Trouble(NamedTuple):
     cause: str
+    # Whether waiting longer cannot help.
     final: bool = False
+    # Whether it is too ordinary to report while waiting.
+    quiet: bool = False
+
+
+STARTING = Trouble("starting", quiet=True)
 
 
 def age_s(timestamp: str) -> float:
     return time.time() - datetime.fromisoformat(timestamp).timestamp()
 
 
-def condition(found: Object, name: str) -> Object:
-    return next((each for each in found.get("status", {}).get("conditions") or [] if each["type"] == name), {})
+def condition(obj: Object, name: str) -> Object:
+    return next((each for each in obj.get("status", {}).get("conditions") or [] if each["type"] == name), {})
 
 
-def is_ready(found: Object) -> bool:
-    """Of a pod or a node."""
-    return condition(found, "Ready").get("status") == "True"
+def is_ready(obj: Object) -> bool:
+    """Whether a pod or a node has the condition Ready."""
+    return condition(obj, "Ready").get("status") == "True"
 
 
 def gpus_of(node: Object) -> int:
@@ -52,9 +58,9 @@ def last_end(container: Object) -> Object | None:
     return ended
 
 
-def events(kube: Kube, found: Object) -> dict[str, str]:
-    """The latest message under each reason."""
-    listed = kube.find("Event", fields=f"involvedObject.uid={found['metadata']['uid']}")
+def events(kube: Kube, obj: Object) -> dict[str, str]:
+    """The latest message of the object's events, for each reason."""
+    listed = kube.find("Event", fields=f"involvedObject.uid={obj['metadata']['uid']}")
     listed.sort(key=lambda event: event.get("lastTimestamp") or event["metadata"]["creationTimestamp"])
     return {event["reason"]: event.get("message", "") for event in listed}
 
@@ -67,19 +73,19 @@ def of_pod(kube: Kube, pod: Object) -> Trouble | None:
         waiting = container["state"].get("waiting", {})
         ended = last_end(container)
         if ended and (ended["exitCode"] or container["restartCount"]):
-            final = waiting.get("reason") in _HOPELESS or pod["status"]["phase"] == "Failed"
+            final = waiting.get("reason") in _FATAL_REASONS or pod["status"]["phase"] == "Failed"
             return Trouble(death(kube, pod, container, ended), final)
         if (reason := waiting.get("reason")) not in (None, "ContainerCreating", "PodInitializing"):
             cause = f"{reason} ({container['image']}): {waiting.get('message', '')}"
-            return Trouble(cause, reason in _HOPELESS or waited_s > _SETTING_UP_S)
+            return Trouble(cause, reason in _FATAL_REASONS or waited_s > _CONTAINER_SETUP_S)
     if pod["status"].get("phase") == "Failed":
         return Trouble(f"{pod['status'].get('reason')}: {pod['status'].get('message')}", final=True)
-    said = events(kube, pod)
+    reported = events(kube, pod)
     if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":
-        return _unscheduled(kube, pod, scheduled.get("message", ""), said)
-    if "FailedMount" in said and not said.keys() & {"Pulling", "Pulled"}:
-        return Trouble(said["FailedMount"], age_s(scheduled["lastTransitionTime"]) > _SETTING_UP_S)
-    return Trouble("pulling its image" if "Pulling" in said and "Pulled" not in said else "starting")
+        return _unscheduled(kube, pod, scheduled.get("message", ""), reported)
+    if "FailedMount" in reported and not reported.keys() & {"Pulling", "Pulled"}:
+        return Trouble(reported["FailedMount"], age_s(scheduled["lastTransitionTime"]) > _CONTAINER_SETUP_S)
+    return Trouble("pulling its image") if "Pulling" in reported and "Pulled" not in reported else STARTING
 
 
 def death(kube: Kube, pod: Object, container: Object, ended: Object) -> str:
@@ -88,24 +94,24 @@ def death(kube: Kube, pod: Object, container: Object, ended: Object) -> str:
     return crash_logs.explained(f"{container['name']} {how}", log or ended.get("message", ""))
 
 
-def _unscheduled(kube: Kube, pod: Object, message: str, said: dict[str, str]) -> Trouble:
-    if "FailedScaleUp" in said:
-        return Trouble(f"the cloud gave no node: {said['FailedScaleUp']}", final=True)
+def _unscheduled(kube: Kube, pod: Object, message: str, reported: dict[str, str]) -> Trouble:
+    if "FailedScaleUp" in reported:
+        return Trouble(f"the cloud could not add a node: {reported['FailedScaleUp']}", final=True)
     waited_s = age_s(pod["metadata"]["creationTimestamp"])
-    if "TriggeredScaleUp" in said or any(map(_is_coming_up, kube.find("Node"))):
+    if "TriggeredScaleUp" in reported or any(map(_is_starting, kube.find("Node"))):
         return Trouble("waiting for a new node", waited_s > 2 * _NEW_NODE_S)
     for volume in pod["spec"].get("volumes", []):
         claim = "persistentVolumeClaim" in volume and volume["persistentVolumeClaim"]["claimName"]
-        if claim and (found := kube.get("PersistentVolumeClaim", claim)) and found["status"]["phase"] == "Pending":
-            about = events(kube, found)
-            # A cloud takes many minutes to make a share.
-            cause = f"the claim {claim} has no volume: {next(reversed(about.values()), 'none fits it')}"
-            return Trouble(cause, waited_s > (_SCHEDULING_S if "ProvisioningFailed" in about else _NEW_NODE_S))
-    cause = f"no node can take it: {message.partition(' preemption:')[0]} {said.get('NotTriggerScaleUp', '')}"
+        if claim and (pvc := kube.get("PersistentVolumeClaim", claim)) and pvc["status"]["phase"] == "Pending":
+            claim_events = events(kube, pvc)
+            # A cloud takes many minutes to create a file share.
+            cause = f"the claim {claim} has no volume: {next(reversed(claim_events.values()), 'no volume matches it')}"
+            return Trouble(cause, waited_s > (_SCHEDULING_S if "ProvisioningFailed" in claim_events else _NEW_NODE_S))
+    cause = f"no node can run it: {message.partition(' preemption:')[0]} {reported.get('NotTriggerScaleUp', '')}"
     return Trouble(cause.strip(), waited_s > _SCHEDULING_S)
 
 
-def _is_coming_up(node: Object) -> bool:
+def _is_starting(node: Object) -> bool:
     unusable = not is_ready(node) or (GPU_LABEL in labels_of(node) and not gpus_of(node))
     return unusable and age_s(node["metadata"]["creationTimestamp"]) < _NEW_NODE_S
 
@@ -118,29 +124,27 @@ def pods_of(kube: Kube, workload: Object) -> list[Object]:
 def of_workload(kube: Kube, workload: Object) -> Trouble | None:
     status = workload.get("status", {})
     wanted = status.get("desiredNumberScheduled", workload["spec"].get("replicas", 0))
-    counts = [
-        status.get(names[workload["kind"] == "DaemonSet"], 0)
-        for names in (("readyReplicas", "numberReady"), ("updatedReplicas", "updatedNumberScheduled"))
-    ]
+    ready = status.get("numberReady", status.get("readyReplicas", 0))
+    updated = status.get("updatedNumberScheduled", status.get("updatedReplicas", 0))
     if status.get("observedGeneration", 0) < workload["metadata"]["generation"]:
-        return Trouble("starting")
-    if counts == [wanted, wanted] and status.get("replicas", wanted) == wanted:
+        return STARTING
+    if ready == updated == status.get("replicas", wanted) == wanted:
         return None
-    if refused := condition(workload, "ReplicaFailure"):  # A quota, or Pod Security.
+    if refused := condition(workload, "ReplicaFailure"):  # A quota or Pod Security rejects its pods.
         return Trouble(refused["message"], age_s(refused["lastTransitionTime"]) > 15)
     pods = sorted(pods_of(kube, workload), key=lambda pod: pod["metadata"]["creationTimestamp"])
-    if workload["kind"] == "Deployment":  # Those of an older revision are about to go, whatever ails them.
-        pods = pods[-wanted:] if counts[1] == wanted else []
+    if workload["kind"] == "Deployment":  # Ignore the pods of an older revision, which are being replaced.
+        pods = pods[-wanted:] if updated == wanted else []
     troubles = [trouble for pod in pods if (trouble := of_pod(kube, pod))]
-    return max(troubles, key=lambda trouble: trouble.final, default=Trouble("starting"))
+    return max(troubles, key=lambda trouble: trouble.final, default=STARTING)
 
 
-def wait(what: str, look: Callable[[], Trouble | None], say: Callable[[str], None], timeout_s: float = 1200) -> None:
-    """Until `look` finds no trouble. An API server that drops out for a while is waited for too."""
+def wait(what: str, check: Callable[[], Trouble | None], say: Callable[[str], None], timeout_s: float = 1200) -> None:
+    """Waits until `check` returns None. It keeps waiting while the API server is temporarily unreachable."""
     deadline_s, last, delay_s = time.monotonic() + timeout_s, "", 0.1
     while True:
         try:
-            trouble = look()
+            trouble = check()
         except ApiError as error:
             trouble = Trouble(str(error), not error.passing)
         if not trouble:
@@ -148,27 +152,28 @@ def wait(what: str, look: Callable[[], Trouble | None], say: Callable[[str], Non
         if trouble.final:
             raise LabError(f"{what}: {trouble.cause}")
         if time.monotonic() > deadline_s:
-            raise LabError(f"{what} was not done after {timeout_s:.0f} s: {trouble.cause}")
-        if (brief := trouble.cause.partition("\n")[0]) != last and not brief.endswith("starting"):
+            raise LabError(f"{what} timed out after {timeout_s:.0f} s: {trouble.cause}")
+        if (brief := trouble.cause.partition("\n")[0]) != last and not trouble.quiet:
             say(f"{what}: {(last := brief)}")
         processes.pause(delay_s := min(1.0, delay_s * 1.3))
 
 
 def wait_for_workloads(kube: Kube, labels: str, say: Callable[[str], None], kinds: tuple[str, ...] = WORKLOADS) -> None:
-    def look() -> Trouble | None:
-        found = [(name_of(each), of_workload(kube, each)) for kind in kinds for each in kube.find(kind, labels)]
-        troubles = [Trouble(f"{name}: {trouble.cause}", trouble.final) for name, trouble in found if trouble]
+    def check() -> Trouble | None:
+        states = [(name_of(each), of_workload(kube, each)) for kind in kinds for each in kube.find(kind, labels)]
+        troubles = [trouble._replace(cause=f"{name}: {trouble.cause}") for name, trouble in states if trouble]
         return max(troubles, key=lambda trouble: trouble.final, default=None)
 
-    wait(f"namespace {kube.namespace}", look, say)
+    wait(f"namespace {kube.namespace}", check, say)
 
 
 def remove(kube: Kube, kind: str, name: str) -> None:
-    """Delete the object, and wait until it is gone."""
+    """Deletes the object, and waits until it is gone."""
 
-    def look() -> Trouble | None:
-        found = kube.get(kind, name)
-        return Trouble(f"it is held by {found['metadata'].get('finalizers', 'what it holds')}") if found else None
+    def check() -> Trouble | None:
+        if not (obj := kube.get(kind, name)):
+            return None
+        return Trouble(f"waiting for {', '.join(obj['metadata'].get('finalizers', ['its contents to be deleted']))}")
 
     kube.delete(kind, name)
-    wait(f"deleting {kind} {name}", look, lambda _: None, timeout_s=600)
+    wait(f"deleting {kind} {name}", check, lambda _: None, timeout_s=600)

@@ -1,4 +1,4 @@
-"""Helm, and the charts that kubernetes/charts.yaml pins."""
+"""Runs Helm on the charts whose versions kubernetes/charts.yaml pins."""
 
 import os
 import tempfile
@@ -13,7 +13,7 @@ from labctl.files.atomic import digest
 from labctl.kube.client import Kube, Object, labels_of
 from labctl.system import bundle, processes, programs, templates
 
-# With these, the environment could send helm to another cluster, or hide its releases.
+# These environment variables could point Helm at another cluster, or hide its releases.
 _OVERRIDES = ("HELM_KUBE", "HELM_NAMESPACE", "HELM_DRIVER")
 
 
@@ -36,22 +36,22 @@ class Helm:
         source = (mirror or chart["repository"]).rstrip("/")
         if "://" not in source:
             if not (archive := Path(source) / archive_name(component)).is_file():
-                raise InputError(f"mirrors.charts: there is no {archive}")
+                raise InputError(f"mirrors.charts: {archive} does not exist")
             return archive
         archive = programs.cache_folder() / "charts" / digest(source) / archive_name(component)
         if not archive.exists():
             archive.parent.mkdir(parents=True, exist_ok=True)
             where = [f"{source}/{chart['name']}"] if source.startswith("oci:") else [chart["name"], f"--repo={source}"]
             with tempfile.TemporaryDirectory(dir=archive.parent) as folder:
-                what = f"fetch the chart {chart['name']} (mirrors.charts in lab.yaml names another source)"
-                self._run(what, "pull", *where, f"--version={chart['version']}", f"--destination={folder}")
+                action = f"fetch the chart {chart['name']} (to use another source, set mirrors.charts in lab.yaml)"
+                self._run(action, "pull", *where, f"--version={chart['version']}", f"--destination={folder}")
                 next(Path(folder).iterdir()).replace(archive)
         return archive
 
     def render(
         self, chart: Path, release: str, namespace: str, values: Mapping[str, Any], version: str
     ) -> list[Object]:
-        """What an installation would make on that `version` of Kubernetes, CRDs included."""
+        """The objects that installing the chart would create on that `version` of Kubernetes, including CRDs."""
         options = [f"--namespace={namespace}", "--include-crds", f"--kube-version={version}"]
         return templates.documents(
             self._run(f"render {chart.name}", "template", release, chart, *options, values=values)
@@ -60,8 +60,8 @@ class Helm:
     def install(
         self, kube: Kube, release: str, chart: Path, values: Mapping[str, Any], labels: Mapping[str, str]
     ) -> None:
-        """Without the chart's CRDs, and without waiting: the caller can tell why a pod is not ready."""
-        # Helm will not touch a release again if it was stopped halfway, until that attempt is forgotten.
+        """Skips the chart's CRDs, and does not wait for the pods: the caller can explain why one is not ready."""
+        # After an interrupted install, Helm refuses to change the release until that attempt's record is deleted.
         for record in kube.find("Secret", f"owner=helm,name={release}"):
             if labels_of(record)["status"].startswith("pending"):
                 kube.delete("Secret", record["metadata"]["name"])
@@ -73,12 +73,12 @@ class Helm:
     def uninstall(self, kube: Kube, release: str) -> None:
         self._run(f"uninstall {release}", "uninstall", release, "--ignore-not-found", *kube.flags("--kube-context"))
 
-    def _run(self, what: str, *arguments: str | Path, values: Mapping[str, Any] | None = None) -> str:
+    def _run(self, action: str, *arguments: str | Path, values: Mapping[str, Any] | None = None) -> str:
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_OVERRIDES)}
         command = [self._program, *arguments, *([] if values is None else ["--values=-"])]
-        return processes.run(command, what, templates.literal(values).encode(), env=environment)
+        return processes.run(command, action, templates.literal(values).encode(), env=environment)
 
 
 def releases(kube: Kube, labels: str) -> dict[str, dict[str, str]]:
-    """The releases that were installed with these labels, each with all of its own."""
+    """The releases that match this label selector: all labels of each, by its name."""
     return {labels_of(record)["name"]: labels_of(record) for record in kube.find("Secret", f"owner=helm,{labels}")}

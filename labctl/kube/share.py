@@ -1,4 +1,4 @@
-"""Files to and from the lab's share, through a pod that mounts it and needs nothing but a shell and tar."""
+"""Copies files to and from the lab's shared volume, through a pod that mounts it and needs only a shell and tar."""
 
 import contextlib
 import shutil
@@ -15,28 +15,30 @@ from labctl.kube.client import ApiError, Kube, Object, name_of
 from labctl.system import processes, programs
 
 MOUNT = PurePosixPath("/work")
-# Everything on the share that is not the user's: labctl itself, charts, weights.
+# The folder for everything that is not the user's: labctl's code, charts and model weights.
 OWN = MOUNT / ".labctl"
 
-# Unpacked under another name first, so that a folder that exists is whole.
+# It unpacks under a temporary name first, so a folder that exists is always complete.
 _UNPACK = 'mkdir -p "${1%/*}" && t=$(mktemp -d "$1.XXXXXX") && tar -xf - -C "$t" && chmod 755 "$t" && mv -T "$t" "$1"'
 _LIST = 'for p; do [ ! -e "$p" ] || find "$p" -path ./.labctl -prune -o -type f -exec sha256sum -z {} + || exit; done'
 
 
-class Share:
+class ShareClient:
     def __init__(self, kube: Kube, pod: str, kubectl: Path) -> None:
         self._exec: list[str | Path] = [kubectl, *kube.flags(), "exec", "--stdin", pod, "--container=main", "--"]
 
-    def shell(self, what: str, script: str, *arguments: object) -> str:
-        """The arguments reach `script` as $1 and so on, never as part of it."""
-        return processes.run(self._command(script, *arguments), what)
+    def shell(self, action: str, script: str, *arguments: object) -> str:
+        """Runs `script` in the pod. The arguments are passed as $1, $2 and so on, so they need no quoting."""
+        return processes.run(self._command(script, *arguments), action)
 
-    def has(self, path: PurePosixPath) -> bool:
+    def exists(self, path: PurePosixPath) -> bool:
         return bool(self.shell(f"look for {path}", '[ ! -e "$1" ] || echo yes', path))
 
+    has = exists
+
     def put(self, folder: PurePosixPath, files: Mapping[str, Path]) -> None:
-        """Make `folder` unless it exists: its name must say what it holds."""
-        if self.has(folder):
+        """Creates `folder` with these files, unless it exists. So its name must change whenever its content does."""
+        if self.exists(folder):
             return
         with self._streaming(f"copy {folder} to the share", _UNPACK, folder, stdin=subprocess.PIPE) as child:
             assert child.stdin
@@ -46,12 +48,12 @@ class Share:
             child.stdin.close()
 
     def checksums(self, paths: Sequence[str] = (".",)) -> dict[str, str]:
-        """Of the user's files under these paths, by their names from the share's root."""
+        """The SHA-256 of each of the user's files under these paths, by its path relative to the share's root."""
         lines = self.shell("list the share", _LIST, *(f"./{path}".removesuffix("/.") for path in paths)).split("\0")
         return {line[66:].removeprefix("./"): line[:64] for line in lines if line}
 
     def get(self, targets: Mapping[str, Path]) -> None:
-        """Copy each named file to its target. Only those are written, whatever the pod sends."""
+        """Copies each named file to its target. Any other file that the pod sends is ignored."""
         with tempfile.TemporaryFile() as names:
             names.write("".join(f"./{name}\0" for name in targets).encode())
             names.seek(0)
@@ -67,12 +69,10 @@ class Share:
                 child.stdout.read()
 
     @contextlib.contextmanager
-    def _streaming(
-        self, what: str, script: str, *arguments: object, **pipes: object
-    ) -> Iterator[subprocess.Popen[bytes]]:
+    def _streaming(self, action: str, script: str, *arguments: object, **pipes: object) -> Iterator[processes.Process]:
         with tempfile.TemporaryFile() as errors:
             failure: object = None
-            with processes.started(self._command(script, *arguments), stderr=errors, **pipes) as child:
+            with processes.Process(self._command(script, *arguments), stderr=errors, **pipes) as child:
                 try:
                     yield child
                     child.wait()
@@ -80,25 +80,25 @@ class Share:
                     failure = error
             if failure or child.returncode:
                 errors.seek(0)
-                said = processes.last_lines(errors.read().decode(errors="replace"))
-                raise LabError(f"cannot {what}: {'; '.join(map(str, filter(None, (failure, said))))}")
+                stderr = processes.last_lines(errors.read().decode(errors="replace"))
+                raise LabError(f"cannot {action}: {'; '.join(map(str, filter(None, (failure, stderr))))}")
 
     def _command(self, script: str, *arguments: object) -> list[str | Path]:
         return [*self._exec, "sh", "-c", script, "sh", *map(str, arguments)]
 
 
 @contextlib.contextmanager
-def opened(kube: Kube, pod: Object, say: Callable[[str], None]) -> Iterator[Share]:
+def open_share(kube: Kube, pod: Object, say: Callable[[str], None]) -> Iterator[ShareClient]:
     kubectl = programs.find("kubectl", say)
     name = name_of(kube.create(pod))
 
-    def look() -> health.Trouble | None:
-        found = kube.get("Pod", name)
-        return health.of_pod(kube, found) if found else health.Trouble("it was deleted", final=True)
+    def check() -> health.Trouble | None:
+        current = kube.get("Pod", name)
+        return health.of_pod(kube, current) if current else health.Trouble("it was deleted", final=True)
 
     try:
-        health.wait("the pod that mounts the share", look, say)
-        yield Share(kube, name, kubectl)
+        health.wait("the pod that mounts the share", check, say)
+        yield ShareClient(kube, name, kubectl)
     finally:
-        with contextlib.suppress(ApiError):  # It also has a deadline.
+        with contextlib.suppress(ApiError):  # The pod also exits by itself after some hours.
             kube.delete("Pod", name)

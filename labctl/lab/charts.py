@@ -4,28 +4,32 @@ from typing import Any
 
 from labctl.kube import health
 from labctl.kube.client import Kube, Object, name_of
+from labctl.kube.labels import LAB_LABEL
+from labctl.kube.share import OWN
 from labctl.lab.cluster import Cluster, render
-from labctl.lab.config import LAB_LABEL, Lab
+from labctl.lab.config import Lab
 from labctl.system import templates
 
+# Where `up` puts the charts that pods install.
+SHARE_FOLDER = OWN / "charts"
 _FOLDERS = {"monitoring": "3-monitoring", "gpu-operator": "4-gpu-operator", "argo": "5-argo", "vllm": "6-vllm"}
 
 
-def values(lab: Lab, component: str, **known: Any) -> Object:
-    (own,) = render(lab, f"kubernetes/{_FOLDERS[component]}/values", **known)
+def values(lab: Lab, component: str, **variables: Any) -> Object:
+    (defaults,) = render(lab, f"kubernetes/{_FOLDERS[component]}/values", **variables)
     overrides: dict[Any, Any] = lab.values
-    return dict(templates.merged(own, overrides.get(component, {})))
+    return dict(templates.merged(defaults, overrides.get(component, {})))
 
 
-def install(cluster: Cluster, component: str, kube: Kube, **known: Any) -> None:
-    """CRDs are the whole cluster's, so they are applied here, where those of others can be left alone."""
+def install(cluster: Cluster, component: str, kube: Kube, **variables: Any) -> None:
+    """labctl applies the chart's CRDs itself, so that it can leave alone any that someone else installed."""
     lab, helm, release = cluster.lab, cluster.helm, f"{cluster.lab.name}-{component}"
     chart = helm.fetch(component, lab.mirrors.charts)
     version = (kube.read("/version") or {})["gitVersion"]
-    rendered = helm.render(chart, release, kube.namespace, values(lab, component, with_crds=True, **known), version)
+    rendered = helm.render(chart, release, kube.namespace, values(lab, component, with_crds=True, **variables), version)
     install_crds(cluster, [each for each in rendered if each["kind"] == "CustomResourceDefinition"])
-    helm.install(kube, release, chart, values(lab, component, with_crds=False, **known), {LAB_LABEL: lab.name})
-    # A GPU operator's DaemonSets come and go with the nodes.
+    helm.install(kube, release, chart, values(lab, component, with_crds=False, **variables), {LAB_LABEL: lab.name})
+    # DaemonSets are not waited for: the GPU operator's have pods only while there are GPU nodes.
     kinds = ("Deployment", "StatefulSet")
     health.wait_for_workloads(kube, f"app.kubernetes.io/instance={release}", cluster.say, kinds)
 
@@ -33,12 +37,22 @@ def install(cluster: Cluster, component: str, kube: Kube, **known: Any) -> None:
 def install_crds(cluster: Cluster, crds: list[Object]) -> None:
     kube = cluster.kube
     for crd in crds:
-        if not (found := kube.get(crd["kind"], name_of(crd))) or cluster.made(found):
+        if not (existing := kube.get(crd["kind"], name_of(crd))) or cluster.owns(existing):
             kube.apply(cluster.labelled(crd))
 
-    def look() -> health.Trouble | None:
-        found = (kube.get(crd["kind"], name_of(crd)) or {} for crd in crds)
-        served = all(health.condition(crd, "Established").get("status") == "True" for crd in found)
-        return None if served else health.Trouble("starting")
+    health.wait(
+        "the CRDs", lambda: None if all(_is_served(kube, crd) for crd in crds) else health.STARTING, cluster.say
+    )
 
-    health.wait("the CRDs", look, cluster.say)
+
+def api_version_of(crd: Object) -> str:
+    version = next(version["name"] for version in crd["spec"]["versions"] if version["served"])
+    return f"{crd['spec']['group']}/{version}"
+
+
+def _is_served(kube: Kube, crd: Object) -> bool:
+    """Discovery lists a kind shortly after its CRD is established."""
+    installed = kube.get(crd["kind"], name_of(crd))
+    if not installed or health.condition(installed, "Established").get("status") != "True":
+        return False
+    return bool(kube.discover(api_version_of(installed), installed["spec"]["names"]["kind"]))

@@ -1,8 +1,9 @@
-"""A lab together with the way into its cluster, from the user's machine or from one of its pods."""
+"""A lab and a connection to its cluster, from the user's machine or from one of its pods."""
 
 import base64
 import contextlib
 import functools
+import json
 import os
 import secrets
 from collections.abc import Callable, Iterator
@@ -13,18 +14,16 @@ from typing import Any, Self
 from labctl.core.errors import LabError
 from labctl.kube.client import Kube, Object, labels_of, name_of
 from labctl.kube.helm import Helm
-from labctl.kube.share import OWN, Share, opened
-from labctl.lab.config import LAB_LABEL, Lab
+from labctl.kube.labels import LAB_LABEL
+from labctl.kube.share import OWN, ShareClient, open_share
+from labctl.lab.config import Lab, private_folder
+from labctl.lab.lab_file import parse_lab
+from labctl.lab.providers.interface import ProviderLab
 from labctl.system import bundle, templates
 
 Say = Callable[[str], None]
-# In the private folder, from when `down` has copied the results until the lab is used again.
-RESULTS_ARE_HOME = "results-are-home"
-
-
-def private_folder(lab_file: Path) -> Path:
-    """Where a lab's state and kubeconfig lie."""
-    return lab_file.absolute().parent / ".labctl" / lab_file.stem
+# A file in the private folder. It exists from when `down` has downloaded the results until the lab is used again.
+RESULTS_DOWNLOADED = "results-are-home"
 
 
 def code_folder() -> PurePosixPath:
@@ -36,7 +35,7 @@ def environment_folder(lab: Lab) -> PurePosixPath:
 
 
 def render(lab: Lab, template: str, /, **values: Any) -> list[Object]:
-    """A template in kubernetes/ or workflows/, which may use `lab` and `pod`."""
+    """Renders a template in kubernetes/ or workflows/. It may use `lab` and `pod`."""
     places = {"code": str(code_folder()), "environment": str(environment_folder(lab))}
     (pod,) = templates.render("kubernetes/pod", lab=lab, **places)
     return templates.render(template, lab=lab, pod=pod, **values)
@@ -49,12 +48,8 @@ class Cluster:
     say: Say
 
     @classmethod
-    def of(cls, lab: Lab, lab_file: Path, say: Say) -> Self:
-        if not lab.in_cloud:
-            return cls(lab, Kube(lab.name, lab.context, lab.kubeconfig), say)
-        if not (kubeconfig := private_folder(lab_file) / "kubeconfig").exists():
-            raise LabError(f"the lab of {lab_file} has no cluster; `labctl up` makes it")
-        return cls(lab, Kube(lab.name, lab.name, kubeconfig), say)
+    def of(cls, lab: ProviderLab, lab_file: Path, say: Say) -> Self:
+        return cls(lab, Kube(lab.name, *lab.kube_context(lab_file)), say)
 
     @classmethod
     def around_this_pod(cls, say: Say) -> Self:
@@ -62,13 +57,13 @@ class Cluster:
         return cls(installed_lab(kube), kube, say)
 
     def as_installed(self) -> Self:
-        """With the lab that the cluster holds, which `up --image` or an edit since can make differ from the file."""
-        found = self.kube.get("ConfigMap", "labctl-lab")
-        return replace(self, lab=_lab_in(found)) if found else self
+        """Uses the lab as `up` installed it. That differs from lab.yaml after `up --image` or an edit."""
+        configmap = self.kube.get("ConfigMap", "labctl-lab")
+        return replace(self, lab=_parse_configmap(configmap)) if configmap else self
 
     def to_be_used(self, lab_file: Path) -> Self:
-        """As installed, for work whose results `down` must then fetch."""
-        (private_folder(lab_file) / RESULTS_ARE_HOME).unlink(missing_ok=True)
+        """Like `as_installed`, and records that `down` will have new results to download."""
+        (private_folder(lab_file) / RESULTS_DOWNLOADED).unlink(missing_ok=True)
         return self.as_installed()
 
     @functools.cached_property
@@ -89,22 +84,22 @@ class Cluster:
 
     @property
     def ours(self) -> str:
-        """The selector of all that this lab made."""
+        """The label selector for everything that this lab created."""
         return f"{LAB_LABEL}={self.lab.name}"
 
-    def labelled(self, wanted: Object) -> Object:
-        return wanted | {"metadata": wanted["metadata"] | {"labels": labels_of(wanted) | {LAB_LABEL: self.lab.name}}}
+    def labelled(self, obj: Object) -> Object:
+        return obj | {"metadata": obj["metadata"] | {"labels": labels_of(obj) | {LAB_LABEL: self.lab.name}}}
 
-    def made(self, found: Object) -> bool:
-        return labels_of(found).get(LAB_LABEL) == self.lab.name
+    def owns(self, obj: Object) -> bool:
+        return labels_of(obj).get(LAB_LABEL) == self.lab.name
 
     def apply(self, *objects: Object, kube: Kube | None = None) -> None:
-        """Marks each as this lab's. One that someone else made under the same name is never taken over."""
+        """Applies each object with this lab's label. It never overwrites an object that someone else created."""
         kube = kube or self.kube
-        for wanted in objects:
-            if (found := kube.get(wanted["kind"], name_of(wanted))) and not self.made(found):
-                raise LabError(f"{wanted['kind']} {name_of(wanted)} exists and is not this lab's; change `name`")
-            kube.apply(self.labelled(wanted))
+        for obj in objects:
+            if (existing := kube.get(obj["kind"], name_of(obj))) and not self.owns(existing):
+                raise LabError(f"{obj['kind']} {name_of(obj)} does not belong to this lab; change `name` in lab.yaml")
+            kube.apply(self.labelled(obj))
 
     def apply_template(self, name: str, kube: Kube | None = None, **values: Any) -> None:
         self.apply(*render(self.lab, name, **values), kube=kube)
@@ -114,28 +109,28 @@ class Cluster:
         self.apply({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "data": data}, kube=kube)
 
     def secret(self, name: str, kube: Kube | None = None) -> dict[str, str]:
-        """Empty if there is none."""
+        """The Secret's decoded values. Empty if it does not exist."""
         data = ((kube or self.kube).get("Secret", name) or {}).get("data", {})
         return {key: base64.b64decode(value).decode() for key, value in data.items()}
 
     def make_login(self, name: str, key: str, kube: Kube | None = None, more: dict[str, str] | None = None) -> None:
-        """A random password under `key`, made once."""
+        """Creates a Secret with a random password under `key`, unless it exists."""
         if not (kube or self.kube).get("Secret", name):
             self.store_secret(name, {key: secrets.token_hex(24)} | (more or {}), kube)
 
     @contextlib.contextmanager
-    def share(self) -> Iterator[Share]:
+    def share(self) -> Iterator[ShareClient]:
         (pod,) = render(self.lab, "kubernetes/2-storage/files")
-        with opened(self.kube, self.labelled(pod), self.say) as share:
+        with open_share(self.kube, self.labelled(pod), self.say) as share:
             yield share
 
 
 def installed_lab(kube: Kube) -> Lab:
     """The lab as `up` last installed it."""
-    if not (found := kube.get("ConfigMap", "labctl-lab")):
-        raise LabError(f"namespace {kube.namespace} holds no lab; run `labctl up`")
-    return _lab_in(found)
+    if not (configmap := kube.get("ConfigMap", "labctl-lab")):
+        raise LabError(f"namespace {kube.namespace} has no lab installed; run `labctl up`")
+    return _parse_configmap(configmap)
 
 
-def _lab_in(configmap: Object) -> Lab:
-    return Lab.model_validate_json(configmap["data"]["lab.json"])
+def _parse_configmap(configmap: Object) -> Lab:
+    return parse_lab(json.loads(configmap["data"]["lab.json"]), "ConfigMap labctl-lab")

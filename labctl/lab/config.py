@@ -1,43 +1,74 @@
-"""A lab as lab.yaml describes it: where its cluster comes from, and which GPUs it has."""
+"""The fields of lab.yaml that every provider has. The classes in `providers` add their own."""
 
 import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    JsonValue,
-    StringConstraints,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from labctl.core import gpus, notation
-from labctl.core.errors import InputError, reworded, suggestion
+from labctl.core.errors import suggestion
+from labctl.core.validation import Check
+from labctl.kube.labels import GPU_LABEL, GPU_RESOURCE, POOL_LABEL
 from labctl.spec.value_types import Choice, Name, Number, Quantity, Url
 
-# On nodes: the GPU's name, and the pool of a node that has none. On objects: the lab that made them.
-GPU_LABEL = "labctl.dev/gpu"
-POOL_LABEL = "labctl.dev/pool"
-LAB_LABEL = "labctl.dev/lab"
-# On pods: what they are for, and the benchmark that they serve.
-ROLE_LABEL = "labctl.dev/role"
 BENCHMARK_LABEL = "labctl.dev/benchmark"
-GPU_RESOURCE = "nvidia.com/gpu"
-# Of the 4 vCPUs of a cloud's system node, what Kubernetes and the lab's own pods leave.
+# What Kubernetes and the lab's own pods leave free of the 4 vCPUs of a cloud's system node.
 _SPARE_SYSTEM_MILLICORES = 2000
 
-_Label = Annotated[str, StringConstraints(pattern=r"^[a-z]([a-z0-9-]{0,22}[a-z0-9])?$")]
-_Count = Annotated[Number[int], Field(gt=0, le=1024)]
-_Positive = Annotated[Number[float], Field(gt=0)]
-_Seconds = Annotated[Number[float], Field(ge=0), BeforeValidator(notation.seconds)]
-_Image = Annotated[Name, StringConstraints(pattern=r"^\w[\w.:/-]*:\w[\w.-]*(@sha256:\w+)?$")]
+
+def private_folder(lab_file: Path) -> Path:
+    """The folder for a lab's Terraform state and kubeconfig."""
+    return lab_file.absolute().parent / ".labctl" / lab_file.stem
+
+
+def _matching(pattern: str, expected: str) -> Check:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"should be {expected}")
+        return text
+
+    return Check(after=check)
+
+
+def _booleans_as_text(labels: Any) -> Any:
+    if not isinstance(labels, dict):
+        return labels
+    return {name: str(value).lower() if isinstance(value, bool) else value for name, value in labels.items()}
+
+
+def _with_catalog_names(given: Any) -> Any:
+    if not isinstance(given, dict):
+        return given
+    pools: dict[str, Any] = {}
+    for typed, gpu in given.items():
+        name = gpus.named(str(typed)) or gpus.slug(str(typed))
+        if not 0 < len(name) <= 36 or name in ("local", "url") or gpus.named(name, pools):
+            raise ValueError(f"{typed} cannot name a GPU: the name is already in use, or has over 36 characters")
+        pools[name] = gpu or {}
+    return pools
+
+
+_LabName = Annotated[
+    str, _matching(r"[a-z]([a-z0-9-]{0,22}[a-z0-9])?", "lower-case letters, digits and hyphens, at most 24")
+]
+_Count = Annotated[Number[int], Check(gt=0, le=1024)]
+_Positive = Annotated[Number[float], Check(gt=0)]
+_Image = Annotated[Name, _matching(r"\w[\w.:/-]*:\w[\w.-]*(@sha256:\w+)?", "an image with its tag")]
+_Registry = Annotated[
+    Name, _matching(r"\w[\w.:/-]*\w", "a registry such as registry.example.org/mirror, with no scheme")
+]
+Interval = Annotated[Number[float], Check(notation.seconds, ge=0)]
+GpuOperatorMode = Choice[Literal["full", "metrics", "none"]]
+NodeSelector = Annotated[dict[str, str], Check(_booleans_as_text)]
+Toleration = dict[Literal["key", "operator", "value", "effect"], str]
+G = TypeVar("G", bound="Gpu")
+# A provider's own class for a GPU, by the GPU's name.
+Gpus = Annotated[Mapping[str, G], Check(_with_catalog_names, max_length=100)]
+
+GPU_TOLERATION: Toleration = {"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
 
 
 class _Section(BaseModel):
@@ -45,40 +76,30 @@ class _Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _keys_as_typed(cls, fields: Any) -> Any:
+    def _normalize_keys(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             return fields
         fields = {notation.key(name): value for name, value in fields.items() if value is not None}
         if unknown := [name for name in fields if name not in cls.model_fields]:
-            raise ValueError(f"there is no field {unknown[0]!r}{suggestion(unknown[0], cls.model_fields)}")
+            hint = suggestion(unknown[0], cls.model_fields) or f"; the fields here are {', '.join(cls.model_fields)}"
+            raise ValueError(f"there is no field {unknown[0]!r}{hint}")
         return fields
 
 
 class Placement(_Section):
-    node_selector: dict[str, str] = {}
-    tolerations: list[dict[Literal["key", "operator", "value", "effect"], str]] = []
-
-    @field_validator("node_selector", mode="before")
-    @classmethod
-    def _switches_as_text(cls, labels: Any) -> Any:
-        if not isinstance(labels, dict):
-            return labels
-        return {name: str(value).lower() if isinstance(value, bool) else value for name, value in labels.items()}
+    node_selector: NodeSelector = {}
+    tolerations: list[Toleration] = []
 
     def selects(self, node: Mapping[str, Any]) -> bool:
         return bool(self.node_selector.items() <= node["metadata"].get("labels", {}).items())
 
 
-class Gpu(Placement):
-    flavor: Name | None = None
-    accelerator: Name | None = None
-    zone: Choice[Name] | None = None
+class Gpu(_Section):
     per_node: _Count = 1
-    # The most GPUs, not nodes, that benchmarks hold at once.
+    # The most GPUs, not nodes, that benchmarks may use at the same time.
     max_count: _Count = 1
-    # Of one GPU for an hour.
+    # The price of one GPU for one hour.
     price: _Positive | None = None
-    preemptible: bool = False
 
     @property
     def max_nodes(self) -> int:
@@ -86,9 +107,9 @@ class Gpu(Placement):
 
 
 class CardFields(_Section):
-    """A card that the catalog lacks, or what differs from the catalog's."""
+    """A card that is not in the catalog, or the figures that differ from the catalog's."""
 
-    memory_mib: Annotated[Number[int], Field(ge=256, le=10**8)] | None = None
+    memory_mib: Annotated[Number[int], Check(ge=256, le=10**8)] | None = None
     bandwidth_gb_s: _Positive | None = None
     tflops: _Positive | None = None
     fp8_tflops: _Positive | None = None
@@ -114,15 +135,15 @@ class Catalog(_Section):
         return cards
 
 
-class LoadPods(Placement):
+class LoadPods(_Section):
     cpu: Quantity = "2"
     memory: Quantity = "4Gi"
 
 
 class Storage(_Section):
-    nfs: Annotated[Name, StringConstraints(pattern=r"^[\w.:\[\]-]+:/.*$")] | None = None
+    nfs: Annotated[Name, _matching(r"[\w.:\[\]-]+:/.*", "host:/path")] | None = None
     storage_class: Name | None = None
-    size_gb: Annotated[Number[int], Field(gt=0, le=1_000_000)] = 200
+    size_gb: Annotated[Number[int], Check(gt=0, le=1_000_000)] = 200
 
 
 class Images(_Section):
@@ -139,105 +160,58 @@ class Images(_Section):
 
 class Mirrors(_Section):
     charts: Name | None = None
-    images: Annotated[Name, StringConstraints(pattern=r"^\w[\w.:/-]*\w$")] | None = None
+    images: _Registry | None = None
     pypi: Url | None = None
     conda: Url | None = None
     hub: Url | None = None
 
 
 class Lab(Catalog):
-    provider: Choice[Literal["existing", "selectel", "gke"]]
-    name: _Label = "labctl"
-    context: Name | None = None
-    kubeconfig: Path | None = None
-    project: Name | None = None
-    region: Choice[Name] | None = None
+    """What a benchmark needs to know about a lab. The defaults describe a cluster that `up` creates in a cloud."""
+
+    provider: Choice[str]
+    name: _LabName = "labctl"
     storage: Storage = Storage()
-    gpus: dict[str, Gpu] = Field(default={}, max_length=100)
+    gpus: Gpus[Gpu] = {}
     load: LoadPods = LoadPods()
-    # For how long a node is paid after its last pod has gone.
-    scale_down: _Seconds | None = None
+    # How long a node is still billed after its last pod has ended. This is the cluster autoscaler's default.
+    scale_down: Interval = 600
     monitoring: bool = True
     prometheus_url: Url | None = None
-    # How often a DCGM exporter that is not the lab's own takes a reading.
-    dcgm_interval: _Seconds | None = None
-    gpu_operator: Choice[Literal["full", "metrics", "none"]] | None = None
+    # The sampling interval of a DCGM exporter that the lab did not install.
+    dcgm_interval: Interval | None = None
+    # Most nodes come with a driver.
+    gpu_operator: GpuOperatorMode = "metrics"
     runtime_class: Name | None = None
     images: Images = Images()
     mirrors: Mirrors = Mirrors()
     values: dict[Literal["monitoring", "gpu-operator", "argo", "vllm"], dict[str, JsonValue]] = {}
-    terraform: dict[str, JsonValue] = {}
 
-    @field_validator("gpus", mode="before")
-    @classmethod
-    def _catalog_spelling(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        spelt: dict[str, Any] = {}
-        for typed, gpu in given.items():
-            name = gpus.named(str(typed)) or gpus.slug(str(typed))
-            if not 0 < len(name) <= 36 or name in ("local", "url") or gpus.named(name, spelt):
-                raise ValueError(f"{typed} cannot name a GPU: it is taken, or has over 36 characters")
-            spelt[name] = gpu or {}
-        return spelt
+    # Environment variables that NVIDIA's container toolkit needs on the provider's nodes.
+    toolkit_environment: ClassVar[dict[str, str]] = {}
 
-    @model_validator(mode="after")
-    def _fits_its_provider(self) -> Self:
-        fields = dict(self) | {f"storage.{name}": value for name, value in self.storage}
-        for name, gpu in self.gpus.items():
-            fields |= {f"gpus.{name}.{field}": value for field, value in gpu}
-        needed, idle = _NEEDED[self.provider], _IDLE[self.provider]
-        for path, value in fields.items():
-            field = path.rpartition(".")[2]
-            if field in needed and not value and not path.startswith("load"):
-                raise ValueError(f"provider {self.provider} needs {path}")
-            if field in idle and value:
-                raise ValueError(f"{path} does not apply to provider {self.provider}")
-        if not self.in_cloud and bool(self.storage.nfs) == bool(self.storage.storage_class):
-            raise ValueError("give exactly one of storage.nfs (host:/path) and storage.storage_class (ReadWriteMany)")
-        for name, gpu in self.gpus.items():
-            if self.in_cloud and not re.fullmatch(rf"{re.escape(str(self.region))}-?[a-z]", str(gpu.zone)):
-                raise ValueError(f"gpus.{name}.zone: {gpu.zone} is not a zone of {self.region}")
-        flavors = [gpu.flavor for gpu in self.gpus.values()]
-        if self.provider == "selectel" and len(set(flavors)) < len(flavors):
-            raise ValueError("two GPUs have the same flavor")
-        return self
-
-    @property
-    def in_cloud(self) -> bool:
-        return self.provider != "existing"
-
-    @property
-    def operator_mode(self) -> str:
-        """Selectel's nodes, and those of most clusters that exist, come with a driver."""
-        return self.gpu_operator or ("full" if self.provider == "gke" else "metrics")
+    @staticmethod
+    def with_any_gpu() -> "Lab":
+        """The lab to assume without a lab.yaml: it is in a cloud, and any GPU of the catalog may be named."""
+        return Lab(provider="")
 
     @property
     def scale_down_s(self) -> float:
-        """Ten minutes is the cluster autoscaler's default."""
-        return 600 * self.in_cloud if self.scale_down is None else self.scale_down
+        return self.scale_down
 
     def placement(self, gpu: str) -> Placement:
-        given = self.gpus.get(gpu, Gpu())
-        taint: Any = {"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}
-        # A label that the pool itself carries: NVIDIA's own appear only once a node runs.
-        selector = given.node_selector or {GPU_LABEL: gpu}
-        return Placement(node_selector=selector, tolerations=given.tolerations or [taint])
+        # The pool itself has this label. NVIDIA's labels appear only when a node is running.
+        return Placement(node_selector={GPU_LABEL: gpu}, tolerations=[GPU_TOLERATION])
 
     @property
     def load_placement(self) -> Placement:
-        if not self.in_cloud:
-            return self.load
-        taint: Any = {"key": POOL_LABEL, "value": "load", "effect": "NoSchedule"}
-        return Placement(node_selector={POOL_LABEL: "load"}, tolerations=[taint])
+        toleration: Toleration = {"key": POOL_LABEL, "value": "load", "effect": "NoSchedule"}
+        return Placement(node_selector={POOL_LABEL: "load"}, tolerations=[toleration])
 
     @property
     def router_cpu(self) -> str:
-        """A router is one process, and can use one core.
-
-        In a cloud all routers share the system node, where those that can run at once must fit beside each other.
-        """
-        routers = sum(gpu.max_count // 2 for gpu in self.gpus.values()) if self.in_cloud else 1
+        """A router can use one core. All routers that can run at the same time must fit on the system node."""
+        routers = sum(gpu.max_count // 2 for gpu in self.gpus.values())
         return f"{max(250, min(1000, _SPARE_SYSTEM_MILLICORES // max(1, routers)))}m"
 
     def mirrored(self, address: str) -> str:
@@ -249,46 +223,5 @@ class Lab(Catalog):
         return f"{self.mirrors.images}{slash}{path}" if has_host else f"{self.mirrors.images}/{address}"
 
     def for_pods(self) -> str:
-        """As JSON, less what concerns only the user's machine."""
-        values = {"values": {"monitoring", "gpu-operator", "argo"}}
-        # In a cloud, `up` has filled in the share's address, which a lab.yaml of that provider may not hold.
-        own: Any = {"kubeconfig": True, "terraform": True, **values, **({"storage": True} if self.in_cloud else {})}
-        return self.model_dump_json(exclude=own, exclude_defaults=True)
-
-
-_NEEDED = {
-    "existing": ("context", "node_selector"),
-    "selectel": ("region", "gpus", "flavor", "zone"),
-    "gke": ("project", "region", "gpus", "flavor", "accelerator", "zone"),
-}
-_OF_A_CLUSTER = ("context", "kubeconfig", "nfs", "storage_class", "node_selector", "tolerations")
-_IDLE = {
-    "existing": ("project", "region", "terraform", "flavor", "accelerator", "zone", "preemptible"),
-    "selectel": (*_OF_A_CLUSTER, "accelerator"),
-    "gke": _OF_A_CLUSTER,
-}
-_EXAMPLES = {
-    "name": "lower-case letters, digits and hyphens, 24 at most",
-    "nfs": "host:/path",
-    "images": "a registry such as registry.example.org/mirror, with no scheme",
-    "cpu": "a quantity such as 2 or 500m",
-    "memory": "a quantity such as 4Gi",
-}
-
-
-S = TypeVar("S", bound=_Section)
-
-
-def parse_lab(fields: Mapping[str, Any], source: str) -> Lab:
-    return parsed(Lab, fields, source)
-
-
-def parsed(kind: type[S], fields: Mapping[str, Any], source: str) -> S:
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as invalid:
-        error = invalid.errors()[0]
-    message = reworded(error["msg"])
-    if error["type"] == "string_pattern_mismatch":
-        message = "should be " + _EXAMPLES.get(str(error["loc"][-1]), "an image with its tag")
-    raise InputError(": ".join(filter(None, (source, ".".join(map(str, error["loc"])), message))))
+        """As JSON, without the fields that only the user's machine needs."""
+        return self.model_dump_json(exclude={"values": {"monitoring", "gpu-operator", "argo"}}, exclude_defaults=True)

@@ -1,5 +1,6 @@
-"""`labctl open`: one of the lab's UIs, on this machine's loopback only."""
+"""Forwards a port in the cluster, such as one of the lab's web UIs, to this machine's loopback address."""
 
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -19,11 +20,11 @@ _TOKEN_S = 12 * 3600
 
 
 def forward(cluster: Cluster, ui: str, port: int | None) -> Iterator[dict[str, str]]:
-    """Yields the address and the login, and then lasts as long as the forward does."""
+    """Yields the local address and the login once, and then blocks while the port is forwarded."""
     kube = cluster.monitoring if ui == "grafana" else cluster.kube
     service, remote = _SERVICES[ui]
     if not kube.get("Service", service):
-        raise LabError(f"this lab has no {ui}; `labctl status` says why")
+        raise LabError(f"{ui} is not installed in this lab; run `labctl status` to see why")
     for address in forwarded(cluster, kube, f"service/{service}", port, remote):
         yield _login(cluster, ui, address)
 
@@ -36,19 +37,25 @@ def forwarded(
     remote: int,
     is_over: Callable[[], bool] = lambda: False,
 ) -> Iterator[str]:
-    """Yields the address here, and then lasts until the forward fails or `is_over`."""
-    command = [str(programs.find("kubectl", cluster.say)), *kube.flags(), "port-forward", "--address=127.0.0.1"]
+    """Yields the local address once, and then blocks until forwarding fails or `is_over` returns true."""
+    command: list[str | Path] = [
+        programs.find("kubectl", cluster.say),
+        *kube.flags(),
+        "port-forward",
+        "--address=127.0.0.1",
+    ]
+    command += [target, f"{port or ''}:{remote}"]
     with (
         tempfile.NamedTemporaryFile() as log,
-        processes.started([*command, target, f"{port or ''}:{remote}"], stdout=log, stderr=log) as child,
+        processes.BackgroundProcess(command, os.environ, Path(log.name)) as kubectl,
     ):
         listening = None
-        while child.poll() is None and not (listening and is_over()):
-            if not listening and (listening := re.match(r"Forwarding from (\S+) ", Path(log.name).read_text())):
+        while kubectl.poll() is None and not (listening and is_over()):
+            if not listening and (listening := re.search(r"(?m)^Forwarding from (\S+) ", kubectl.output())):
                 yield f"http://{listening[1]}"
             processes.pause(1 if listening else 0.02)
         if not is_over():
-            raise LabError(f"the forward to {target} ended: {processes.last_lines(Path(log.name).read_text(), 1)}")
+            raise LabError(f"port forwarding to {target} stopped: {processes.last_lines(kubectl.output(), 1)}")
 
 
 def _login(cluster: Cluster, ui: str, address: str) -> dict[str, str]:

@@ -1,12 +1,12 @@
-"""Puts this very labctl on the share, where pods run it from a stock Python image."""
+"""Installs the running version of labctl on the share, where pods run it with a stock Python image."""
 
 from pathlib import PurePosixPath
 
-from labctl.kube.share import Share
+from labctl.kube.share import ShareClient
 from labctl.lab.cluster import Cluster, code_folder, environment_folder
 from labctl.system import bundle
 
-# An image that already holds the libraries leaves pip nothing to download.
+# If the image already has the libraries, pip downloads nothing.
 _INSTALL = """
 environment=$1 constraints=$2; shift 2
 mkdir -p "$environment" && exec 9>"$environment/.lock" && flock 9 || exit
@@ -18,19 +18,19 @@ touch "$environment/.installed"
 
 
 def ready_marker(cluster: Cluster) -> PurePosixPath:
-    """The file that says that this code has run with these libraries."""
+    """A file that exists once this code has run successfully with these libraries."""
     return code_folder() / f".runs-in-{environment_folder(cluster.lab).name}"
 
 
-def install(cluster: Cluster, share: Share) -> None:
-    """Each version has folders of its own, so benchmarks that are under way keep the one they began with."""
+def install(cluster: Cluster, share: ShareClient) -> None:
+    """Each version has its own folders, so running benchmarks keep the version that they started with."""
     code, environment = code_folder(), environment_folder(cluster.lab)
-    if share.has(ready := ready_marker(cluster)):
+    if share.exists(ready := ready_marker(cluster)):
         return
     share.put(code, bundle.files())
-    if not share.has(environment / ".installed"):
+    if not share.exists(environment / ".installed"):
         cluster.say("Installing labctl's libraries on the share")
-        what = "install labctl's libraries (set mirrors.pypi, or pass an --image that holds them)"
-        share.shell(what, _INSTALL, environment, code / "labctl/bundled/constraints.txt", *bundle.requirements())
-    what = "run labctl in a pod (mirrors.conda names another source of helm)"
-    share.shell(what, '"$1/bin/python" -m labctl step prepare && touch "$2"', environment, ready)
+        action = "install labctl's libraries (set mirrors.pypi, or pass an --image that has them)"
+        share.shell(action, _INSTALL, environment, code / "labctl/bundled/constraints.txt", *bundle.requirements())
+    action = "run labctl in a pod (to install helm from another source, set mirrors.conda)"
+    share.shell(action, '"$1/bin/python" -m labctl step prepare && touch "$2"', environment, ready)

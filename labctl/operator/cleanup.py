@@ -9,8 +9,8 @@ from labctl.cluster import releases, workflow_status
 from labctl.core.errors import LabError
 from labctl.kube import health
 from labctl.kube.client import Object, is_leaving, labels_of, name_of
+from labctl.kube.labels import BENCHMARK_LABEL, ROLE_LABEL
 from labctl.lab.cluster import Cluster
-from labctl.lab.config import BENCHMARK_LABEL, ROLE_LABEL
 
 
 def sweep(cluster: Cluster) -> None:

@@ -1,4 +1,4 @@
-"""`labctl status`: what runs, what it costs, and why anything is unwell."""
+"""`labctl status`: what runs, what it costs, and why anything is unhealthy."""
 
 from collections.abc import Iterator
 
@@ -6,18 +6,19 @@ from msgspec import Struct
 
 from labctl.kube import health, helm
 from labctl.kube.client import Kube, Object, labels_of, name_of
+from labctl.kube.labels import BENCHMARK_LABEL, GPU_LABEL, GPU_RESOURCE, ROLE_LABEL
 from labctl.lab.cluster import Cluster
-from labctl.lab.config import BENCHMARK_LABEL, GPU_LABEL, GPU_RESOURCE, ROLE_LABEL, Lab
+from labctl.lab.config import Lab
 from labctl.provision.stages import STAGES
 
 
-class Component(Struct):
+class ComponentStatus(Struct):
     name: str
     healthy: bool
     state: str
 
 
-class Node(Struct):
+class NodeStatus(Struct):
     name: str
     gpu: str
     count: int
@@ -26,7 +27,7 @@ class Node(Struct):
     state: str
 
 
-class Engine(Struct):
+class EngineStatus(Struct):
     name: str
     gpu: str | None
     count: int
@@ -35,45 +36,47 @@ class Engine(Struct):
     state: str
 
 
-class Status(Struct):
-    components: list[Component]
-    gpu_nodes: list[Node]
-    engines: list[Engine]
-    # Of the GPU nodes that are up; None if one has no price.
+class LabStatus(Struct):
+    components: list[ComponentStatus]
+    gpu_nodes: list[NodeStatus]
+    engines: list[EngineStatus]
+    # The total of the running GPU nodes. None if one has no price.
     cost_per_hour: float | None
     healthy: bool
 
 
-def status(cluster: Cluster) -> Status:
+def status(cluster: Cluster) -> LabStatus:
     components = list(_components(cluster))
-    nodes = [node for found in cluster.kube.find("Node") if (node := _node(cluster.lab, found))]
+    nodes = [node for each in cluster.kube.find("Node") if (node := _node(cluster.lab, each))]
     engines = [_engine(cluster.kube, pod) for pod in cluster.kube.find("Pod", f"{ROLE_LABEL}=engine")]
     costs = [node.cost_per_hour for node in nodes]
     healthy = all(each.healthy for each in components) and all(node.healthy for node in nodes)
-    return Status(components, nodes, engines, None if None in costs else sum(filter(None, costs)), healthy)
+    return LabStatus(components, nodes, engines, None if None in costs else sum(filter(None, costs)), healthy)
 
 
-def _components(cluster: Cluster) -> Iterator[Component]:
+def _components(cluster: Cluster) -> Iterator[ComponentStatus]:
     kube = cluster.kube
     claim = kube.get("PersistentVolumeClaim", "labctl-work")
     if not claim or claim["status"]["phase"] == "Bound":
-        yield Component("storage", bool(claim), "ready" if claim else "not installed")
+        yield ComponentStatus("storage", bool(claim), "ready" if claim else "not installed")
     else:
-        yield Component("storage", False, ": ".join([claim["status"]["phase"], *health.events(kube, claim).values()]))
-    for name, place, labels in (
+        yield ComponentStatus(
+            "storage", False, ": ".join([claim["status"]["phase"], *health.events(kube, claim).values()])
+        )
+    for name, namespace, labels in (
         ("monitoring", cluster.monitoring, ""),
         ("gpu-operator", cluster.gpu_operator, ""),
         ("argo", kube, f"app.kubernetes.io/instance={cluster.lab.name}-argo"),
         ("jupyter", kube, f"{cluster.ours},{ROLE_LABEL}=jupyter"),
         ("operator", kube, f"{cluster.ours},{ROLE_LABEL}=operator"),
     ):
-        workloads = [each for kind in health.WORKLOADS for each in place.find(kind, labels)]
+        workloads = [each for kind in health.WORKLOADS for each in namespace.find(kind, labels)]
         if not workloads:
-            reason = None if helm.releases(place, cluster.ours) else STAGES[name].why_not(cluster)
-            yield Component(name, bool(reason), f"left out: {reason}" if reason else "not installed")
+            reason = None if helm.releases(namespace, cluster.ours) else STAGES[name].skip_reason(cluster)
+            yield ComponentStatus(name, bool(reason), f"left out: {reason}" if reason else "not installed")
             continue
-        troubles = [f"{name_of(each)}: {cause}" for each in workloads if (cause := _cause(place, each))]
-        yield Component(name, not troubles, "\n".join(troubles) or "ready")
+        troubles = [f"{name_of(each)}: {cause}" for each in workloads if (cause := _cause(namespace, each))]
+        yield ComponentStatus(name, not troubles, "\n".join(troubles) or "ready")
 
 
 def _cause(kube: Kube, workload: Object) -> str | None:
@@ -82,22 +85,22 @@ def _cause(kube: Kube, workload: Object) -> str | None:
     return trouble.cause if (trouble := health.of_workload(kube, workload)) else None
 
 
-def _node(lab: Lab, node: Object) -> Node | None:
+def _node(lab: Lab, node: Object) -> NodeStatus | None:
     name = next((name for name in lab.gpus if lab.placement(name).selects(node)), None)
     if not name:
         return None
     gpu, offered = lab.gpus[name], health.gpus_of(node)
-    state = "ready" if offered else f"offers no {GPU_RESOURCE}: its driver or device plugin is not up"
+    state = "ready" if offered else f"offers no {GPU_RESOURCE}: its driver or device plugin is not running"
     if not health.is_ready(node):
         state = health.condition(node, "Ready").get("message", "not ready")
-    count = offered or gpu.per_node
-    return Node(name_of(node), name, count, gpu.price and gpu.price * count, state == "ready", state)
+    count, healthy = offered or gpu.per_node, bool(offered) and health.is_ready(node)
+    return NodeStatus(name_of(node), name, count, gpu.price and gpu.price * count, healthy, state)
 
 
-def _engine(kube: Kube, pod: Object) -> Engine:
+def _engine(kube: Kube, pod: Object) -> EngineStatus:
     labels, trouble = labels_of(pod), health.of_pod(kube, pod)
     limits = pod["spec"]["containers"][0]["resources"].get("limits", {})
-    return Engine(
+    return EngineStatus(
         name=labels.get("helm-release-name", name_of(pod)),
         gpu=labels.get(GPU_LABEL),
         count=int(limits.get(GPU_RESOURCE, 0)),

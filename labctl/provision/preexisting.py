@@ -1,4 +1,4 @@
-"""What a cluster had before the lab came: what makes a stage needless, and what `down` must leave as it was."""
+"""Finds components that a cluster had before the lab. `up` does not install them again, and `down` keeps them."""
 
 import json
 
@@ -6,23 +6,23 @@ from labctl.kube import health, helm
 from labctl.kube.client import Object
 from labctl.lab.cluster import Cluster
 
-_KEPT = "labctl-runtime-class"
+_BACKUP = "labctl-runtime-class"
 
 
 def prometheus(cluster: Cluster) -> Object | None:
-    """Another's, unless the lab has its own."""
-    found = cluster.kube.within("").find("Prometheus")
-    is_ours = any(each["metadata"]["namespace"] == cluster.monitoring.namespace for each in found)
-    return None if is_ours else next(iter(found), None)
+    """A Prometheus that someone else installed. None if the lab has its own."""
+    instances = cluster.kube.within("").find("Prometheus")
+    is_ours = any(each["metadata"]["namespace"] == cluster.monitoring.namespace for each in instances)
+    return None if is_ours else next(iter(instances), None)
 
 
 def monitor_labels(cluster: Cluster, kind: str) -> Object:
-    """Those without which their Prometheus would pass over a `kind` of monitor: pod or service."""
+    """The labels by which the existing Prometheus selects monitors. `kind` is "pod" or "service"."""
     selector = (prometheus(cluster) or {}).get("spec", {}).get(f"{kind}MonitorSelector") or {}
     return dict(selector.get("matchLabels", {}))
 
 
-def daemons(cluster: Cluster, image: str) -> list[Object]:
+def daemon_sets(cluster: Cluster, image: str) -> list[Object]:
     return [
         each
         for each in cluster.kube.within("").find("DaemonSet")
@@ -33,34 +33,36 @@ def daemons(cluster: Cluster, image: str) -> list[Object]:
 
 def why_no_monitoring(cluster: Cluster) -> str | None:
     if not cluster.lab.monitoring or cluster.lab.prometheus_url:
-        return "lab.yaml asks for none"
-    return f"namespace {theirs['metadata']['namespace']} has a Prometheus" if (theirs := prometheus(cluster)) else None
+        return "disabled in lab.yaml"
+    return (
+        f"namespace {existing['metadata']['namespace']} has a Prometheus" if (existing := prometheus(cluster)) else None
+    )
 
 
 def why_no_gpu_operator(cluster: Cluster) -> str | None:
-    if cluster.lab.operator_mode == "none":
-        return "lab.yaml asks for none"
+    if cluster.lab.gpu_operator == "none":
+        return "disabled in lab.yaml"
     if helm.releases(cluster.gpu_operator, cluster.ours):
         return None
     if cluster.kube.find("ClusterPolicy"):
         return "the cluster has a GPU operator"
-    # GKE may run an exporter, and yet its nodes have no driver.
-    needless = cluster.lab.operator_mode == "metrics" and daemons(cluster, "dcgm-exporter")
-    return "the cluster has a DCGM exporter" if needless else None
+    # In mode `full` the operator is still needed for the driver.
+    has_exporter = cluster.lab.gpu_operator == "metrics" and daemon_sets(cluster, "dcgm-exporter")
+    return "the cluster has a DCGM exporter" if has_exporter else None
 
 
-def keep_runtime_class(cluster: Cluster) -> None:
-    """The GPU operator takes over the class `nvidia`, which then goes when the operator does."""
+def back_up_runtime_class(cluster: Cluster) -> None:
+    """The GPU operator takes over the class `nvidia`, which is then deleted with the operator."""
     kube = cluster.gpu_operator
-    if not helm.releases(kube, cluster.ours) and (theirs := kube.get("RuntimeClass", "nvidia")):
-        theirs["metadata"] = {k: v for k, v in theirs["metadata"].items() if k in ("name", "labels", "annotations")}
-        holder = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": _KEPT}}
-        cluster.apply(holder | {"data": {"nvidia.json": json.dumps(theirs)}}, kube=kube)
+    if not helm.releases(kube, cluster.ours) and (existing := kube.get("RuntimeClass", "nvidia")):
+        existing["metadata"] = {k: v for k, v in existing["metadata"].items() if k in ("name", "labels", "annotations")}
+        configmap = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": _BACKUP}}
+        cluster.apply(configmap | {"data": {"nvidia.json": json.dumps(existing)}}, kube=kube)
 
 
 def restore_runtime_class(cluster: Cluster) -> None:
-    """Once the GPU operator has been removed."""
+    """Call this after the GPU operator has been removed."""
     kube = cluster.gpu_operator
-    if kept := kube.get("ConfigMap", _KEPT):
+    if backup := kube.get("ConfigMap", _BACKUP):
         health.remove(kube, "RuntimeClass", "nvidia")
-        kube.create(json.loads(kept["data"]["nvidia.json"]))
+        kube.create(json.loads(backup["data"]["nvidia.json"]))

@@ -1,4 +1,4 @@
-"""What `up` installs into a cluster. Each stage can run again at any time, and mends what is missing."""
+"""The stages that `up` installs into a cluster. Each can run again at any time, and restores what is missing."""
 
 import json
 import os
@@ -9,28 +9,27 @@ from labctl.core.errors import LabError
 from labctl.files.atomic import checksum
 from labctl.kube import health, helm
 from labctl.kube.client import Kube, Object, is_leaving, name_of
-from labctl.kube.share import OWN
+from labctl.kube.labels import GPU_RESOURCE, ROLE_LABEL
 from labctl.lab import charts, runtime
 from labctl.lab.cluster import Cluster, render
-from labctl.lab.config import GPU_RESOURCE, ROLE_LABEL
+from labctl.lab.config import GPU_TOLERATION
 from labctl.provision import preexisting
 from labctl.spec.spec import field_schemas
 
-VLLM_CHART = OWN / "charts"
-_USUAL_DCGM_INTERVAL_S = 30
+_DEFAULT_DCGM_INTERVAL_S = 30
 
 
 def base(cluster: Cluster) -> None:
     _namespace(cluster, cluster.kube, "baseline")
     cluster.apply_template("kubernetes/1-base/rbac")
     lab = cluster.lab
-    # Pods may not look beyond their namespace, so they are told where Prometheus is.
+    # Pods cannot list other namespaces, so Prometheus's address is stored for them.
     if lab.monitoring and not lab.prometheus_url:
-        theirs = preexisting.prometheus(cluster)
-        namespace = theirs["metadata"]["namespace"] if theirs else cluster.monitoring.namespace
+        existing = preexisting.prometheus(cluster)
+        namespace = existing["metadata"]["namespace"] if existing else cluster.monitoring.namespace
         lab = lab.model_copy(update={"prometheus_url": f"http://prometheus-operated.{namespace}.svc:9090"})
     if lab.dcgm_interval is None and preexisting.why_no_gpu_operator(cluster):
-        lab = lab.model_copy(update={"dcgm_interval": _USUAL_DCGM_INTERVAL_S})
+        lab = lab.model_copy(update={"dcgm_interval": _DEFAULT_DCGM_INTERVAL_S})
     cluster.apply(*render(lab, "kubernetes/1-base/lab"))
 
 
@@ -41,21 +40,21 @@ def storage(cluster: Cluster) -> None:
     health.remove(kube, "Job", "labctl-handover")
     cluster.apply_template("kubernetes/2-storage/handover")
 
-    def look() -> health.Trouble | None:
+    def check_job() -> health.Trouble | None:
         job = kube.get("Job", "labctl-handover") or {}
         if job["status"].get("succeeded"):
             return None
         if refusal := health.events(kube, job).get("FailedCreate"):
             return health.Trouble(refusal, final=True)
         troubles = (health.of_pod(kube, pod) for pod in health.pods_of(kube, job))
-        return next(filter(None, troubles), health.Trouble("starting"))
+        return next(filter(None, troubles), health.STARTING)
 
-    health.wait("handing over the share", look, cluster.say)
+    health.wait("setting the share's owner", check_job, cluster.say)
     kube.delete("Job", "labctl-handover")
 
 
 def _free_volume(cluster: Cluster) -> None:
-    """A volume whose claim was deleted binds to no new one until it forgets the old."""
+    """A volume whose claim was deleted binds to a new claim only after the old claim's uid is removed."""
     for volume in cluster.kube.find("PersistentVolume", cluster.ours):
         if volume["status"]["phase"] == "Released":
             cluster.kube.patch("PersistentVolume", name_of(volume), {"spec": {"claimRef": {"uid": None}}})
@@ -71,19 +70,19 @@ def monitoring(cluster: Cluster) -> None:
     (dashboard,) = render(lab, "kubernetes/3-monitoring/dashboard")
     metadata = {"name": "labctl-dashboard", "labels": {"grafana_dashboard": "1"}}
     data = {"labctl.json": json.dumps(dashboard)}
-    holder = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
+    configmap = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": data}
     if preexisting.why_no_monitoring(cluster):
-        cluster.apply(holder)  # For a Grafana that watches every namespace, as the stack's does by default.
+        cluster.apply(configmap)  # For a Grafana that watches every namespace, as the stack's does by default.
         if lab.monitoring and preexisting.prometheus(cluster):
             labels = preexisting.monitor_labels(cluster, "pod")
             cluster.apply_template("kubernetes/3-monitoring/monitors", labels=labels, exporters=[])
         return
     _namespace(cluster, kube, "baseline")
-    cluster.apply(holder, kube=kube)
+    cluster.apply(configmap, kube=kube)
     cluster.apply_template("kubernetes/3-monitoring/policy", kube)
     cluster.make_login("labctl-grafana-login", "admin-password", kube, {"admin-user": "admin"})
     charts.install(cluster, "monitoring", kube)
-    exporters = preexisting.daemons(cluster, "dcgm-exporter") if preexisting.why_no_gpu_operator(cluster) else []
+    exporters = preexisting.daemon_sets(cluster, "dcgm-exporter") if preexisting.why_no_gpu_operator(cluster) else []
     cluster.apply_template("kubernetes/3-monitoring/monitors", labels={}, exporters=exporters)
 
 
@@ -93,11 +92,11 @@ def gpu_operator(cluster: Cluster) -> None:
     lab, kube = cluster.lab, cluster.gpu_operator
     _namespace(cluster, kube, "privileged")
     cluster.apply_template("kubernetes/4-gpu-operator/quota", kube)
-    tolerations: list[object] = [{"key": GPU_RESOURCE, "operator": "Exists", "effect": "NoSchedule"}]
-    tolerations += [each for gpu in lab.gpus.values() for each in gpu.tolerations if each.get("key") != GPU_RESOURCE]
-    has_nfd = bool(preexisting.daemons(cluster, "node-feature-discovery"))
+    of_pools = [each for gpu in lab.gpus for each in lab.placement(gpu).tolerations]
+    tolerations = [GPU_TOLERATION, *(each for each in of_pools if each.get("key") != GPU_RESOURCE)]
+    has_nfd = bool(preexisting.daemon_sets(cluster, "node-feature-discovery"))
     labels = preexisting.monitor_labels(cluster, "service")
-    preexisting.keep_runtime_class(cluster)
+    preexisting.back_up_runtime_class(cluster)
     charts.install(cluster, "gpu-operator", kube, tolerations=tolerations, has_nfd=has_nfd, monitor_labels=labels)
 
 
@@ -107,15 +106,15 @@ def argo(cluster: Cluster) -> None:
 
 
 def vllm(cluster: Cluster) -> None:
-    """No engine starts here: a benchmark installs the chart from the share."""
+    """This starts no engine. Each benchmark installs the chart from the share."""
     if token := os.environ.get("HF_TOKEN", "").strip():
         cluster.store_secret("labctl-hf-token", {"token": token})
     chart = cluster.helm.fetch("vllm", cluster.lab.mirrors.charts)
-    folder = VLLM_CHART / str(checksum(chart))[:12]
+    folder = charts.SHARE_FOLDER / str(checksum(chart))[:12]
     with cluster.share() as share:
         share.put(folder, {"chart.tgz": chart})
         script = 'mkdir -p "$HF_HUB_CACHE" && ln -sf "$1/chart.tgz" "$2"'
-        share.shell("prepare the weights cache", script, folder, VLLM_CHART / helm.archive_name("vllm"))
+        share.shell("prepare the weights cache", script, folder, charts.SHARE_FOLDER / helm.archive_name("vllm"))
 
 
 def jupyter(cluster: Cluster) -> None:
@@ -136,23 +135,27 @@ def check(cluster: Cluster) -> None:
     script = 'f=$(mktemp -p /work .check.XXXXXX) && echo ok > "$f" && sync "$f" && rm "$f"'
     with cluster.share() as share:
         share.shell("write to the share as user 1000", script)
-        if not share.has(runtime.ready_marker(cluster)):
-            raise LabError("this labctl is not on the share; run `labctl up --stage labctl`")
+        if not share.exists(runtime.ready_marker(cluster)):
+            raise LabError("this version of labctl is not on the share; run `labctl up --stage labctl`")
 
 
 def _namespace(cluster: Cluster, kube: Kube, security: str) -> None:
-    found = kube.get("Namespace", kube.namespace)
-    if found and is_leaving(found):
+    existing = kube.get("Namespace", kube.namespace)
+    if existing and is_leaving(existing):
         health.remove(kube, "Namespace", kube.namespace)
-    elif found and not cluster.made(found):
+    elif existing and not cluster.owns(existing):
         return
     labels = {"pod-security.kubernetes.io/enforce": security}
-    wanted: Object = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": kube.namespace, "labels": labels}}
-    cluster.apply(wanted)
-    # No pod can be made until the namespace has its default account.
+    namespace: Object = {
+        "apiVersion": "v1",
+        "kind": "Namespace",
+        "metadata": {"name": kube.namespace, "labels": labels},
+    }
+    cluster.apply(namespace)
+    # No pod can be created until the namespace has its default service account.
     health.wait(
         f"namespace {kube.namespace}",
-        lambda: None if kube.get("ServiceAccount", "default") else health.Trouble("starting"),
+        lambda: None if kube.get("ServiceAccount", "default") else health.STARTING,
         cluster.say,
     )
 
@@ -161,19 +164,19 @@ class Stage(NamedTuple):
     run: Callable[[Cluster], None]
     after: tuple[str, ...]
     summary: str
-    # Why the stage would install nothing here.
-    why_not: Callable[[Cluster], str | None] = lambda cluster: None
+    # Why the stage would install nothing in this cluster, or None.
+    skip_reason: Callable[[Cluster], str | None] = lambda cluster: None
 
 
 STAGES = {
     "base": Stage(base, (), "the namespace, accounts and roles"),
     "storage": Stage(storage, ("base",), "the share's volume and claim"),
-    "labctl": Stage(labctl, ("storage",), "this labctl and its libraries, on the share"),
+    "labctl": Stage(labctl, ("storage",), "labctl and its libraries, on the share"),
     "monitoring": Stage(monitoring, ("base",), "Prometheus and Grafana", preexisting.why_no_monitoring),
     "gpu-operator": Stage(gpu_operator, ("monitoring",), "NVIDIA's GPU operator", preexisting.why_no_gpu_operator),
     "argo": Stage(argo, ("base",), "Argo Workflows"),
     "vllm": Stage(vllm, ("storage",), "the vLLM stack's chart, the hub token and the weights cache"),
     "jupyter": Stage(jupyter, ("labctl",), "JupyterLab"),
     "operator": Stage(operator, ("labctl", "argo"), "the operator, the Benchmark CRD and the UI's templates"),
-    "check": Stage(check, ("gpu-operator", "operator", "vllm", "jupyter"), "a pod writes to the share"),
+    "check": Stage(check, ("gpu-operator", "operator", "vllm", "jupyter"), "a check that a pod can write to the share"),
 }

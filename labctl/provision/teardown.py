@@ -1,4 +1,4 @@
-"""`labctl down`: free the GPUs, bring the results home, and only then remove the lab."""
+"""`labctl down`: frees the GPUs, downloads the results, and only then removes the lab."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,10 +8,12 @@ from pathlib import Path
 from labctl.core.errors import LabError
 from labctl.kube import health, helm
 from labctl.kube.client import Kube, Object, is_leaving, name_of
+from labctl.kube.labels import ROLE_LABEL
 from labctl.kube.share import OWN
-from labctl.lab.cluster import RESULTS_ARE_HOME, Cluster, Say
-from labctl.lab.config import ROLE_LABEL, Lab
+from labctl.lab.charts import api_version_of
+from labctl.lab.cluster import RESULTS_DOWNLOADED, Cluster, Say
 from labctl.lab.download import copy_home
+from labctl.lab.providers.interface import CloudLab, ProviderLab
 from labctl.provision import cloud, installation, preexisting
 from labctl.system import processes
 
@@ -23,115 +25,116 @@ _CLUSTER_WIDE = ("PersistentVolume", "ClusterRoleBinding", "ClusterRole")
 _SIGNS_OF_USE = (*health.WORKLOADS, "CronJob", "Job", "Pod", "Service", "PersistentVolumeClaim", "Secret", "ConfigMap")
 
 
-def outline(lab: Lab, store: Path | None) -> list[str]:
+def outline(lab: ProviderLab, store: Path | None) -> list[str]:
     lines = [f"Lab {lab.name}: stop its benchmarks"]
-    lines += [f"Copy its results to {store}" if store else "ABANDON the results on its share"]
-    if lab.in_cloud:
+    lines += [f"Download its results to {store}" if store else "ABANDON the results on its share"]
+    if isinstance(lab, CloudLab):
         return [*lines, f"Destroy its cluster and its share at {lab.provider}"]
-    return [*lines, f"Remove what `labctl up` made in context {lab.context}"]
+    return [*lines, f"Remove what `labctl up` created {lab.location}"]
 
 
-def down(lab: Lab, lab_file: Path, store: Path | None, confirm: installation.Confirm, say: Say) -> None:
-    """With no `store`, the results are abandoned."""
+def down(lab: ProviderLab, lab_file: Path, store: Path | None, confirm: installation.Confirm, say: Say) -> None:
+    """Without a `store`, the results are abandoned."""
     with installation.locked(lab_file) as folder:
         cloud.refuse_other_providers(lab, folder)
-        if not lab.in_cloud:
+        if not isinstance(lab, CloudLab):
             cluster = Cluster.of(lab, lab_file, say)
-            cluster.kube.get("Namespace", lab.name)  # Fails before the question, if the cluster is out of reach.
+            cluster.kube.get("Namespace", lab.name)  # If the cluster is unreachable, fail before asking.
             confirm(outline(lab, store))
-            _save(cluster, store)
+            _stop_and_download(cluster, store)
             _remove(cluster)
-        elif cloud.providers_in_use(folder):
+            return
+        if cloud.providers_in_use(folder):
             _destroy(lab, lab_file, folder, store, confirm, say)
         else:
-            say(f"{folder} holds no state, so there is nothing to destroy from here")
-        if lab.in_cloud and (doubt := cloud.doubt(folder / lab.provider)):
-            say(doubt)
+            say(f"{folder} has no Terraform state, so there is nothing to destroy from this machine")
+        cloud.warn_of_untracked_resources(lab, folder, say)
 
 
 def _destroy(
-    lab: Lab, lab_file: Path, folder: Path, store: Path | None, confirm: installation.Confirm, say: Say
+    lab: CloudLab, lab_file: Path, folder: Path, store: Path | None, confirm: installation.Confirm, say: Say
 ) -> None:
-    provider = cloud.Cloud(lab, folder, say)
-    provider.renew_login()
-    changes = provider.plan_destruction()
-    confirm([*outline(lab, store), *(f"  {change.action:<8}{change.address}" for change in changes)])
-    if store and (folder / "kubeconfig").exists():  # Without one, `up` never got as far as the cluster.
-        marker = folder / RESULTS_ARE_HOME
+    resources = cloud.CloudResources(lab, folder, say)
+    resources.renew_kubeconfig()
+    changes = resources.plan_destruction()
+    confirm([*outline(lab, store), *map(str, changes)])
+    if store and (folder / "kubeconfig").exists():  # Without one, `up` never created the cluster.
+        marker = folder / RESULTS_DOWNLOADED
         try:
-            with _stopping_short():
-                cluster = installation.with_share_of(provider, Cluster.of(lab, lab_file, say))
+            with _explaining_download_failure():
+                cluster = Cluster.of(resources.lab_with_share(), lab_file, say)
                 if not cluster.kube.get("PersistentVolumeClaim", "labctl-work"):  # The share outlives its claim.
                     installation.run_stages(cluster, ["base", "storage"])
-            _save(cluster, store)
+            _stop_and_download(cluster, store)
         except LabError:
             if not marker.exists():
                 raise
-            say("The cluster is partly destroyed; its results were copied before that began")
+            say("The cluster is partly destroyed; its results were downloaded earlier")
         marker.touch()
-    provider.apply()
+    resources.apply()
 
 
 @contextlib.contextmanager
-def _stopping_short() -> Iterator[None]:
+def _explaining_download_failure() -> Iterator[None]:
     try:
         yield
     except (LabError, OSError) as error:
         raise LabError(
-            f"the results are not home, so the lab still stands: {error}\n"
-            "Mend that and run `labctl down` again, or pass --abandon-results."
+            f"could not download the results, so nothing was destroyed: {error}\n"
+            "Fix the problem and run `labctl down` again, or pass --abandon-results."
         ) from error
 
 
-def _save(cluster: Cluster, store: Path | None) -> None:
-    with _stopping_short():
+def _stop_and_download(cluster: Cluster, store: Path | None) -> None:
+    with _explaining_download_failure():
         _stop_writers(cluster)
         claim = cluster.kube.get("PersistentVolumeClaim", "labctl-work")
         usable = claim and claim["status"]["phase"] != "Pending" and not is_leaving(claim)
         if store and usable:
             with cluster.as_installed().share() as share:
-                cluster.say(f"Copied {copy_home(share, store)} files to {store}")
-                if not cluster.lab.in_cloud:  # The user's export outlives the lab; its weights and libraries need not.
-                    share.shell("tidy the share", 'rm -rf "$1"', OWN)
+                cluster.say(f"Downloaded {copy_home(share, store)} files to {store}")
+                # The user's own share remains after the lab, so remove the cached weights and libraries from it.
+                if not isinstance(cluster.lab, CloudLab):
+                    share.shell("clean up the share", 'rm -rf "$1"', OWN)
 
 
 def _stop_writers(cluster: Cluster) -> None:
     kube = cluster.kube
     for kind, labels in (("Benchmark", ""), ("Workflow", "workflows.argoproj.io/controller-instanceid=labctl")):
-        for found in kube.find(kind, labels):
-            kube.delete(kind, name_of(found))
-    for found in kube.find("Deployment", cluster.ours):
-        kube.delete("Deployment", name_of(found))
+        for obj in kube.find(kind, labels):
+            kube.delete(kind, name_of(obj))
+    for obj in kube.find("Deployment", cluster.ours):
+        kube.delete("Deployment", name_of(obj))
 
-    def look() -> health.Trouble | None:
+    def check() -> health.Trouble | None:
         pods = kube.find("Pod", ROLE_LABEL)
         for pod in pods:
             kube.delete("Pod", name_of(pod))
         return health.Trouble("waiting for pods to end") if pods else None
 
-    health.wait("stopping the lab's work", look, cluster.say, timeout_s=300)
+    health.wait("stopping the lab's work", check, cluster.say, timeout_s=300)
 
 
 def _remove(cluster: Cluster) -> None:
     kube = cluster.kube
     with ThreadPoolExecutor() as pool:
         try:
-            list(pool.map(lambda namespace: _clear(cluster, namespace), cluster.namespaces))
+            list(pool.map(lambda namespace: _clear_namespace(cluster, namespace), cluster.namespaces))
         except KeyboardInterrupt:
             processes.interrupt()
             raise
     for kind in _CLUSTER_WIDE:
-        for found in kube.find(kind, cluster.ours):
-            health.remove(kube, kind, name_of(found))
+        for obj in kube.find(kind, cluster.ours):
+            health.remove(kube, kind, name_of(obj))
     another_lab = kube.within("").find("ConfigMap", fields="metadata.name=labctl-lab")
     for crd in kube.find("CustomResourceDefinition", cluster.ours):
         if another_lab or _has_objects(kube, crd):
-            cluster.say(f"Kept the CRD {name_of(crd)}: others use it")
+            cluster.say(f"Kept the CRD {name_of(crd)}: something else uses it")
         else:
             health.remove(kube, crd["kind"], name_of(crd))
 
 
-def _clear(cluster: Cluster, kube: Kube) -> None:
+def _clear_namespace(cluster: Cluster, kube: Kube) -> None:
     if not (namespace := kube.get("Namespace", kube.namespace)):
         return
     for release in helm.releases(kube, cluster.ours):
@@ -140,24 +143,22 @@ def _clear(cluster: Cluster, kube: Kube) -> None:
     if kube.namespace == cluster.gpu_operator.namespace:
         preexisting.restore_runtime_class(cluster)
     for kind in _NAMESPACED:
-        for found in kube.find(kind, cluster.ours):
-            health.remove(kube, kind, name_of(found))
-    if not cluster.made(namespace):
+        for obj in kube.find(kind, cluster.ours):
+            health.remove(kube, kind, name_of(obj))
+    if not cluster.owns(namespace):
         return
-    if left := [found for kind in _SIGNS_OF_USE for found in kube.find(kind) if _is_the_users(found)]:
-        cluster.say(f"Kept the namespace {kube.namespace}: it holds {left[0]['kind']} {name_of(left[0])}")
+    if left := [obj for kind in _SIGNS_OF_USE for obj in kube.find(kind) if _belongs_to_user(obj)]:
+        cluster.say(f"Kept the namespace {kube.namespace}: it still contains {left[0]['kind']} {name_of(left[0])}")
     else:
         health.remove(kube, "Namespace", kube.namespace)
 
 
-def _is_the_users(found: Object) -> bool:
-    passing = found["metadata"].get("ownerReferences") or is_leaving(found)
+def _belongs_to_user(obj: Object) -> bool:
+    temporary = obj["metadata"].get("ownerReferences") or is_leaving(obj)
     # Kubernetes and service meshes put their certificates in every namespace.
-    return not passing and not name_of(found).endswith(("root-ca.crt", "ca-root-cert", "service-ca.crt"))
+    return not temporary and not name_of(obj).endswith(("root-ca.crt", "ca-root-cert", "service-ca.crt"))
 
 
 def _has_objects(kube: Kube, crd: Object) -> bool:
-    spec = crd["spec"]
-    version = next(version["name"] for version in spec["versions"] if version["served"])
-    listing = kube.read(f"/apis/{spec['group']}/{version}/{spec['names']['plural']}", limit=1)
+    listing = kube.read(f"/apis/{api_version_of(crd)}/{crd['spec']['names']['plural']}", limit=1)
     return bool(listing and listing["items"])

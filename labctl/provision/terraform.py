@@ -1,4 +1,4 @@
-"""Terraform or OpenTofu, on a private copy of one of the modules in terraform/."""
+"""Runs Terraform or OpenTofu on a private copy of one of the modules in terraform/."""
 
 import json
 import os
@@ -13,16 +13,21 @@ from labctl.files.atomic import write
 from labctl.system import bundle, processes, programs
 
 _PROGRESS = re.compile(r": (Creating\.\.\.|Destroying\.\.\.|Modifying\.\.\.|\w+ complete after)|Still .*\dm0s elapsed")
-# Terraform reads the first by itself. The second lists each resource whose making did not end well.
-_VARIABLES, _UNRECORDED = "lab.auto.tfvars.json", "unrecorded"
+# Terraform reads this file automatically.
+_VARIABLES = "lab.auto.tfvars.json"
+# This file lists the resources whose creation failed or was interrupted.
+_UNFINISHED = "unrecorded"
 
 
 class Change(NamedTuple):
     address: str
     # create, update, delete or replace.
     action: str
-    # Whether it is replaced because its making failed.
-    unfinished: bool = False
+    # Whether it is replaced because its creation failed.
+    tainted: bool = False
+
+    def __str__(self) -> str:
+        return f"  {self.action:<8}{self.address}"
 
 
 def variables_of(module: str) -> list[str]:
@@ -31,18 +36,18 @@ def variables_of(module: str) -> list[str]:
 
 
 def resources(folder: Path) -> list[str]:
-    """The types of what the state in `folder` holds."""
+    """The types of the resources in the state in `folder`."""
     state = folder / "terraform.tfstate"
-    held = json.loads(state.read_bytes() or b"{}").get("resources", []) if state.exists() else []
-    return [resource["type"] for resource in held if resource["mode"] == "managed" and resource["instances"]]
+    recorded = json.loads(state.read_bytes() or b"{}").get("resources", []) if state.exists() else []
+    return [resource["type"] for resource in recorded if resource["mode"] == "managed" and resource["instances"]]
 
 
-def unrecorded(folder: Path) -> list[str]:
-    path = folder / _UNRECORDED
+def unfinished(folder: Path) -> list[str]:
+    path = folder / _UNFINISHED
     return sorted(set(path.read_text().splitlines())) if path.exists() else []
 
 
-def _being_made(log: Path) -> list[str]:
+def _being_created(log: Path) -> list[str]:
     text = log.read_text(errors="replace")
     return [
         each for each in re.findall(r"(?m)^(.+): Creating\.\.\.$", text) if f"{each}: Creation complete" not in text
@@ -61,20 +66,20 @@ class Terraform:
             shutil.copyfile(source, folder / source.name)
         self._run("init", "-input=false")
 
-    def applied(self) -> dict[str, Any]:
-        """The variables of the last plan that was carried out."""
+    def applied_variables(self) -> dict[str, Any]:
+        """The variables of the last plan that was applied."""
         path = self._folder / _VARIABLES
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
     def plan(self, variables: Mapping[str, Any] | None, destroy: bool = False) -> list[Change]:
-        """Saves the plan for `apply`. With no variables, those that were applied stand."""
-        applied = self.applied()
+        """Saves the plan for `apply`. Without `variables`, it uses those that were last applied."""
+        applied = self.applied_variables()
         self._planned = applied if variables is None else dict(variables)
-        self._set(self._planned)
+        self._write_variables(self._planned)
         try:
-            self._run("plan", "-input=false", "-out=plan", *["-destroy"] * destroy)
+            self._run("plan", "-input=false", "-out=plan", *(["-destroy"] if destroy else []))
         finally:
-            self._set(applied)  # A wrong value must not keep the lab from being destroyed.
+            self._write_variables(applied)  # A wrong value must not prevent a later destroy.
         planned = json.loads(self._run("show", "-json", "plan")).get("resource_changes", [])
         return [
             Change(
@@ -89,9 +94,9 @@ class Terraform:
     def refresh(self) -> None:
         self._run("apply", "-input=false", "-refresh-only", "-auto-approve")
 
-    def apply(self, finishing: tuple[str, ...]) -> None:
-        """The first Ctrl-C lets it finish making what has an address that begins with one of `finishing`."""
-        # Into a file, not a pipe: if labctl is killed, Terraform must live to record what it has made.
+    def apply(self, slow_types: tuple[str, ...]) -> None:
+        """While a resource of one of the `slow_types` is being created, the first Ctrl-C lets Terraform finish."""
+        # The output goes to a file, not a pipe: if labctl is killed, Terraform must survive to save its state.
         log = self._folder / "apply.log"
         command = [self._program, "apply", "-no-color", "-input=false", "plan"]
 
@@ -101,19 +106,22 @@ class Terraform:
                     self._say(re.sub(r" \[id=.*?\]$", "", line.strip()))
                 processes.pause(0 if line else 0.2)
 
-        self._set(self._planned)
+        self._write_variables(self._planned)
         with log.open("wb") as output, log.open(errors="replace") as lines:
             try:
-                with processes.started(command, stdout=output, stderr=output, **self._options) as child:
+                with processes.Process(command, stdout=output, stderr=output, **self._options) as child:
                     try:
                         follow()
                     except KeyboardInterrupt:
-                        if slow := [each for each in _being_made(log) if each.startswith(finishing)]:
-                            self._say(f"Terraform would lose track of {slow[0]}, so it goes on; Ctrl-C again stops it")
+                        if slow := [each for each in _being_created(log) if each.startswith(slow_types)]:
+                            self._say(
+                                f"Letting Terraform finish, because it would lose track of {slow[0]}. "
+                                "Press Ctrl-C again to stop it now."
+                            )
                             follow()
                         raise
             finally:
-                write(self._folder / _UNRECORDED, "\n".join([*unrecorded(self._folder), *_being_made(log)]))
+                write(self._folder / _UNFINISHED, "\n".join([*unfinished(self._folder), *_being_created(log)]))
         if child.returncode:
             text = log.read_text(errors="replace")
             raise LabError(f"Terraform failed; see {log}:\n  {processes.last_lines(text[text.find('Error:') :], 20)}")
@@ -121,17 +129,17 @@ class Terraform:
     def outputs(self) -> dict[str, str]:
         return {name: output["value"] for name, output in json.loads(self._run("output", "-json")).items()}
 
-    def _set(self, variables: Mapping[str, Any]) -> None:
+    def _write_variables(self, variables: Mapping[str, Any]) -> None:
         write(self._folder / _VARIABLES, json.dumps(variables, indent=2))
 
     @property
     def _options(self) -> dict[str, Any]:
-        # These would move the state, or add to the plan that the user agreed to.
+        # These variables would move the state, or change the plan that the user agreed to.
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith(("TF_CLI_ARGS", "TF_WORKSPACE", "TF_DATA"))
         }
         return {"cwd": self._folder, "env": inherited | {"TF_IN_AUTOMATION": "1"}, "umask": 0o077}
 
     def _run(self, verb: str, *arguments: str) -> str:
-        what = f"run `{Path(self._program).name} {verb}` in {self._folder}"
-        return processes.run([self._program, verb, "-no-color", *arguments], what, **self._options)
+        action = f"run `{Path(self._program).name} {verb}` in {self._folder}"
+        return processes.run([self._program, verb, "-no-color", *arguments], action, **self._options)

@@ -1,4 +1,4 @@
-"""This very labctl, with the folders that ship beside it, as something to copy into a cluster."""
+"""The files of the running labctl and of the folders that ship with it, which are copied into a cluster."""
 
 import functools
 import tomllib
@@ -7,20 +7,20 @@ from pathlib import Path
 from labctl.files.atomic import digest
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel holds the folders inside the package; a checkout, beside it.
+# In a wheel the folders are inside the package. In a checkout they are next to it.
 ROOT = _PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent
 _CODE = ("**/*.py", "**/*.j2", "engines/**/*.json")
-# What pods read. Terraform's folder is left out: in a checkout it may hold a state.
+# The files that pods read. terraform/ is left out, because in a checkout it may contain a state file.
 _FOR_PODS = ("kubernetes/**/*.*", "workflows/*.*", "notebooks/*.ipynb", "pyproject.toml", "constraints.txt")
 
 
 @functools.cache
 def files() -> dict[str, Path]:
-    """By their names in a wheel."""
-    found = {f"labctl/{path.relative_to(_PACKAGE)}": path for kind in _CODE for path in _PACKAGE.glob(kind)}
+    """Each file, by the path that it has in a wheel."""
+    paths = {f"labctl/{path.relative_to(_PACKAGE)}": path for kind in _CODE for path in _PACKAGE.glob(kind)}
     for pattern in _FOR_PODS:
-        found |= {f"labctl/bundled/{path.relative_to(ROOT)}": path for path in ROOT.glob(pattern)}
-    return dict(sorted(found.items()))
+        paths |= {f"labctl/bundled/{path.relative_to(ROOT)}": path for path in ROOT.glob(pattern)}
+    return dict(sorted(paths.items()))
 
 
 @functools.cache

@@ -52,7 +52,7 @@ def driver_version() -> str:
 
 
 def why_no_nvml() -> str:
-    """For an engine that uses a GPU for which there is no handle."""
+    """Why NVML has no handle for the GPU that an engine uses."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -66,11 +66,11 @@ def why_no_power(handles: Sequence[Any]) -> str:
             pynvml.nvmlDeviceGetPowerUsage(handle)
     except pynvml.NVMLError as error:
         return f"NVML does not report it for this GPU ({error})"
-    return "NVML gave none during the point"
+    return "NVML returned no reading during the point"
 
 
 def read_gpus(handles: Sequence[Any]) -> dict[str, float]:
-    """Use is the mean over the GPUs, and the rest their sum. What a card cannot report is left out."""
+    """Utilisation is the mean over the GPUs, and the other readings are sums. Unsupported readings are left out."""
     readers: dict[str, Callable[[Any], float]] = {
         "gpu_use": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100,
         "gpu_memory_mib": lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used / 2**20,

@@ -1,4 +1,4 @@
-"""Outside programs: the one on PATH, or else a pinned build from conda-forge in the user's cache."""
+"""Finds an external program on PATH, or else installs a pinned version from conda-forge into the user's cache."""
 
 import os
 import shutil
@@ -24,9 +24,9 @@ def cache_folder() -> Path:
 
 
 def find(program: str, say: Callable[[str], None], variant: str = "") -> Path:
-    """`variant` keeps apart builds that suit different hardware, should one home serve several machines."""
-    if found := shutil.which(program):
-        return Path(found)
+    """`variant` separates the builds for different hardware, in case several machines share one home folder."""
+    if path := shutil.which(program):
+        return Path(path)
     package, version = _PACKAGES[program]
     name = "-".join(filter(None, (package, version, variant)))
     return from_conda(name, [f"{package}=={version}"], program, say) / "bin" / program
@@ -38,7 +38,7 @@ def from_conda(name: str, requirements: Sequence[str], program: str, say: Callab
 
 
 def once(name: str, install: Callable[[Path], None], program: str, source: str, say: Callable[[str], None]) -> Path:
-    """The folder `name` in the cache, which `install` fills unless it has done so, to the end, before."""
+    """The folder `name` in the cache, which `install` fills unless an earlier install completed."""
     import filelock
 
     prefix = cache_folder() / "programs" / name
@@ -50,7 +50,7 @@ def once(name: str, install: Callable[[Path], None], program: str, source: str, 
             shutil.rmtree(prefix, ignore_errors=True)
             try:
                 install(prefix)
-            except Exception as error:  # rattler's errors share no base class.
+            except Exception as error:  # rattler's errors have no common base class.
                 raise LabError(f"cannot install {name}: {error}; put {program} on PATH instead") from error
             installed.touch()
     return prefix
@@ -68,7 +68,7 @@ def install_from_conda(requirements: Sequence[str], prefix: Path) -> None:
     downloads = cache_folder() / "downloads"
 
     async def install() -> None:
-        # The virtual packages tell the solver of this machine's CUDA driver, and so pick the build.
+        # The virtual packages describe this machine's CUDA driver, so the solver picks a matching build.
         packages = await rattler.solve(
             [os.environ.get("LABCTL_CONDA_CHANNEL") or "conda-forge"],
             requirements,

@@ -1,7 +1,7 @@
 """Renders the YAML templates in kubernetes/ and workflows/.
 
 A template writes `<< value >>` and `<% statement %>`, which leaves `{{ }}` to Argo and Grafana. Every
-value goes in as one whole YAML literal, so no text can change the structure around it.
+value goes in as a single YAML literal, so no text can change the structure around it.
 """
 
 import functools
@@ -13,28 +13,28 @@ import yaml
 from labctl.system import bundle
 
 
-class _Plain(yaml.CSafeDumper):
+class _NoAliasDumper(yaml.CSafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
-class _Literal(_Plain):
-    """Quotes every text."""
+class _QuotingDumper(_NoAliasDumper):
+    """Quotes every string."""
 
 
-_Literal.add_representer(str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"'))
+_QuotingDumper.add_representer(str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, '"'))
 
 
 def literal(value: Any) -> str:
-    """On one line. JSON would not do: YAML reads its surrogate pairs and its U+2028 otherwise."""
+    """`value` as one line of YAML. JSON is not safe here: YAML reads surrogate pairs and U+2028 differently."""
     if isinstance(value, jinja2.Undefined):
-        return str(value)  # It raises.
-    return yaml.dump([value], Dumper=_Literal, default_flow_style=True, width=2**30, sort_keys=False)[1:-2]
+        return str(value)  # Raises Jinja's error for an undefined name.
+    return yaml.dump([value], Dumper=_QuotingDumper, default_flow_style=True, width=2**30, sort_keys=False)[1:-2]
 
 
 def dump(document: Any) -> str:
-    """For people to read."""
-    return yaml.dump(document, Dumper=_Plain, sort_keys=False)
+    """YAML in block style, for people to read."""
+    return yaml.dump(document, Dumper=_NoAliasDumper, sort_keys=False)
 
 
 @functools.cache
@@ -55,7 +55,7 @@ def _environment() -> jinja2.Environment:
 
 
 def render(template: str, /, **values: Any) -> list[dict[str, Any]]:
-    """The template's documents."""
+    """The YAML documents that the template produces."""
     text = _environment().get_template(f"{template}.yaml.j2").render(values)
     return documents(text)
 
@@ -72,7 +72,7 @@ _Loader.add_constructor("tag:yaml.org,2002:value", lambda loader, node: node.val
 
 
 def merged(base: Any, over: Any) -> Any:
-    """As Helm lays one file of values over another."""
+    """Merges `over` into `base` recursively, as Helm merges values files."""
     if not (isinstance(base, dict) and isinstance(over, dict)):
         return over
     return base | {key: merged(base.get(key), value) for key, value in over.items()}

@@ -3,7 +3,7 @@ locals {
   scopes = ["https://www.googleapis.com/auth/cloud-platform"]
 }
 
-# Reading it proves the login and the project while planning, before anything is made.
+# Reading the project checks the credentials during the plan, before anything is created.
 data "google_project" "this" {
   project_id = var.project_id
 }
@@ -63,7 +63,7 @@ resource "google_container_cluster" "this" {
   ip_allocation_policy {}
 
   cluster_autoscaling {
-    autoscaling_profile = "OPTIMIZE_UTILIZATION" # Idle nodes go sooner.
+    autoscaling_profile = "OPTIMIZE_UTILIZATION" # Idle nodes are removed sooner.
   }
 
   # Otherwise GKE runs a DCGM exporter beside the GPU operator's.
@@ -71,7 +71,7 @@ resource "google_container_cluster" "this" {
     enable_components = ["SYSTEM_COMPONENTS"]
   }
 
-  # Keeps pods from the nodes' credentials.
+  # Prevents pods from using the nodes' credentials.
   workload_identity_config {
     workload_pool = "${var.project_id}.svc.id.goog"
   }
@@ -134,7 +134,7 @@ resource "google_container_node_pool" "gpu" {
     location_policy      = "ANY"
   }
 
-  # The GPU operator brings the driver, the device plugin and DCGM. Its driver needs Ubuntu.
+  # The GPU operator installs the driver, the device plugin and DCGM. Its driver needs Ubuntu.
   node_config {
     machine_type    = each.value.machine_type
     image_type      = "UBUNTU_CONTAINERD"
@@ -189,6 +189,6 @@ resource "google_filestore_instance" "this" {
   }
 
   timeouts {
-    create = "60m" # When the wait ends first, the provider forgets the instance.
+    create = "60m" # After a timeout, the provider leaves the instance out of the state.
   }
 }

@@ -1,10 +1,10 @@
 variable "project_id" {
-  description = "The Google Cloud project that holds the lab."
+  description = "The Google Cloud project in which the lab is created."
   type        = string
 }
 
 variable "name" {
-  description = "The cluster's name, and the stem of the other resources'."
+  description = "The cluster's name, and the prefix of the other resources' names."
   type        = string
   default     = "labctl"
 }
@@ -27,7 +27,7 @@ variable "k8s_version" {
 }
 
 variable "gpu_pools" {
-  description = "A pool for each GPU, under the value of its nodes' labctl.dev/gpu label."
+  description = "One node pool for each GPU. The key is the value of its nodes' labctl.dev/gpu label."
   type = map(object({
     machine_type = string
     accelerator  = string
@@ -39,7 +39,7 @@ variable "gpu_pools" {
 
   validation {
     condition     = alltrue([for pool in values(var.gpu_pools) : startswith(pool.zone, "${var.region}-")])
-    error_message = "Each pool's zone must lie in the region."
+    error_message = "Each pool's zone must be in the region."
   }
 }
 

@@ -29,7 +29,7 @@ resource "openstack_networking_subnet_v2" "this" {
   cidr        = var.subnet_cidr
   enable_dhcp = false # Managed Kubernetes refuses a subnet that has it.
 
-  dns_nameservers = ["188.93.16.19", "188.93.17.19"] # Selectel's own.
+  dns_nameservers = ["188.93.16.19", "188.93.17.19"] # Selectel's DNS servers.
 }
 
 resource "openstack_networking_router_v2" "this" {
@@ -56,7 +56,7 @@ resource "selectel_mks_cluster_v1" "this" {
   kube_version = coalesce(var.k8s_version, data.selectel_mks_kube_versions_v1.this.default_version)
   cluster_type = "BASIC"
   network_id   = openstack_networking_network_v2.this.id
-  subnet_id    = openstack_networking_router_interface_v2.this.subnet_id # The route out must exist first.
+  subnet_id    = openstack_networking_router_interface_v2.this.subnet_id # The route to the internet must exist first.
 
   enable_patch_version_auto_upgrade = false
 
@@ -126,7 +126,7 @@ resource "selectel_mks_nodegroup_v1" "gpu" {
   autoscale_min_nodes = 0
   autoscale_max_nodes = each.value.max_nodes
 
-  # It brings the driver too, and a GPU group does not autoscale without it.
+  # This also installs the driver, and a GPU group does not autoscale without it.
   install_nvidia_device_plugin = true
 
   taints {

@@ -1,16 +1,16 @@
 variable "project_id" {
-  description = "The cloud project that holds the lab."
+  description = "The cloud project in which the lab is created."
   type        = string
 }
 
 variable "name" {
-  description = "The cluster's name, and the stem of the other resources'."
+  description = "The cluster's name, and the prefix of the other resources' names."
   type        = string
   default     = "labctl"
 }
 
 variable "region" {
-  description = "The pool, such as ru-7."
+  description = "The region, such as ru-7. Selectel calls it a pool."
   type        = string
   default     = "ru-7"
 }
@@ -22,7 +22,7 @@ variable "zone" {
 }
 
 variable "k8s_version" {
-  description = "Null is Selectel's default when the cluster is made. The cluster is never upgraded from here."
+  description = "The Kubernetes version of a new cluster. Null is Selectel's default. This module never upgrades a cluster."
   type        = string
   default     = null
 }
@@ -33,7 +33,7 @@ variable "gpu_az_flavors" {
 
   validation {
     condition     = alltrue([for zone in keys(var.gpu_az_flavors) : can(regex("^[a-z]$", zone))])
-    error_message = "Name each zone by its letter alone: a, not ru-7a."
+    error_message = "Name each zone only by its letter: a, not ru-7a."
   }
 }
 
@@ -87,7 +87,7 @@ variable "sfs_size" {
 }
 
 variable "sfs_type" {
-  description = "basic, universal or fast."
+  description = "The share's type: basic, universal or fast."
   type        = string
   default     = "universal"
 }

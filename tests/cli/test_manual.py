@@ -11,7 +11,8 @@ import pytest
 import yaml
 
 from labctl.cli.main import main
-from labctl.lab.config import Catalog, parse_lab, parsed
+from labctl.lab.config import Catalog
+from labctl.lab.lab_file import parse_lab
 from labctl.spec.spec import Spec, parse_spec
 from labctl.system.bundle import ROOT
 
@@ -68,7 +69,7 @@ def test_the_docs_yaml_is_valid():
         if "provider" in fields:
             assert parse_lab(fields, "docs").gpus
         elif "catalog" in fields:
-            assert parsed(Catalog, fields, "docs").cards
+            assert Catalog.model_validate(fields).cards
         elif "model" in fields or "spec" in fields:
             assert parse_spec({}, fields.get("spec", fields)).loads
         else:

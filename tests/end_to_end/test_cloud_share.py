@@ -8,7 +8,7 @@ from tests.labs import SELECTEL, lab_of, stand_in_cloud
 
 
 @pytest.mark.slow
-def test_down_copies_the_share_home_before_the_cloud_is_destroyed(node, tmp_path, monkeypatch):
+def test_down_downloads_the_share_before_the_cloud_is_destroyed(node, tmp_path, monkeypatch):
     lab, lab_file = lab_of(SELECTEL, name="cloud"), stand_in_cloud(node, tmp_path, monkeypatch)
     (export := node.exports / "shares" / "one").mkdir(parents=True)
     installation.up(lab, lab_file, ["terraform", "base", "storage"], print, print)

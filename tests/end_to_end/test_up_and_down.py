@@ -57,7 +57,7 @@ def test_init_finds_the_gpus_and_the_storage(lab):
 
 
 def test_nothing_is_made_unasked(lab):
-    assert "pass --yes" in lab.refusal("up")
+    assert "Pass --yes" in lab.refusal("up")
     assert inventory(lab.kube) == lab.before
 
 
@@ -131,7 +131,7 @@ def test_down_stops_when_the_results_cannot_be_copied(lab):
     (lab.share / "group" / "run" / "manifest.json").write_text("{}")
     (lab.share / "odd 'name'\n$(x).bin").write_bytes(bytes(range(256)) * 40_000)
     (lab.folder / "results").write_text("a file in the way")
-    assert "the lab still stands" in lab.refusal("down --yes", status=1)
+    assert "nothing was destroyed" in lab.refusal("down --yes", status=1)
     assert lab.kube.get("PersistentVolumeClaim", "labctl-work")
 
 

@@ -65,7 +65,7 @@ def test_branches_fail_alone_with_their_cause_and_only_those_are_rerun(lab):
     }
     assert "m1-oom-l4: the engine vllm exited with status 1, out of GPU memory (CUDA out of memory" in said
     assert "fetch-m2: org/gated is gated" in said
-    assert "m0-fast-h100-sxm: the engine on h100-sxm: no node can take it" in said
+    assert "m0-fast-h100-sxm: the engine on h100-sxm: no node can run it" in said
     log = next(Path(next(run for run in runs if run["points"])["path"]).glob("logs/*")).read_text()
     assert '--chat-template=a {{a}} $(HOME) "q"\n$$' in json.loads(log.splitlines()[0].removeprefix("arguments:"))
 

@@ -1,4 +1,4 @@
-"""Troubles that only a cloud can cause, as its kubelet and autoscaler report them to a real API server."""
+"""Failures that only a cloud can cause, as its kubelet and autoscaler report them to a real API server."""
 
 import pytest
 
@@ -24,7 +24,7 @@ def trouble(plane, pod, reason, message):
 
 def test_no_quota_ends_the_wait_at_once(plane, pending):
     found = trouble(plane, pending, "FailedScaleUp", "GCE quota exceeded")
-    assert found == ("the cloud gave no node: GCE quota exceeded", True)
+    assert (found.cause, found.final) == ("the cloud could not add a node: GCE quota exceeded", True)
 
 
 @pytest.mark.parametrize(("reason", "final"), [("TriggeredScaleUp", False), ("NotTriggerScaleUp", True)])

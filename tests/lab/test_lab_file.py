@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 import zipfile
@@ -6,8 +7,7 @@ import pytest
 
 from labctl.core import gpus
 from labctl.core.errors import InputError
-from labctl.lab.config import Lab
-from labctl.lab.lab_file import read_lab
+from labctl.lab.lab_file import parse_lab, read_lab
 from labctl.system import bundle
 from tests.labs import EXISTING, GKE, SELECTEL, lab_of
 from tests.testbed.tools import tool
@@ -24,7 +24,13 @@ from tests.testbed.tools import tool
         (EXISTING | {"gpus": {"l4": {}, "L-4": {}}}, "L-4 cannot name a GPU"),
         (EXISTING | {"name": "My Lab"}, "name: should be lower-case"),
         (SELECTEL | {"region": "ru-9"}, "ru-7b is not a zone of ru-9"),
-        (SELECTEL | {"context": "a"}, "context does not apply"),
+        (SELECTEL | {"context": "a"}, "no field 'context'; the fields here are .*region"),
+        (SELECTEL | {"storage": {"nfs": "host:/path"}}, "remove storage.nfs"),
+        (SELECTEL | {"gpus": {}}, "provider selectel needs gpus"),
+        (SELECTEL | {"load": {"node_selector": {"a": "b"}}}, "load: there is no field 'node_selector'"),
+        (EXISTING | {"load": {"cpu": "two"}}, "load.cpu: should be a quantity"),
+        (EXISTING | {"gpus": {"l4": {"node_selector": {}}}}, "needs gpus.l4.node_selector"),
+        (EXISTING | {"provider": "selctel"}, "one of existing, selectel, gke; did you mean selectel"),
         (GKE | {"gpus": {"l4": {"flavor": "a", "zone": "us-central1-a"}}}, "needs gpus.l4.accelerator"),
         (GKE | {"gpus": {"l4": {"price": "cheap"}}}, "gpus.l4.price: should be a valid number"),
     ],
@@ -36,7 +42,7 @@ def test_a_wrong_lab_says_what_to_change(fields, message):
 
 @pytest.mark.parametrize("fields", [EXISTING, SELECTEL, GKE])
 def test_pods_read_the_same_lab(fields):
-    assert Lab.model_validate_json((lab := lab_of(fields)).for_pods()) == lab
+    assert parse_lab(json.loads((lab := lab_of(fields)).for_pods()), "pod") == lab
 
 
 def test_names_and_keys_are_read_as_typed(tmp_path):

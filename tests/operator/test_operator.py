@@ -220,7 +220,7 @@ def test_a_step_that_waits_its_turn_behind_one_that_is_starting_is_not_stuck(clu
     assert "shutdown" not in kube.get("Workflow", "queue")["spec"]
     kube.delete("Pod", "queue-measure-0", grace_s="0")
     cleanup.sweep(cluster)
-    assert "no node can take it" in workflow_status.reasons(kube.get("Workflow", "queue"))[0]
+    assert "no node can run it" in workflow_status.reasons(kube.get("Workflow", "queue"))[0]
 
 
 def test_argo_is_restarted_once_when_it_keeps_a_gpu_for_a_workflow_that_has_ended(cluster, start_operator):

@@ -24,13 +24,17 @@ def make(lab_file, lab=LAB):
     return plan
 
 
-def stands(lab_file):
+def declare(monkeypatch, **resource_types):
+    monkeypatch.setattr(type(LAB), "module", LAB.module._replace(**resource_types))
+
+
+def has_resources(lab_file):
     return bool(cloud.providers_in_use(lab_file.parent / ".labctl" / "lab"))
 
 
 def test_up_resumes_is_idempotent_and_keeps_its_files_private(lab_file, monkeypatch):
     monkeypatch.setenv("TF_VAR_failure", "1")
-    monkeypatch.setattr(cloud, "_SHARES", ("terraform_data",))  # One that was never finished holds nothing to lose.
+    declare(monkeypatch, share_types=("terraform_data",))  # An unfinished share has no results to lose.
     with pytest.raises(LabError, match="Terraform failed"):
         make(lab_file)
     monkeypatch.setenv("TF_VAR_failure", "0")
@@ -48,7 +52,7 @@ def test_up_resumes_is_idempotent_and_keeps_its_files_private(lab_file, monkeypa
 
 def test_a_change_that_would_lose_the_share_or_the_state_is_refused(lab_file, monkeypatch):
     make(lab_file)
-    monkeypatch.setattr(cloud, "_SHARES", ("terraform_data",))
+    declare(monkeypatch, share_types=("terraform_data",))
     with pytest.raises(InputError, match="would destroy the share"):
         make(lab_file, LAB.model_copy(update={"region": "ru-9"}))
     with pytest.raises(InputError, match="still has resources in project project"):
@@ -62,11 +66,11 @@ def test_down_destroys_nothing_while_the_results_are_out_of_reach(lab_file, plan
     kubeconfig, renewed = lab_file.parent / ".labctl" / "lab" / "kubeconfig", lab_file.with_name("renewed")
     renewed.write_text(kubeconfig.read_text().replace(f":{plane.port}", ":1"))
     monkeypatch.setenv("TF_VAR_kubeconfig", str(renewed))
-    with pytest.raises(LabError, match=r"the lab still stands: cannot reach the cluster at \S+:1:"):
+    with pytest.raises(LabError, match=r"nothing was destroyed: cannot reach the cluster at \S+:1:"):
         teardown.down(LAB, lab_file, lab_file.parent / "results", print, print)
-    assert stands(lab_file)
+    assert has_resources(lab_file)
     teardown.down(LAB, lab_file, None, print, print)
-    assert not stands(lab_file)
+    assert not has_resources(lab_file)
     assert not kubeconfig.exists()
 
 
@@ -75,12 +79,12 @@ def test_a_wrong_value_does_not_keep_the_lab_from_being_destroyed(lab_file):
     with pytest.raises(LabError, match="no such region"):
         make(lab_file, LAB.model_copy(update={"region": "nowhere"}))
     teardown.down(LAB, lab_file, None, print, print)
-    assert not stands(lab_file)
+    assert not has_resources(lab_file)
 
 
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_lets_a_cluster_be_recorded_or_else_it_is_named_until_the_end(lab_file, monkeypatch, presses):
-    monkeypatch.setattr(cloud, "_SLOW_TO_RECORD", ("terraform_data",))
+    declare(monkeypatch, slow_types=("terraform_data",))
     said, pause, left = [], processes.pause, [KeyboardInterrupt] * presses
 
     def pressing(seconds):
@@ -93,7 +97,7 @@ def test_ctrl_c_lets_a_cluster_be_recorded_or_else_it_is_named_until_the_end(lab
         installation.up(LAB, lab_file, ["terraform"], print, said.append)
     assert ("Terraform has nothing to change." in make(lab_file)) == (presses == 1)
     teardown.down(LAB, lab_file, None, print, said.append)
-    assert sum("make terraform_data.cluster and lost track" in line for line in said) == 2 * (presses - 1)
+    assert sum("create terraform_data.cluster but did not finish" in line for line in said) == 2 * (presses - 1)
 
 
 def test_a_missing_login_is_named_before_anything_runs(lab_file, monkeypatch):

@@ -61,20 +61,20 @@ def test_our_pods_pass_the_restricted_standard(plane):
     cluster.kube.create({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "strict", "labels": labels}})
     plane.wait(lambda: cluster.kube.get("ServiceAccount", "default"))
     stages.base(cluster)
-    assert not cluster.made(cluster.kube.get("Namespace", "strict")), "a namespace that was there is left alone"
+    assert not cluster.owns(cluster.kube.get("Namespace", "strict")), "a namespace that was there is left alone"
     (files,), (jupyter, _) = (
         render(cluster.lab, f"kubernetes/{name}") for name in ("2-storage/files", "7-jupyter/jupyter")
     )
     for spec in (files["spec"], jupyter["spec"]["template"]["spec"]):
         assert cluster.kube.create(files | {"spec": spec})["spec"]["securityContext"]["runAsUser"] == 1000
-    with pytest.raises(LabError, match=r"handing over the share: .* violates PodSecurity"):
+    with pytest.raises(LabError, match=r"setting the share's owner: .* violates PodSecurity"):
         stages.storage(cluster)
 
 
 def test_an_object_of_someone_elses_is_not_taken_over(cluster):
     theirs = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "taken"}}
     cluster.kube.create(theirs)
-    with pytest.raises(LabError, match="is not this lab's"):
+    with pytest.raises(LabError, match="does not belong to this lab"):
         cluster.apply(theirs)
 
 
@@ -121,7 +121,7 @@ def test_up_checks_the_cluster_before_it_makes_anything(plane, labctl, tmp_path,
     weak = plane.write_kubeconfig(tmp_path / "weak", cluster.kube.token("labctl-workflow", 600))
     for fields, message in (
         ({"storage": {"storage_class": "nope"}}, "has no StorageClass nope"),
-        ({"mirrors": {"charts": "nowhere"}}, "mirrors.charts: there is no"),
+        ({"mirrors": {"charts": "nowhere"}}, ".tgz does not exist"),
         ({"kubeconfig": str(weak)}, "may not create namespaces"),
     ):
         (tmp_path / "lab.yaml").write_text(yaml.safe_dump(EXISTING | {"kubeconfig": str(plane.kubeconfig)} | fields))

@@ -9,8 +9,9 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from labctl.engines.server_process import Process, free_port
+from labctl.engines.server_process import free_port
 from labctl.kube.client import ApiError, Kube
+from labctl.system.processes import BackgroundProcess
 from tests.command import wait_until
 from tests.testbed.tools import tool
 
@@ -28,13 +29,14 @@ class ControlPlane(contextlib.ExitStack):
 
     def start(self, program, *arguments, **environment):
         command = [str(tool(program) if "/" not in program else program), *map(str, arguments)]
-        process = Process(command, os.environ | environment, self.folder / f"{os.path.basename(program)}.log")  # noqa: PTH119
+        log = self.folder / f"{os.path.basename(program)}.log"  # noqa: PTH119
+        process = BackgroundProcess(command, os.environ | environment, log)
         self._processes.append(process)
         self.callback(process.kill)
 
     def wait(self, condition, timeout_s=120):
         def met():
-            assert not any(deaths := [process.death() for process in self._processes]), deaths
+            assert not any(deaths := [process.exit_report() for process in self._processes]), deaths
             with contextlib.suppress(ApiError):
                 return condition()
 

@@ -72,7 +72,7 @@ def test_known_weights_are_not_asked_twice_and_new_weights_are(labctl):
 
 
 def test_a_detached_batch_to_a_url_is_joined_until_it_is_finished(spec, tmp_path, monkeypatch):
-    lab, submitted = Lab.model_construct(provider="gke"), []
+    lab, submitted = Lab.with_any_gpu(), []
 
     def submit(cluster, prepared, branches):
         submitted.append(workflow.workflow(prepared.spec, lab, name := f"batch-{len(submitted)}", branches))
