@@ -14,16 +14,15 @@ from typing import Any, BinaryIO, Literal
 import filelock
 import msgspec
 
-from labctl.cluster import submission
+from labctl.cluster import workflow_watch
 from labctl.core.errors import InputError, LabError
 from labctl.core.progress import Progress
 from labctl.files.atomic import write
 from labctl.lab.cluster import Cluster
 from labctl.lab.lab_file import read_lab
 from labctl.models import hub
-from labctl.spec.spec import Spec, parse_spec
 from labctl.store import run_folders
-from labctl.studies.batch import clustered, running
+from labctl.studies.batch import Batch, clustered, running
 from labctl.studies.batch.batch_files import Files, output_format
 from labctl.studies.batch.merging import Merged
 from labctl.studies.batch.model_list import read_models
@@ -59,9 +58,12 @@ class _Told(Progress):
     def advance(self, label: str, share: float, finished: int, failed: int, in_flight: int) -> None:
         self._job.progress = f"{label}: {finished} done, {failed} failed"
 
+    def show_states(self, states: dict[str, workflow_watch.TaskState]) -> None:
+        self.say("; ".join(", ".join(filter(None, (each.activity, each.detail))) for each in states.values()))
+
 
 class Jobs:
-    def __init__(self, spec: Spec, lab_file: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, spec: Batch, lab_file: Path, say: Callable[[str], None]) -> None:
         """`spec` holds what every job has in common."""
         if spec.trusts_remote_code:
             raise InputError("the API never runs a model's own code: its clients choose the models")
@@ -77,7 +79,7 @@ class Jobs:
             raise InputError(f"cannot write {self._root}: {error.strerror}") from error
         stored = (msgspec.json.decode(path.read_bytes(), type=Job) for path in sorted(self._root.glob("*/job.json")))
         self.all = {job.job_id: job for job in stored}
-        self._under_way: dict[str, running.Batch] = {}
+        self._under_way: dict[str, running.BatchJob] = {}
         self._arrived, self._merging = threading.Event(), threading.Lock()
 
     def start(self) -> None:
@@ -121,19 +123,19 @@ class Jobs:
     def folder(self, job: Job) -> Path:
         return self._root / job.job_id
 
-    def _prepared(self, job: Job) -> contextlib.AbstractContextManager[running.Batch]:
+    def _prepared(self, job: Job) -> contextlib.AbstractContextManager[running.BatchJob]:
         if len(job.models) > MAX_MODELS:
             raise InputError(f"a job has at most {MAX_MODELS} models")
         if not self._spec.url and (odd := next((model for model in job.models if not hub.is_only_an_id(model)), None)):
             raise InputError(f"{odd[:100]!r} is not a hub id such as Qwen/Qwen3-8B")
         folder = self.folder(job)
         # The tag keeps its answers apart from those of any other job, on the lab's share too.
-        own = {"study": "batch", "model": job.models, "results": folder, "tag": [job.job_id]}
-        shared = {name: value for name, value in self._spec.as_file().items() if name in self._spec.model_fields_set}
+        own = {"model": job.models, "results": folder, "tag": [job.job_id]}
+        shared = self._spec.as_file(self._spec.explicit - {"results"})
         sheet = Sheet(folder / f"input_csv{job.format}", job.column, job.encoding)
         # Only the server writes in a job's folder, and it may be restarted without its record of outputs.
         files = Files(sheet, folder / f"answers{output_format(sheet.path, sheet.encoding)}", job.expected, force=True)
-        return running.prepared(parse_spec(job.options | own, shared), files)
+        return running.prepared(Batch.parse(job.options | own, shared), files)
 
     def _work(self) -> None:
         while True:
@@ -157,8 +159,8 @@ class Jobs:
             self._under_way[job.job_id] = batch
             if self._lab:
                 cluster = Cluster.of(self._lab, self._lab_file, self._say).to_be_used(self._lab_file)
-                name = clustered.begin(batch, cluster, self._lab)
-                ended = submission.follow(cluster, name, lambda states: _Told(job).say("; ".join(states.values())))
+                name = clustered.submit(batch, cluster, self._lab)
+                ended = workflow_watch.follow(cluster, name, _Told(job).show_states)
                 clustered.collect(batch, cluster, name, ended)
             else:
                 running.answer_here(batch, _Told(job))

@@ -1,4 +1,4 @@
-"""`labctl batch` and `labctl api`."""
+"""`labctl batch`."""
 
 import sys
 from pathlib import Path
@@ -6,24 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from labctl.cli.following import followed, lab_or_any, leave, print_workflow
+from labctl.cli import on_cluster
 from labctl.cli.lab import connect
-from labctl.cli.options import SpecCommand, detach_option, json_option, lab_option, spec_from, spec_options
+from labctl.cli.options import detach_option, dry_run_option, json_option, lab_option, spec_from, study_command
 from labctl.cli.terminal import complain, force_option, print_fields, print_json, printable
+from labctl.studies.batch import Batch
 
 if TYPE_CHECKING:
-    from labctl.studies.batch.running import Batch
+    from labctl.studies.batch.running import BatchJob
 
 
-@click.command(cls=SpecCommand)
+@study_command(Batch)
 @click.argument("prompts_file", metavar="FILE", type=Path)
-@spec_options("batch")
 @click.option("--models", type=Path, metavar="FILE", help="More models, one on each line.")
 @click.option("--column", default="", metavar="NAME", help="The column of prompts. [input, or another usual name]")
 @click.option("--expected", metavar="COLUMN", help="Give the share of answers that match this column.")
 @click.option("--encoding", default="utf-8", metavar="NAME", help="Of FILE, such as euc-kr. [utf-8]")
 @click.option("-o", "--output", type=Path, metavar="FILE", help="A .csv, .tsv, .xlsx or .jsonl. [FILE-answers]")
-@click.option("--dry-run", is_flag=True, help="Check the options and files, and print the plan or the Workflow.")
+@dry_run_option
 @force_option
 @detach_option
 @json_option
@@ -59,7 +59,7 @@ def batch(
     from labctl.studies.batch.sheet import Sheet
 
     options["model"] = (*options["model"], *(read_models(models) if models else ()))
-    spec = spec_from("batch", options, detach)
+    spec = spec_from(Batch, options, detach)
     stem = Path(prompts_file.stem if prompts_file.suffix.lower() == ".gz" else prompts_file).stem
     output = output or prompts_file.parent / f"{stem}-answers{output_format(prompts_file, encoding)}"
     with running.prepared(spec, Files(Sheet(prompts_file, column, encoding), output, expected, force)) as job:
@@ -82,28 +82,26 @@ def batch(
         sys.exit(_conclude(job, as_json))
 
 
-def _describe(job: "Batch", lab_file: Path, as_json: bool) -> None:
+def _describe(job: "BatchJob", lab_file: Path, as_json: bool) -> None:
     if job.spec.on_cluster:
-        from labctl.studies.batch import clustered
-
-        print_workflow(job.spec, clustered.prepare(job, lab := lab_or_any(lab_file)), lab, as_json)
+        on_cluster.print_workflow(job.spec, lab_file, as_json)
         return
     plan = {"rows": job.sheet.count, "models": ", ".join(job.spec.model), "output": str(job.files.output)}
     print_json({"plan": plan}) if as_json else print_fields(plan)
 
 
-def _on_cluster(job: "Batch", lab_file: Path, detach: bool, as_json: bool) -> None:
+def _on_cluster(job: "BatchJob", lab_file: Path, detach: bool, as_json: bool) -> None:
     from labctl.studies.batch import clustered
 
     cluster = connect(lab_file).to_be_used(lab_file)
-    name = clustered.begin(job, cluster, lab_or_any(lab_file))
+    name = clustered.submit(job, cluster, on_cluster.lab_or_any(lab_file))
     if detach:
-        leave(name, as_json, "The same command without --detach follows it and writes the output.")
+        on_cluster.print_detached(name, as_json, "The same command without --detach follows it and writes the output.")
         sys.exit(0)
-    clustered.collect(job, cluster, name, followed(cluster, name, cancels=True))
+    clustered.collect(job, cluster, name, on_cluster.follow(cluster, name, cancel_on_interrupt=True))
 
 
-def _conclude(job: "Batch", as_json: bool) -> int:
+def _conclude(job: "BatchJob", as_json: bool) -> int:
     from labctl.cli.tables import print_table
     from labctl.studies.batch.merging import summary
 
@@ -136,26 +134,3 @@ def _conclude(job: "Batch", as_json: bool) -> int:
         again = " The same command tries them again." if failed > sum(each.withheld for each in merged.models) else ""
         complain(f"{failed:,} answer(s) are missing: {merged.errors} says why.{again}")
     return int(bool(merged.errors) or not merged.written)
-
-
-@click.command(cls=SpecCommand)
-@spec_options("batch", without=("model",))
-@click.option(
-    "--host", default="127.0.0.1", metavar="ADDRESS", help="Any but loopback needs LABCTL_API_TOKEN. [127.0.0.1]"
-)
-@click.option("--port", default=8000, type=click.IntRange(0, 65535), metavar="N", help="0 takes a free one. [8000]")
-@click.option("--max-upload", default=100, type=click.IntRange(1, 16384), metavar="MIB", help="Of a request. [100]")
-@lab_option
-def api(host: str, port: int, max_upload: int, lab_file: Path, **options: Any) -> None:
-    """Take batches over HTTP.
-
-    \b
-    Example:
-      labctl api --gpu l4
-      curl -F input_csv=@prompts.csv -F model_list_txt=@models.txt \\
-        localhost:8000/start-inference/
-    """
-    from labctl.api import app, job_queue
-
-    spec = spec_from("batch", options | {"model": ("of each job",)})
-    app.serve(job_queue.Jobs(spec, lab_file, complain), host, port, max_upload << 20, click.echo)

@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-import click
-
-from labctl.cli.options import SpecCommand, json_option, lab_option, spec_from, spec_options
+from labctl.cli.options import json_option, lab_option, spec_from, study_command
 from labctl.cli.terminal import complain, print_json
+from labctl.studies.estimate import Estimate
 
 
-@click.command(cls=SpecCommand)
-@spec_options("estimate")
+@study_command(Estimate)
 @json_option
 @lab_option
 def estimate(as_json: bool, lab_file: Path, **options: Any) -> None:
@@ -28,24 +26,24 @@ def estimate(as_json: bool, lab_file: Path, **options: Any) -> None:
     from labctl.core import gpus
     from labctl.store import estimates
     from labctl.store.run_folders import root
-    from labctl.studies import findings
+    from labctl.studies.estimate.estimate_summary import summarise_estimate
     from labctl.studies.estimate.estimator import estimate
 
-    spec, catalog = spec_from("estimate", options), gpus.CARDS
+    spec, catalog = spec_from(Estimate, options), gpus.CARDS
     if lab_file.exists():
         from labctl.lab.lab_file import read_catalog
 
         catalog = read_catalog(lab_file)
-    found = [estimate(spec, model, catalog) for model in spec.model]
+    results = [estimate(spec, model, catalog) for model in spec.model]
     if as_json:
-        listed = [msgspec.structs.asdict(option) | {"model": each.model} for each in found for option in each.options]
-        print_json({"estimate": True, "options": listed, "models": found})
-    for each in found:
+        listed = [msgspec.structs.asdict(option) | {"model": each.model} for each in results for option in each.options]
+        print_json({"estimate": True, "options": listed, "models": results})
+    for each in results:
         if not as_json:
-            print_finding(findings.of_estimate(each))
-        # For `report`. It is not worth a new store.
+            print_finding(summarise_estimate(each))
+        # Stored for `report`, but not worth creating a results folder for.
         if (store := root(spec.results)).is_dir() or spec.results:
             try:
                 estimates.save(store, each)
             except OSError as error:
-                complain(f"Not kept in {store}: {error.strerror}")
+                complain(f"Could not store the estimate in {store}: {error.strerror}")

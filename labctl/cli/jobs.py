@@ -5,11 +5,12 @@ from pathlib import Path
 
 import click
 
-from labctl.cli.following import gather, see_through
+from labctl.cli import on_cluster
 from labctl.cli.lab import connect
 from labctl.cli.options import detach_option, json_option, lab_option, results_option
 from labctl.cli.terminal import complain, print_json, printable
 from labctl.core.errors import InputError
+from labctl.studies import spec_of_workflow
 
 _name_argument = click.argument("name", required=False)
 
@@ -58,18 +59,20 @@ def list_jobs(as_json: bool, lab_file: Path) -> None:
 @json_option
 @lab_option
 def attach(name: str | None, results: str | None, as_json: bool, lab_file: Path) -> None:
-    """Follow a benchmark and copy its results home. Ctrl-C leaves it running.
+    """Follow a benchmark and download its results. Ctrl-C leaves it running.
 
     \b
     Example:
       labctl jobs attach 20270102-1430
     """
-    from labctl.cli.presenting import Presenter
-    from labctl.cluster import workflow, workflow_status
+    from labctl.cli.presenter import Presenter
+    from labctl.cluster import workflow_status
 
     cluster = connect(lab_file).as_installed()
     found = workflow_status.named(cluster.kube, name)
-    sys.exit(gather(cluster, found["metadata"]["name"], results, Presenter(workflow.spec_of(found).study, as_json)))
+    sys.exit(
+        on_cluster.collect(cluster, found["metadata"]["name"], results, Presenter(spec_of_workflow(found), as_json))
+    )
 
 
 @jobs_group.command()
@@ -124,15 +127,14 @@ def rerun(name: str | None, results: str | None, detach: bool, as_json: bool, la
     Example:
       labctl jobs rerun 20270102-1430
     """
-    from labctl.cli.presenting import Presenter
-    from labctl.cluster import submission, workflow, workflow_status
+    from labctl.cli.presenter import Presenter
+    from labctl.cluster import submission, workflow_status
 
     cluster = connect(lab_file).to_be_used(lab_file)
     found = workflow_status.named(cluster.kube, name)
-    if not workflow_status.is_over(found) or not (failed := workflow_status.unfinished(found)):
+    spec = spec_of_workflow(found).for_rerun()
+    failed = spec.branches_to_rerun(workflow_status.unfinished(found, spec))
+    if not workflow_status.has_ended(found) or not failed:
         raise InputError(f"that benchmark is {workflow_status.phase(found).lower()}, so there is nothing to rerun")
-    spec = workflow.spec_of(found)
-    if spec.url and spec.study != "batch":  # That server has seen this seed's prompts.
-        spec = spec.model_copy(update={"seed": None})
-    new = submission.submit(cluster, submission.Prepared(spec, {}), failed, after=found)
-    sys.exit(see_through(cluster, new, results, detach, Presenter(spec.study, as_json)))
+    new = submission.submit(cluster, submission.WorkflowPlan(spec, failed), rerun_of=found)
+    sys.exit(on_cluster.follow_or_detach(cluster, new, results, detach, Presenter(spec, as_json)))

@@ -7,14 +7,20 @@ from typing import Any
 import click
 
 from labctl import __version__
-from labctl.cli import batch, checkpoints, lab, serve, study
+from labctl.cli import checkpoints, lab
+from labctl.cli.api import api
+from labctl.cli.batch import batch
+from labctl.cli.bench import bench
 from labctl.cli.estimate import estimate
 from labctl.cli.import_results import import_results
 from labctl.cli.jobs import jobs_group
 from labctl.cli.report import report
 from labctl.cli.runs import runs
+from labctl.cli.serve import serve
+from labctl.cli.size import size
 from labctl.cli.step import step
 from labctl.cli.terminal import complain
+from labctl.cli.tune import tune
 from labctl.core.errors import InputError, LabError
 
 
@@ -41,7 +47,7 @@ class _Labctl(click.Group):
         return name, command, rest
 
     def invoke(self, context: click.Context) -> Any:
-        # Being told to end, or losing the terminal, is handled as Ctrl-C is: stop the engine, keep the results.
+        # SIGTERM and the loss of the terminal are handled like Ctrl-C: stop the engine, keep the results.
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
                 signal.signal(number, signal.default_int_handler)
@@ -70,13 +76,13 @@ for command in (
     lab.status,
     lab.open_ui,
     lab.down,
-    study.bench,
+    bench,
     estimate,
-    study.size,
-    study.tune,
-    batch.batch,
-    batch.api,
-    serve.serve,
+    size,
+    tune,
+    batch,
+    api,
+    serve,
     checkpoints.checkpoints_group,
     jobs_group,
     runs,

@@ -1,9 +1,9 @@
 """Progress on standard error: a bar in a terminal, and a line for each point anywhere."""
 
 import contextlib
-import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.live import Live
@@ -13,6 +13,9 @@ from rich.text import Text
 
 from labctl.cli.terminal import complain, printable
 from labctl.core.progress import Progress
+
+if TYPE_CHECKING:
+    from labctl.cluster.workflow_watch import ShowStates, TaskState
 
 
 class TerminalProgress(Progress):
@@ -48,20 +51,24 @@ class TerminalProgress(Progress):
 
 
 @contextlib.contextmanager
-def branch_progress() -> Iterator[Callable[[dict[str, str]], None]]:
+def branch_progress() -> "Iterator[ShowStates]":
     """Shows what each task of a workflow is doing: in place in a terminal, and elsewhere as it changes."""
     shown: dict[str, str] = {}
 
-    def in_lines(states: dict[str, str]) -> None:
+    def in_lines(states: "dict[str, TaskState]") -> None:
         for task, state in states.items():
-            if shown.get(task) != (state := re.sub(r", \d+%.*", "", state)):
-                shown[task] = state
-                complain(f"{task}: {state}")
+            if shown.get(task) != state.activity:
+                shown[task] = state.activity
+                complain(f"{task}: {state.activity}")
 
-    def in_place(states: dict[str, str]) -> None:
-        width, done = max(map(len, states)), list(states.values()).count("succeeded")
-        lines = [f"{task:<{width}}  {state}" for task, state in states.items() if state != "succeeded"]
-        text = printable("\n".join([f"{done} of {len(states)} steps done", *lines]))
+    def in_place(states: "dict[str, TaskState]") -> None:
+        width = max(map(len, states))
+        lines = [
+            f"{task:<{width}}  {', '.join(filter(None, (state.activity, state.detail)))}"
+            for task, state in states.items()
+            if not state.succeeded
+        ]
+        text = printable("\n".join([f"{len(states) - len(lines)} of {len(states)} steps done", *lines]))
         live.update(Text(text, no_wrap=True, overflow="ellipsis"), refresh=True)
 
     if not sys.stderr.isatty():

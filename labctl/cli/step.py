@@ -1,4 +1,4 @@
-"""What the lab's pods run."""
+"""`labctl step`: the hidden commands that the lab's pods run."""
 
 import contextlib
 import os
@@ -69,29 +69,28 @@ def fetch(model: int) -> None:
 @click.argument("gpu")
 def measure(place: str, gpu: str) -> None:
     """Serve a model on a GPU, measure every point, and free the GPU."""
-    from labctl.cli.presenting import show
+    from labctl.cli.presenter import show
     from labctl.cluster.workflow import Branch
     from labctl.studies import workflow_steps
 
     with _as_a_step() as this:
-        if not (outcome := workflow_steps.measure(this, Branch.parse(place, gpu))):
+        if not (experiment := workflow_steps.measure(this, Branch.parse(place, gpu))):
             return
-        show(outcome.run)
-        _FIGURES.write_text(workflow_steps.figures(outcome.run))
-        if outcome.error:
-            raise outcome.error
-        if outcome.run.problems:
-            raise LabError(outcome.run.problems[0])
+        show(experiment.run)
+        _FIGURES.write_text("\n".join(workflow_steps.figures(experiment.run)))
+        if experiment.error:
+            raise experiment.error
+        if experiment.run.problems:
+            raise LabError(experiment.run.problems[0])
 
 
 @step.command()
 def recommend() -> None:
-    """Confirm what a sizing recommends, and write its Helm values."""
-    from labctl.studies import workflow_steps
-    from labctl.studies.size import confirmation
+    """Run the study's final step, after all its branches."""
+    from labctl.studies import spec_of_workflow, workflow_steps
 
     with _as_a_step() as this:
-        confirmation.confirm(this, workflow_steps.PodProgress(this))
+        spec_of_workflow(this.workflow).final_step(this, workflow_steps.PodProgress(this))
 
 
 @step.command()
@@ -108,14 +107,14 @@ def report() -> None:
 def submit() -> None:
     """Start the benchmark that a template's parameters describe, and follow it."""
     from labctl.cli.progress_display import branch_progress
-    from labctl.cluster import submission, workflow_status
+    from labctl.cluster import workflow_status, workflow_watch
     from labctl.kube.client import annotations_of
     from labctl.operator import benchmarks
 
     with _as_a_step() as this, branch_progress() as show:
         fields = {name[5:]: value for name, value in os.environ.items() if name.startswith("SPEC_") and value.strip()}
         benchmarks.submit(this.cluster, fields, name := f"{this.benchmark}-bench", this.workflow)
-        ended = submission.follow_child(this.cluster, name, show)
+        ended = workflow_watch.follow_child(this.cluster, name, show)
         _FIGURES.write_text(annotations_of(ended).get(workflow_status.FIGURES, "") if ended else "")
         if reasons := workflow_status.reasons(ended):
             raise LabError("\n".join(reasons))
@@ -132,7 +131,7 @@ def operator() -> None:
 
 @step.command()
 def jupyter() -> None:
-    """Become JupyterLab."""
+    """Run JupyterLab in this process."""
     from labctl.analysis.jupyter import prepared
     from labctl.store.run_folders import root
 

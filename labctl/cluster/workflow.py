@@ -1,4 +1,4 @@
-"""From a spec to its Workflow. The command, the operator and the UI's templates all come through here."""
+"""From a spec to its Workflow. The command, the operator and the UI's templates all use this."""
 
 import itertools
 import json
@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from labctl.cluster.workflow_spec import WorkflowSpec
 from labctl.core import gpus
 from labctl.core.errors import InputError
 from labctl.core.notation import short_name
@@ -16,10 +17,9 @@ from labctl.engines.vllm import vllm_settings
 from labctl.kube.client import Object, annotations_of
 from labctl.lab.cluster import render
 from labctl.lab.config import Lab
-from labctl.spec.spec import Spec, parse_spec
+from labctl.spec.target import EngineOptions
 
 SPEC = "labctl.dev/spec"
-FILE_FIELDS = ("prompts", "trace", "ca_cert")
 _ENDS = ("Succeeded", "Failed", "Errored", "Omitted")
 _SHOWN = (
     "study",
@@ -38,7 +38,7 @@ _SHOWN = (
 
 
 class Branch(NamedTuple):
-    """One model, by its place in the spec, on one GPU. Parts after the first work beside it."""
+    """One model, by its place in the spec, on one GPU. Further parts share its work, as shards or extra workers."""
 
     model: int
     gpu: str
@@ -48,6 +48,10 @@ class Branch(NamedTuple):
     def parse(cls, place: str, gpu: str) -> "Branch":
         model, _, part = place.partition(".")
         return cls(int(model), gpu, int(part or 0))
+
+    @staticmethod
+    def model_of(key: str) -> int:
+        return int(key.partition(".")[0])
 
     @property
     def place(self) -> str:
@@ -62,37 +66,32 @@ class Branch(NamedTuple):
         """The key of the first part, which has the run."""
         return self._replace(part=0).key
 
-    def task(self, spec: Spec) -> str:
+    def task(self, spec: EngineOptions) -> str:
         """A task's name may not begin with a digit."""
-        return "-".join(
-            filter(
-                None,
-                (
-                    f"m{self.model}",
-                    model_slug(spec.model[self.model]),
-                    self.gpu,
-                    f"part{self.part + 1}" * bool(self.part),
-                ),
-            )
-        )
+        part = f"part{self.part + 1}" if self.part else ""
+        return "-".join(filter(None, (f"m{self.model}", model_slug(spec.model[self.model]), self.gpu, part)))
+
+    @property
+    def fetch_task(self) -> str:
+        return f"fetch-m{self.model}"
 
 
 def model_slug(model: str) -> str:
     return gpus.slug(short_name(model))[:20].strip("-")
 
 
-def new_name(study: str = "bench") -> str:
+def new_name(study: str) -> str:
     return f"{study}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def branches(spec: Spec) -> list[Branch]:
+def branches(spec: EngineOptions) -> list[Branch]:
     return [
         Branch(*each)
         for each in itertools.product(range(len(spec.model)), spec.gpu or ["url"], range(spec.parallel or 1))
     ]
 
 
-def gpus_of_an_engine(spec: Spec, settings: Mapping[str, Any] | None = None) -> int:
+def gpus_of_an_engine(spec: EngineOptions, settings: Mapping[str, Any] | None = None) -> int:
     """With `settings` over the spec's; without them, the most that any in its space needs."""
     if spec.engine == "triton":
         for tried in (spec.set, *({name: value} for name, each in spec.space.items() for value in each.ends)):
@@ -110,12 +109,11 @@ def gpus_of_an_engine(spec: Spec, settings: Mapping[str, Any] | None = None) -> 
     return int(given or needed)
 
 
-def workflow(
-    spec: Spec, lab: Lab, name: str, only: Collection[Branch] | None = None, under_mutex: bool = False
+def render_workflow(
+    spec: WorkflowSpec, lab: Lab, name: str, only: Collection[Branch] | None = None, under_mutex: bool = False
 ) -> Object:
-    """`spec` must be resolved. `under_mutex` is for the child of a workflow that holds the GPUs' mutexes."""
-    given = spec.model_dump(exclude_defaults=True).keys()
-    fields = {field: value for field, value in spec.as_file().items() if field in given}
+    """`spec` must have the lab's defaults. `under_mutex` says that its parent holds the GPUs' mutexes."""
+    fields = fields_of_spec(spec)
     chosen = [branch for branch in branches(spec) if only is None or branch in only]
     shown = {field: _plain(fields[field]) for field in _SHOWN if field in fields}
     models = _plain([short_name(model) for model in spec.model])
@@ -125,21 +123,25 @@ def workflow(
         name=name,
         spec=spec,
         spec_json=json.dumps(fields),
-        title=f"{spec.study}: " * (spec.study != "bench") + f"{models[:80]} on {shown.get('gpu', 'a service')[:60]}",
-        description=f"{spec.outline[:130]}, by {spec.tool}",
+        title=f"{spec.title_prefix}{models[:80]} on {shown.get('gpu', 'a service')[:60]}",
+        description=f"{spec.outline[:130]}, by {spec.load_tool}",
         under_mutex=under_mutex,
         parameters=shown,
         models=sorted({branch.model for branch in chosen}),
         branches=chosen,
-        recommends=spec.study == "size" and bool(spec.gpu),
         after_all=" && ".join(f"({' || '.join(f'{each.task(spec)}.{end}' for end in _ENDS)})" for each in chosen),
         width=gpus_of_an_engine(spec) * spec.replicas if spec.gpu else 0,
     )
     return rendered
 
 
-def spec_of(workflow: Object) -> Spec:
-    return parse_spec({}, json.loads(annotations_of(workflow)[SPEC]))
+def fields_of_spec(spec: WorkflowSpec) -> dict[str, Any]:
+    """What a workflow stores, and `spec_fields` reads back."""
+    return {"study": spec.name} | spec.as_file(spec.given - {"results"})
+
+
+def spec_fields(workflow: Object) -> dict[str, Any]:
+    return dict(json.loads(annotations_of(workflow)[SPEC]))
 
 
 def _plain(value: object) -> str:

@@ -1,4 +1,4 @@
-"""Benchmarks on the cluster, as their Workflows tell of them."""
+"""Finds the lab's workflows, reads their state, and stops them."""
 
 import base64
 import gzip
@@ -11,18 +11,28 @@ from labctl.cluster import workflow as workflows
 from labctl.core.errors import InputError
 from labctl.kube.client import Kube, Object, annotations_of, name_of
 from labctl.kube.labels import BENCHMARK_LABEL, LAB_LABEL
+from labctl.spec.target import EngineOptions
 
-# Annotations: what a step's pod is doing; a workflow's figures; why it was stopped from outside.
-PROGRESS = "labctl.dev/progress"
+# Annotations of a step's pod: what it is doing, and the address of the engine of `serve` once that is ready.
+ACTIVITY = "labctl.dev/progress"
+ACTIVITY_DETAIL = "labctl.dev/progress-detail"
+SERVING_URL = "labctl.dev/serving-url"
+# Annotations of a workflow: its figures, and why it was stopped from outside.
 FIGURES = "labctl.dev/figures"
 STOPPED = "labctl.dev/stopped-because"
-# How the progress of `serve` begins, once its engine is ready.
-SERVING = "Serving at "
+# Selects the pods that run a branch.
+MEASURING_LABEL = ("labctl.dev/step", "measure")
 
 
 class Task(NamedTuple):
     phase: str
-    message: str
+    message: str = ""
+    # Whether it is waiting for a semaphore or a mutex.
+    queued: bool = False
+
+
+def annotate(kube: Kube, resource: Object, annotations: dict[str, str]) -> None:
+    kube.patch(resource["kind"], name_of(resource), {"metadata": {"annotations": annotations}})
 
 
 def find(kube: Kube) -> list[Object]:
@@ -32,10 +42,12 @@ def find(kube: Kube) -> list[Object]:
 
 
 def named(kube: Kube, part: str | None) -> Object:
-    """The one whose name holds `part`; with none, the latest."""
-    matches = [each for each in find(kube) if (part or "") in name_of(each)]
-    whole = [each for each in matches if "-confirm-" not in name_of(each)]
-    matches = [each for each in matches if name_of(each) == part] or whole or matches
+    """The one whose name contains `part`, or the latest. A workflow is preferred to those that it started."""
+    everything = find(kube)
+    uids = {each["metadata"]["uid"] for each in everything}
+    matches = [each for each in everything if (part or "") in name_of(each)]
+    parents = [each for each in matches if not uids & {o["uid"] for o in each["metadata"].get("ownerReferences", [])}]
+    matches = [each for each in matches if name_of(each) == part] or parents or matches
     if not matches or (part and len(matches) > 1):
         raise InputError(
             f"{len(matches) or 'no'} benchmarks match {part or 'in this lab'}; `labctl jobs list` shows them"
@@ -49,7 +61,7 @@ def phase(workflow: Object) -> str:
     return "Failed" if found == "Succeeded" and workflow["spec"].get("shutdown") == "Terminate" else found
 
 
-def is_over(workflow: Object) -> bool:
+def has_ended(workflow: Object) -> bool:
     return phase(workflow) in ("Succeeded", "Failed", "Error")
 
 
@@ -70,8 +82,9 @@ def tasks(workflow: Object) -> dict[str, Task]:
     found: dict[str, Task] = {}
     for node in sorted(nodes(workflow).values(), key=lambda node: (len(node["name"]), node["name"])):
         name = task_of(node["name"])
-        outer = found.get(name, Task(node.get("phase", "Pending"), ""))
-        found[name] = outer._replace(message=node.get("message") or outer.message)
+        outer = found.get(name, Task(node.get("phase", "Pending")))
+        waits = node.get("phase") in ("Pending", "Running") and (node.get("synchronizationStatus") or {}).get("waiting")
+        found[name] = Task(outer.phase, node.get("message") or outer.message, outer.queued or bool(waits))
     return {task["name"]: found[task["name"]] for task in _matrix(workflow) if task["name"] in found}
 
 
@@ -87,33 +100,33 @@ def logs(kube: Kube, workflow: Object) -> Iterator[tuple[str, str]]:
         yield step or name_of(pod), kube.log(name_of(pod), pod["spec"]["containers"][-1]["name"], 2000)
 
 
-def unfinished(workflow: Object) -> list[workflows.Branch]:
+def unfinished(workflow: Object, spec: EngineOptions) -> list[workflows.Branch]:
     """The branches that did not succeed."""
-    spec, done = workflows.spec_of(workflow), tasks(workflow)
-    left = {task["name"] for task in _matrix(workflow)} - {name for name in done if done[name].phase == "Succeeded"}
-    failed = {
-        branch[:2]
-        for branch in workflows.branches(spec)
-        if branch.task(spec) in left and (spec.study != "tune" or not branch.part)
+    succeeded = {name for name, task in tasks(workflow).items() if task.phase == "Succeeded"}
+    left = {task["name"] for task in _matrix(workflow)} - succeeded
+    return [branch for branch in workflows.branches(spec) if branch.task(spec) in left]
+
+
+def failures(workflow: Object | None) -> dict[str | None, str]:
+    """Why it did not succeed, by the name of the task that failed. The key None is for the whole workflow."""
+    if not workflow:
+        return {None: "its workflow was deleted"}
+    if stopped := annotations_of(workflow).get(STOPPED):
+        return {None: stopped}
+    failed: dict[str | None, str] = {
+        name: _cause(task.message) for name, task in tasks(workflow).items() if task.phase in ("Failed", "Error")
     }
-    return [branch for branch in workflows.branches(spec) if branch[:2] in failed]
+    if failed or phase(workflow) == "Succeeded" or not has_ended(workflow):
+        return failed
+    return {None: workflow.get("status", {}).get("message") or phase(workflow)}
 
 
 def reasons(workflow: Object | None) -> list[str]:
-    """Why it did not succeed."""
-    if not workflow:
-        return ["its workflow was deleted"]
-    stopped = annotations_of(workflow).get(STOPPED)
-    failed = [
-        f"{name}: {_cause(task.message)}" for name, task in tasks(workflow).items() if task.phase in ("Failed", "Error")
-    ]
-    if stopped or failed or phase(workflow) == "Succeeded":
-        return [stopped] if stopped else failed
-    return [workflow.get("status", {}).get("message") or phase(workflow)] * is_over(workflow)
+    return [f"{task}: {cause}" if task else cause for task, cause in failures(workflow).items()]
 
 
 def _cause(message: str) -> str:
-    """Less Argo's "main: Error (exit code 1): "."""
+    """The message without Argo's "main: Error (exit code 1): "."""
     return (message.partition("): ")[2] if "(exit code" in message[:40] else "") or message
 
 

@@ -23,7 +23,7 @@ def seconds(value: Any) -> Any:
 
 
 def limit_seconds(value: Any) -> Any:
-    """A latency limit. It needs its unit: `500` could mean either of two, a thousandfold apart."""
+    """A latency limit. It must have a unit, because `500` could mean seconds or milliseconds."""
     if value is None or (isinstance(value, str) and value.strip()[-1:].isalpha()):
         return seconds(value)
     raise ValueError(f"{value} needs a unit, such as {value}ms or {value}s")
@@ -93,7 +93,12 @@ def headers(value: Any) -> dict[str, str]:
     return _without_repeats(found)
 
 
-def option(field: str) -> str:
+def milliseconds(limit_s: float) -> str:
+    """A latency limit, as `limit_seconds` reads it back."""
+    return f"{limit_s * 1000:.10g}ms"
+
+
+def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
@@ -103,10 +108,10 @@ def key(name: object) -> str:
 
 
 def short_name(model: str) -> str:
-    """Of a hub id or a path, its last part."""
+    """The last part of a hub id or a path."""
     return model.rstrip("/").rpartition("/")[2]
 
 
 def text_of(value: Any) -> str:
-    """As `json_pairs` would read it back."""
+    """A value as the user would type it, and as `json_pairs` reads it back."""
     return value if isinstance(value, str) else json.dumps(value)

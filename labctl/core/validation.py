@@ -12,8 +12,6 @@ from labctl.core.errors import InputError
 if TYPE_CHECKING:
     import pydantic
 
-T = TypeVar("T")
-
 
 class Check:
     """Marks a type, as in `Annotated[int, Check(gt=0)]`. `limits` are the arguments of pydantic's `Field`.
@@ -47,12 +45,12 @@ class Problem(NamedTuple):
     value: Any
 
 
-def validate(kind: type[T] | Any, value: Any, describe: Callable[[Problem], str]) -> T:
+def validate(kind: Any, value: Any, describe: Callable[[Problem], str]) -> Any:
     """`value` as a `kind`. Raises InputError with the message that `describe` gives."""
     from pydantic import ValidationError
 
     try:
-        return adapter_for(kind).validate_python(value)  # type: ignore[no-any-return]
+        return adapter_for(kind).validate_python(value)
     except ValidationError as invalid:
         error = min(invalid.errors(), key=lambda each: each["type"] != "extra_forbidden")
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")

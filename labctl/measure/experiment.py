@@ -1,12 +1,11 @@
-"""What every study does around its own part: check the plan, keep the run in the store, and start the server."""
+"""One run from start to end: check the workload, start the server, store each point, and record how the run ended."""
 
 import contextlib
 import platform
 import secrets
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from labctl import __version__
 from labctl.checkpoints import folders
@@ -14,188 +13,171 @@ from labctl.checkpoints.selectors import INFO, NAME
 from labctl.core.errors import InputError, LabError
 from labctl.core.progress import Progress
 from labctl.core.results import Checkpoint, Run
+from labctl.core.timestamps import now
 from labctl.files.atomic import checksum
 from labctl.measure import external_tools, preflight
-from labctl.measure.driver import Driver
-from labctl.measure.load_tester import CUT_SHORT, Measurement, Measurer
+from labctl.measure.load_tester import LoadTester
 from labctl.measure.loadgen.pool import Pool
+from labctl.measure.point_attempt import Measurement
 from labctl.serving.server import Server, Site
-from labctl.spec.spec import Spec
+from labctl.spec.load import PointOptions, WorkloadOptions
 from labctl.store import run_folders
 from labctl.workload import inputs
-from labctl.workload.conversations import Workload
 
 
-@dataclass
-class Outcome:
-    run: Run
-    # Why the run is not complete: a LabError, or KeyboardInterrupt.
-    error: BaseException | None = None
+def seed_of(spec: WorkloadOptions) -> int:
+    return secrets.randbits(32) if spec.seed is None else spec.seed
+
+
+def read_files(spec: WorkloadOptions, seed: int) -> inputs.Files:
+    """Reads the prompts or the trace, and checks that the load tool can send them."""
+    files = inputs.read_files(spec, seed)
+    if isinstance(spec, PointOptions):
+        external_tools.check(spec, files)
+    return files
+
+
+class Experiment:
+    """One model on one GPU or endpoint. Creating it checks all that can be checked before the server starts."""
+
+    def __init__(self, spec: WorkloadOptions, site: Site, files: inputs.Files, seed: int, progress: Progress) -> None:
+        self.spec, self.site, self.progress = spec, site, progress
+        workload = inputs.build_workload(spec, files, seed, site.on_cpu, site.tokenizer)
+        notes = inputs.notes_on(files, workload)
+        for line in filter(None, (files.trace_timing, *notes)):
+            progress.say(line)
+        self._workload = external_tools.without_repeats(spec, workload) if isinstance(spec, PointOptions) else workload
+        self._longest = inputs.longest(self._workload, site.tokenizer, spec.endpoint == "chat")
+        self._longest.check(site.context_tokens)
+        if not spec.url:  # A server that already runs may have another chat template than the tokenizer's.
+            inputs.check_room(self._workload)
+        self.tool = external_tools.install(spec.load_tool, progress.say)
+
+        self.run = self._new_run(notes)
+        # The points measured by this process, by their number in the run.
+        self.measurements: dict[int, Measurement] = {}
+        # Why the run is not complete: a LabError, or KeyboardInterrupt.
+        self.error: BaseException | None = None
+
+    @property
+    def request_tokens(self) -> int:
+        """The context that the server must have for each request."""
+        return min(self._longest.tokens, self.site.context_tokens or self._longest.tokens)
+
+    @property
+    def path(self) -> Path:
+        return self._folder.path
+
+    @property
+    def has_new_results(self) -> bool:
+        """Whether there is something to plot. After Ctrl-C the user does not want to wait for that."""
+        return bool(self.measurements or self.run.tuning) and self.run.status != "interrupted"
+
+    def resume(self, run: Run) -> None:
+        """Continues a run that was cut off, after its last complete point."""
+        run.points = [point for point in run.points if not point.cut_short]
+        cause = (run.error or "its pod was lost").splitlines()[0]
+        run.notes.append(f"Resumed after {len(run.points)} point(s): {cause}.")
+        run.status, run.error, run.finished, run.tuning = "running", None, None, None
+        self.run = run
 
     @contextlib.contextmanager
-    def noting_errors(self) -> Iterator[None]:
-        """Turn an error into the run's status. The first one stands."""
+    def recording(self, store: Path | None = None) -> Iterator[None]:
+        """The run has a folder in the store while this lasts. An error inside it becomes the run's status."""
+        run, earlier = self.run, list(self.run.points)
+        with run_folders.RunFolder(store or run_folders.root(self.spec.results), run) as self._folder:
+            with self.catching_errors():
+                yield
+            if isinstance(self.error, InputError) and not (earlier or self.measurements or run.tuning or run.benchmark):
+                self._folder.discard()
+                return
+            with self.catching_errors():
+                run.status, run.finished = run.status if self.error else "complete", now()
+                self.save()
+        # A point that the disk had no room for still reaches the caller.
+        run.points = earlier + [measurement.point for measurement in self.measurements.values()]
+
+    @contextlib.contextmanager
+    def catching_errors(self) -> Iterator[None]:
+        """Turns an error into the run's status. Only the first error is kept."""
         try:
             yield
         except (KeyboardInterrupt, LabError, OSError) as error:
             if not self.error:
                 self.error = (
-                    LabError(f"cannot go on with {self.run.path}: {error}") if isinstance(error, OSError) else error
+                    LabError(f"cannot continue the run in {self.run.path}: {error}")
+                    if isinstance(error, OSError)
+                    else error
                 )
                 self.run.status = "failed" if isinstance(error, LabError) else "interrupted"
                 self.run.error = str(self.error) or "stopped by a signal"
 
-
-@dataclass(frozen=True)
-class Plan:
-    """One run, checked as far as it can be before its server starts."""
-
-    spec: Spec
-    site: Site
-    workload: Workload
-    longest: inputs.Longest
-    tool: external_tools.Tool | None
-    # On the cluster: the GPU time of all of this run's engines so far, those of earlier attempts included.
-    gpu_seconds: Callable[[], dict[str, float]] = dict
-    # How the prompts file or the trace was understood.
-    notes: tuple[str, ...] = ()
-
-    @property
-    def request_tokens(self) -> int:
-        """What the server must have room for in each request."""
-        return min(self.longest.tokens, self.site.context_tokens or self.longest.tokens)
-
-
-def plan(spec: Spec, site: Site, files: inputs.Files, seed: int, progress: Progress) -> Plan:
-    workload = inputs.build_workload(spec, files, seed, site.on_cpu, site.tokenizer)
-    notes = tuple(inputs.notes_on(files, workload))
-    for line in filter(None, (files.trace_timing, *notes)):
-        progress.say(line)
-    workload = external_tools.without_repeats(spec, workload)
-    longest = inputs.longest(workload, site.tokenizer, spec.endpoint == "chat")
-    longest.check(site.context_tokens)
-    if not spec.url:  # A server that already runs may have another template than the tokenizer's.
-        inputs.check_room(workload)
-    return Plan(spec, site, workload, longest, external_tools.installed(spec, progress.say), notes=notes)
-
-
-def new_run(plan: Plan) -> Run:
-    spec, workload = plan.spec, plan.workload
-    # The stored spec is of this run alone, with the lengths that the site's defaults gave it.
-    stored = spec.public() | {"model": [plan.site.model], "tool": spec.load_tool, "copies": {}}
-    if not workload.trace:
-        stored["output_tokens"] = workload.output_tokens
-        stored["input_tokens"] = None if workload.prompts else workload.input_tokens
-    return Run(
-        study=spec.study,
-        model=plan.site.model,
-        gpu=spec.site,
-        engine=spec.engine,
-        tool=spec.load_tool,
-        seed=workload.seed,
-        spec=stored,
-        notes=list(plan.notes),
-        inputs={name: str(checksum(path))[:8] for name in ("prompts", "trace") if (path := getattr(spec, name))},
-        model_revision=plan.site.revision,
-        checkpoint=_checkpoint(spec, plan.site.model),
-        versions={"labctl": __version__, "python": platform.python_version()}
-        | ({spec.load_tool: plan.tool.version} if plan.tool else {}),
-    )
-
-
-def _checkpoint(spec: Spec, model: str) -> Checkpoint | None:
-    for name in filter(None, (spec.adapter, model)):
-        if NAME.fullmatch(Path(name).name) and (files := Path(spec.copies.get(name, name))).is_dir():
-            return folders.read(Path(name), files, Path(spec.copies.get(f"{name}/{INFO}", files / INFO)))
-    return None
-
-
-def resumed(run: Run) -> Run:
-    """A run that was cut off, ready to go on after its last whole point."""
-    run.points = [point for point in run.points if CUT_SHORT not in point.problems]
-    run.notes.append(f"Resumed after {len(run.points)} point(s): {(run.error or 'its pod was lost').splitlines()[0]}.")
-    run.tuning = None
-    run.status, run.error, run.finished = "running", None, None
-    return run
-
-
-@dataclass
-class Work:
-    """A run under way."""
-
-    plan: Plan
-    folder: run_folders.RunFolder
-    progress: Progress
-    # By the point's number.
-    measurements: dict[int, Measurement] = field(default_factory=dict)
-
     @contextlib.contextmanager
-    def measuring(self, settings: Mapping[str, Any] | None = None) -> Iterator[Measurer]:
-        """The server runs for as long as this lasts, with `settings` over the spec's."""
-        plan, run = self.plan, self.folder.run
-        with (
-            Pool() as pool,
-            plan.site.serving(plan.request_tokens, self.folder.path / "logs", settings or {}) as server,
-        ):
-            driver = Driver(plan.spec, server, pool, plan.site.tokenizer)
-            server.under_load_s = lambda: driver.under_load_s
-            if run.engine_settings or run.points:  # The server may remember what an earlier attempt sent.
-                driver.synthetic_sent = secrets.randbits(24)
-                driver.prompts_sent = sum(point.ok + point.failed for point in run.points)
-            _describe(run, server, plan.spec)
-            workload = preflight.calibrated(driver, plan.workload, plan.longest)
+    def load_tester(self, settings: Mapping[str, Any] | None = None) -> Iterator[LoadTester]:
+        """The server runs while this lasts. `settings` override those of the spec."""
+        run = self.run
+        with Pool() as pool, self.site.serving(self.request_tokens, self.path / "logs", settings or {}) as server:
+            tester = LoadTester(self.spec, server, pool, self._workload, self.site.tokenizer, self.progress)
+            server.under_load_s = lambda: tester.under_load_s
+            if run.engine_settings or run.points:  # The server may have cached what an earlier attempt sent.
+                tester.synthetic_sent = secrets.randbits(24)
+                tester.prompts_sent = sum(point.ok + point.failed for point in run.points)
+            self._record_server(server)
+            tester.price_per_hour = run.price_per_hour
+            preflight.check_and_adapt(tester, self._longest)
             run.notes += [note for note in server.notes if note not in run.notes]
-            yield Measurer(driver, workload, run.price_per_hour, self.progress)
+            yield tester
 
     def store(self, measurement: Measurement) -> None:
-        """The records go first, so that the manifest never lists a point that has none."""
+        """The records are written first, so that the manifest never lists a point that has none."""
         from labctl.store import record_files
 
-        folder, number = self.folder, len(self.folder.run.points)
+        number = len(self.run.points)
         self.measurements[number] = measurement
-        record_files.write_records(record_files.records_path(folder.path, number), measurement.columns.records)
+        record_files.write_records(record_files.records_path(self.path, number), measurement.columns.records)
         if measurement.samples:
-            record_files.write_samples(record_files.telemetry_path(folder.path, number), measurement.samples)
-        folder.run.points.append(measurement.point)
-        folder.save()
+            record_files.write_samples(record_files.telemetry_path(self.path, number), measurement.samples)
+        self.run.points.append(measurement.point)
+        self.save()
 
+    def save(self) -> None:
+        self._folder.save()
 
-class Study(NamedTuple):
-    measure: Callable[[Work], None]
-    # Called once the engine has stopped, so that it takes no GPU time.
-    write_up: Callable[[Work], None]
+    def _new_run(self, notes: list[str]) -> Run:
+        spec, site, workload = self.spec, self.site, self._workload
+        # The stored spec is of this run alone, with the lengths that the site's defaults gave it.
+        stored = spec.public() | {"model": [site.model], "tool": spec.load_tool}
+        if not workload.trace:
+            stored["output_tokens"] = workload.output_tokens
+            stored["input_tokens"] = None if workload.prompts else workload.input_tokens
+        versions = {"labctl": __version__, "python": platform.python_version()}
+        return Run(
+            study=spec.name,
+            model=site.model,
+            gpu=spec.site,
+            engine=spec.engine,
+            tool=spec.load_tool,
+            seed=workload.seed,
+            spec=stored,
+            notes=notes,
+            inputs={name: str(checksum(path))[:8] for name in ("prompts", "trace") if (path := getattr(spec, name))},
+            model_revision=site.revision,
+            checkpoint=self._checkpoint(),
+            versions=versions | ({spec.load_tool: self.tool.version} if self.tool else {}),
+        )
 
+    def _checkpoint(self) -> Checkpoint | None:
+        copies = self.spec.copies
+        for name in filter(None, (self.spec.adapter, self.site.model)):
+            if NAME.fullmatch(Path(name).name) and (files := Path(copies.get(name, name))).is_dir():
+                return folders.read(Path(name), files, Path(copies.get(f"{name}/{INFO}", files / INFO)))
+        return None
 
-def carry_out(
-    study: Study, plan: Plan, run: Run, progress: Progress, on_begin: Callable[[], None] = lambda: None
-) -> Outcome:
-    """Measure what `run` lacks. `on_begin` is called once it has its folder."""
-    outcome, earlier = Outcome(run), list(run.points)
-    with run_folders.RunFolder(run_folders.root(plan.spec.results), run) as folder:
-        work = Work(plan, folder, progress)
-        with outcome.noting_errors():
-            on_begin()
-            study.measure(work)
-        run.gpu_seconds = plan.gpu_seconds()
-        measured = work.measurements or run.tuning
-        if isinstance(outcome.error, InputError) and not (earlier or measured or run.benchmark):
-            folder.discard()
-            return outcome
-        if measured and run.status != "interrupted":
-            with outcome.noting_errors():
-                study.write_up(work)
-        with outcome.noting_errors():
-            run.status, run.finished = run.status if outcome.error else "complete", run_folders.now()
-            folder.save()
-    # A point that the disk had no room for still reaches the caller.
-    run.points = earlier + [measurement.point for measurement in work.measurements.values()]
-    return outcome
-
-
-def _describe(run: Run, server: Server, spec: Spec) -> None:
-    server.settings |= {"adapter": spec.adapter} if spec.adapter else {}
-    run.engine, run.engine_settings, run.hardware = server.engine, server.settings, server.hardware
-    run.versions |= server.versions
-    run.output_check_failed |= server.output_check_failed
-    if price := spec.price.get(run.gpu):
-        run.price_per_hour = price * server.gpu_count
+    def _record_server(self, server: Server) -> None:
+        run = self.run
+        server.settings |= {"adapter": self.spec.adapter} if self.spec.adapter else {}
+        run.engine, run.engine_settings, run.hardware = server.engine, server.settings, server.hardware
+        run.versions |= server.versions
+        run.output_check_failed |= server.output_check_failed
+        if price := self.spec.price.get(run.gpu):
+            run.price_per_hour = price * server.gpu_count

@@ -16,16 +16,16 @@ from labctl.core.errors import InputError, LabError
 from labctl.core.records import Record
 from labctl.core.results import Load
 from labctl.engines.server_process import Process
-from labctl.measure.load_tester import CUT_SHORT, Attempt, Measurement, Measurer
+from labctl.measure.load_tester import LoadTester
 from labctl.measure.loadgen.exchange import Exchange
+from labctl.measure.point_attempt import Measurement, PointAttempt
 from labctl.measure.tools.aiperf import AiPerf
 from labctl.measure.tools.genaiperf import GenAiPerf
-from labctl.measure.tools.tool import AbortedError, Order, Planned, Sent
-from labctl.measure.tools.tool import Tool as Tool
+from labctl.measure.tools.tool import AbortedError, Order, Planned, Sent, Tool
 from labctl.metrics import stopping
 from labctl.serving.telemetry_sampler import Sampler
-from labctl.sites.url import variables_named
-from labctl.spec.spec import Spec
+from labctl.spec.load import PointOptions
+from labctl.spec.target import EndpointOptions
 from labctl.workload.conversations import Workload
 from labctl.workload.inputs import Files
 
@@ -35,7 +35,7 @@ MAX_REQUESTS = 100_000
 _OVERHEAD_S = 120
 
 
-def check(spec: Spec, files: Files) -> None:
+def check(spec: PointOptions, files: Files) -> None:
     """Refuses what the spec's tool cannot do."""
     if spec.load_tool == "builtin":
         return
@@ -45,14 +45,14 @@ def check(spec: Spec, files: Files) -> None:
             "files; pass --tool builtin with --api-key-env NAME or --header 'Name: ${NAME}'"
         )
     needed = max(spec.requests or 0, max(spec.rate, default=0) * (0 if spec.requests else spec.duration or 0))
+    endpoint = spec if isinstance(spec, EndpointOptions) else None
+    has_secret = endpoint and (endpoint.header or endpoint.secret_variables() or "?" in (spec.url or ""))
     obstacles = {
         "hold conversations (--turns)": spec.turns > 1,
-        "take a key or a header but on its command line": spec.header
-        or variables_named(spec)
-        or "?" in (spec.url or ""),
+        "send a key or a header without showing it on its command line": has_secret,
         "keep a secret in --body out of its files": spec.public()["body"] != spec.body,
         "send its requests to this Triton model": spec.engine == "triton",
-        "use --ca-cert": spec.ca_cert,
+        "use --ca-cert": endpoint and endpoint.ca_cert,
         "use --workers": spec.workers,
         f"send over {MAX_REQUESTS:,} requests a point": (len(files.trace.offsets_s) if files.trace else needed)
         > MAX_REQUESTS,
@@ -64,13 +64,13 @@ def check(spec: Spec, files: Files) -> None:
         _distinct(spec, files.prompts)
 
 
-def without_repeats(spec: Spec, workload: Workload) -> Workload:
+def without_repeats(spec: PointOptions, workload: Workload) -> Workload:
     if spec.load_tool == "builtin" or not workload.prompts:
         return workload
     return dataclasses.replace(workload, prompts=_distinct(spec, workload.prompts))
 
 
-def _distinct(spec: Spec, prompts: Sequence[Any]) -> list[Any]:
+def _distinct(spec: PointOptions, prompts: Sequence[Any]) -> list[Any]:
     distinct = [prompt for prompt in prompts if not prompt.duplicate]
     each = [
         spec.requests or math.ceil((load.rate or 0) * (spec.duration or 0)) or load.concurrency or 1
@@ -84,43 +84,41 @@ def _distinct(spec: Spec, prompts: Sequence[Any]) -> list[Any]:
     return distinct
 
 
-def _arguments(spec: Spec) -> list[str]:
+def _arguments(spec: PointOptions) -> list[str]:
     try:
         return [word for text in spec.tool_arg for word in shlex.split(text)]
     except ValueError as error:
         raise InputError(f"--tool-arg: {error}") from error
 
 
-def installed(spec: Spec, say: Callable[[str], None]) -> Tool | None:
-    kind = {"genai-perf": GenAiPerf, "aiperf": AiPerf}.get(spec.load_tool)
+def install(name: str, say: Callable[[str], None]) -> Tool | None:
+    kind = {"genai-perf": GenAiPerf, "aiperf": AiPerf}.get(name)
     return kind(say) if kind else None
 
 
-def measure(measurer: Measurer, tool: Tool, load: Load, folder: Path) -> Measurement:
+def measure(spec: PointOptions, tester: LoadTester, tool: Tool, load: Load, folder: Path) -> Measurement:
     """The tool's own files are kept in `folder`. If it gives up, the builtin tool measures the point."""
     try:
-        return _measure(measurer, tool, load, folder)
+        return _measure(spec, tester, tool, load, folder)
     except AbortedError as aborted:
-        measurer.driver.server.confirm()
-        measurer.progress.say(f"{tool.name} gave up on {load}: {aborted}")
-        measurement = measurer.measure(load)
+        tester.server.confirm()
+        tester.progress.say(f"{tool.name} gave up on {load}: {aborted}")
+        measurement = tester.measure(load, spec.length)
         measurement.point.tool = "builtin"
         measurement.point.warnings.append(f"measured with the builtin tool, as {tool.name} gave up: {aborted}")
         return measurement
 
 
-def _measure(measurer: Measurer, tool: Tool, load: Load, folder: Path) -> Measurement:
-    driver, spec, workload = measurer.driver, measurer.driver.spec, measurer.workload
-    warm_up = measurer.warm_up(load, workers=1)
-    requests, expected_s = _length(measurer, load, warm_up)
-    schedule, endpoint = (
-        driver.schedule(workload, load, requests, spec.duration if load.rate or load.trace else None),
-        driver.server.endpoint,
-    )
+def _measure(spec: PointOptions, tester: LoadTester, tool: Tool, load: Load, folder: Path) -> Measurement:
+    workload = tester.workload
+    warm_up = tester.warm_up(load)
+    requests, expected_s = _length(spec, tester, load, warm_up)
+    schedule = tester.schedule(workload, load, requests, spec.duration if load.rate or load.trace else None)
+    endpoint = tester.server.endpoint
     exchanges = [
         Exchange(arrival, schedule.workload.conversation(schedule.first, arrival.number), b"") for arrival in schedule
     ]
-    driver.used(schedule, len(exchanges))
+    tester.mark_as_sent(schedule, len(exchanges))
     planned = [
         Planned(
             endpoint.payload(each.conversation.messages, each.conversation.output_tokens, each.conversation.fields),
@@ -131,44 +129,46 @@ def _measure(measurer: Measurer, tool: Tool, load: Load, folder: Path) -> Measur
     expected_s = expected_s or (planned[-1].due_ms or 0) / 1000
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    tokenizer = driver.tokenizer.folder if driver.tokenizer else None
+    tokenizer = tester.tokenizer.folder if tester.tokenizer else None
     order = Order(endpoint, planned, load.concurrency, folder, tokenizer, spec.drain, _arguments(spec))
 
-    attempt, began_s, error = Attempt(workers=0), time.monotonic(), None
+    attempt, began_s = PointAttempt(load, workers=0, until_steady=spec.length.until_steady), time.monotonic()
     limit_s = expected_s * (5 if load.concurrency else 1) + spec.drain + _OVERHEAD_S
     with (
-        Sampler(driver.server.telemetry) as sampler,
+        Sampler(tester.server.telemetry) as sampler,
         Process(tool.command(order), tool.environment(), order.log) as process,
     ):
         while process.status is None:
             if (elapsed_s := time.monotonic() - began_s) > limit_s:
                 raise AbortedError(f"it had not finished after {limit_s:.0f} s")
-            measurer.progress.advance(f"{load}: {tool.name}", min(1, elapsed_s / (expected_s + 5)), 0, 0, 0)
-            driver.server.check()
+            tester.progress.advance(f"{load}: {tool.name}", min(1, elapsed_s / (expected_s + 5)), 0, 0, 0)
+            tester.server.check()
             tool.watch(order)
             time.sleep(0.1)
-    attempt.records, origin_s = _records(measurer, exchanges, planned, tool.read(order))
-    driver.under_load_s += max(record.end_s for record in attempt.records)
+    attempt.records, origin_s = _records(tester, exchanges, planned, tool.read(order))
+    tester.under_load_s += max(record.end_s for record in attempt.records)
     if any(record.cause for record in attempt.records):
         try:
-            driver.server.confirm()
-        except LabError as cause:
-            attempt.problems, error = [CUT_SHORT], cause
-    return measurer.judged(load, attempt, sampler.samples(origin_s), error)
+            tester.server.confirm()
+        except LabError as error:
+            attempt.error = error
+    return tester.judge(attempt, sampler.samples(origin_s))
 
 
-def _length(measurer: Measurer, load: Load, warm_up: Sequence[Record]) -> tuple[int | None, float | None]:
+def _length(
+    spec: PointOptions, tester: LoadTester, load: Load, warm_up: Sequence[Record]
+) -> tuple[int | None, float | None]:
     """How many requests to send, and under a concurrency how long that should take."""
-    spec, workload = measurer.driver.spec, measurer.workload
+    workload = tester.workload
     if load.trace:
         return spec.requests, None
-    if load.rate and not spec.runs_until_steady:
+    if load.rate and not spec.length.until_steady:
         per_s, each_s = load.rate, 0.0
     else:
         trial = dataclasses.replace(workload, prompts=(), seed=workload.seed + 1)
-        each_s = measurer.expected_request_s(warm_up or [measurer.driver.send_one(trial)])
+        each_s = tester.expected_request_s(warm_up or [tester.send_one(trial)])
         per_s = load.rate or load.value / max(each_s, 0.001)
-    seconds = spec.duration or stopping.planned_length_s(per_s, each_s, spec.given_max_duration)
+    seconds = spec.duration or stopping.planned_length_s(per_s, each_s, spec.max_duration)
     requests = max(math.ceil(per_s * seconds), (load.concurrency or 1) * (1 if spec.duration else 4))
     if spec.requests:
         requests = min(requests, spec.requests) if spec.duration else spec.requests
@@ -177,7 +177,7 @@ def _length(measurer: Measurer, load: Load, warm_up: Sequence[Record]) -> tuple[
 
 
 def _records(
-    measurer: Measurer, exchanges: Sequence[Exchange], planned: Sequence[Planned], export: Iterable[Sent]
+    tester: LoadTester, exchanges: Sequence[Exchange], planned: Sequence[Planned], export: Iterable[Sent]
 ) -> tuple[list[Record], float]:
     """The records, and when the point began on the monotonic clock."""
 
@@ -202,7 +202,7 @@ def _records(
     for sent, exchange, due_ms in matched:
         exchange.answer, exchange.start_s = sent.answer, sent.sent_s if due_ms is None else origin_s + due_ms / 1000
         exchange.send_lag_s = max(0, sent.sent_s - exchange.start_s)
-        finished = exchange.finished(sent.end_s, measurer.driver.server.endpoint.forces_length)
+        finished = exchange.finished(sent.end_s, tester.server.endpoint.forces_length)
         finished.record.move_origin(origin_s)
-        records.append(measurer.driver.counted(finished))
+        records.append(tester.with_token_counts(finished))
     return records, origin_s

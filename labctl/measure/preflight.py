@@ -4,11 +4,12 @@ import dataclasses
 import secrets
 
 from labctl.core.errors import InputError, LabError
+from labctl.core.messages import plain_text
 from labctl.core.records import Record
-from labctl.measure.driver import Driver
-from labctl.sites.url import KEY_VARIABLE
+from labctl.measure.load_tester import LoadTester
+from labctl.spec.target import KEY_VARIABLE
 from labctl.workload import inputs
-from labctl.workload.conversations import Prompt, Workload, plain_text
+from labctl.workload.conversations import Prompt, Workload
 from labctl.workload.tokenizer import Tokenizer
 
 _TRIAL_WORDS = 8
@@ -20,23 +21,23 @@ _CACHE_TEST_TOKENS = (32, 2048)
 _CACHED_SHARE, _CACHED_MARGIN_S = 0.8, 0.01
 
 
-def calibrated(driver: Driver, workload: Workload, longest: inputs.Longest) -> Workload:
-    """`workload`, set to give prompts of just the length asked on this server, and to stay out of its cache.
+def check_and_adapt(tester: LoadTester, longest: inputs.Longest) -> None:
+    """Adapts the tester's workload, so that its prompts have the exact length on this server and miss its cache.
 
-    A server that fails for reasons of its own is measured all the same: that is a result.
+    A server that fails for reasons of its own is still measured, because that is a result too.
     """
-    server = driver.server
+    server, workload = tester.server, tester.workload
     longest.check(server.context_tokens)
-    record, trial = _first_trial(driver, workload)
+    record, trial = _first_trial(tester, workload)
 
     if record.tokens_from == "usage" and record.input_tokens:
         workload = dataclasses.replace(workload, template_tokens=max(0, record.input_tokens - _TRIAL_WORDS))
-    elif not record.cause and not driver.tokenizer:
-        driver.tokenizer = _own_tokenizer(server.endpoint.model)
-        workload = inputs.with_tokenizer(workload, driver.tokenizer, server.endpoint.chat)
+    elif not record.cause and not tester.tokenizer:
+        tester.tokenizer = _own_tokenizer(server.endpoint.model)
+        workload = inputs.with_tokenizer(workload, tester.tokenizer, server.endpoint.chat)
     inputs.check_room(workload)
 
-    if workload.prompts and _needs_marked_prompts(driver, workload, longest, trial.output_tokens):
+    if workload.prompts and _needs_marked_prompts(tester, workload, longest, trial.output_tokens):
         workload = dataclasses.replace(workload, marks_prompts=True)
         server.notes.append(
             "Three random words were put before each prompt, to keep earlier points and runs out of the server's "
@@ -44,23 +45,23 @@ def calibrated(driver: Driver, workload: Workload, longest: inputs.Longest) -> W
         )
     if not record.cause and not (longest.counted and server.context_tokens):
         known = {"words": workload.words, "template_tokens": workload.template_tokens}
-        record = driver.send_one(dataclasses.replace(longest.workload, **known))  # type: ignore[arg-type]
+        record = tester.send_one(dataclasses.replace(longest.workload, **known))  # type: ignore[arg-type]
         if record.http_status in _REFUSALS:
             raise InputError(f"the server refuses {longest.what}: {record.message}; {longest.remedy}")
-    return workload
+    tester.workload = workload
 
 
-def _first_trial(driver: Driver, workload: Workload) -> tuple[Record, Workload]:
+def _first_trial(tester: LoadTester, workload: Workload) -> tuple[Record, Workload]:
     """Finds a request that the server accepts, and returns its record and its workload."""
-    server = driver.server
+    server = tester.server
     trial = inputs.synthetic(workload, workload.template_tokens + _TRIAL_WORDS, output_tokens=1)
     for _ in range(_ATTEMPTS):
-        record = _send_adapting(driver, trial)
+        record = _send_adapting(tester, trial)
         # One token can be half a character, which leaves the answer empty but counted.
         if not record.cause or record.input_tokens or record.cause in ("stalled", "unfinished"):
             break
         if record.http_status not in _REFUSALS:
-            _raise_if_refused(driver, record)
+            _raise_if_refused(tester, record)
         if trial.output_tokens < workload.output_tokens:  # Reasoning models may refuse a limit of one token.
             trial = dataclasses.replace(trial, output_tokens=workload.output_tokens)
         elif record.http_status in _REFUSALS:  # The refusal may not name the field that is the cause.
@@ -68,14 +69,14 @@ def _first_trial(driver: Driver, workload: Workload) -> tuple[Record, Workload]:
                 break
             server.endpoint, note = plain
             server.notes += filter(None, [note])
-    _raise_if_refused(driver, record)
+    _raise_if_refused(tester, record)
     return record, trial
 
 
-def _send_adapting(driver: Driver, trial: Workload) -> Record:
+def _send_adapting(tester: LoadTester, trial: Workload) -> Record:
     """Sends the trial again for as long as the server names an optional field that it refuses."""
-    server = driver.server
-    while (record := driver.send_one(trial)).http_status in _REFUSALS:
+    server = tester.server
+    while (record := tester.send_one(trial)).http_status in _REFUSALS:
         if not (adapted := server.endpoint.adapted(record.message or "")):
             break
         server.endpoint, note = adapted
@@ -83,7 +84,7 @@ def _send_adapting(driver: Driver, trial: Workload) -> Record:
     return record
 
 
-def _needs_marked_prompts(driver: Driver, workload: Workload, longest: inputs.Longest, output_tokens: int) -> bool:
+def _needs_marked_prompts(tester: LoadTester, workload: Workload, longest: inputs.Longest, output_tokens: int) -> bool:
     """Whether the server may have a prefix cache that `cache_salt` does not divide.
 
     One prompt is sent twice, with different salts, after another of the same length.
@@ -93,12 +94,12 @@ def _needs_marked_prompts(driver: Driver, workload: Workload, longest: inputs.Lo
     texts = inputs.synthetic(workload, workload.template_tokens + tokens, output_tokens)
     other, repeated = (texts.conversation(secrets.randbits(24), 0).messages for _ in range(2))
     *new, again = (
-        _send_adapting(driver, dataclasses.replace(texts, prompts=[Prompt(messages)]))
+        _send_adapting(tester, dataclasses.replace(texts, prompts=[Prompt(messages)]))
         for messages in (other, repeated, repeated)
     )
     if again.cached_tokens is not None:
         # Behind a load balancer, or with a cache that is written late, one miss proves nothing.
-        has_salt = driver.server.engine in ("vllm", "sglang") and driver.server.endpoint.sends_salt
+        has_salt = tester.server.engine in ("vllm", "sglang") and tester.server.endpoint.sends_salt
         return not has_salt or again.cached_tokens > workload.template_tokens + least // 4
     if again.cause and not again.input_tokens:  # The test failed, so the cache is unknown.
         return True
@@ -106,8 +107,8 @@ def _needs_marked_prompts(driver: Driver, workload: Workload, longest: inputs.Lo
     return again_s < _CACHED_SHARE * min(new_s) - _CACHED_MARGIN_S
 
 
-def _raise_if_refused(driver: Driver, record: Record) -> None:
-    status, endpoint = record.http_status, driver.server.endpoint
+def _raise_if_refused(tester: LoadTester, record: Record) -> None:
+    status, endpoint = record.http_status, tester.server.endpoint
     if record.cause == "tls":
         raise LabError(f"TLS with {endpoint.origin} failed: {record.message}")
     if not status or not 300 <= status < 500 or status in (408, 429):

@@ -1,16 +1,14 @@
 """Gives each Benchmark its Workflow, and shows the Workflow's state in it."""
 
-from labctl.cluster import lab_defaults, workflow, workflow_status
+from labctl.cluster import workflow, workflow_status
 from labctl.core import gpus
 from labctl.core.errors import InputError
-from labctl.core.notation import option
+from labctl.core.notation import flag
 from labctl.files.atomic import digest
 from labctl.kube.client import ApiError, Object, annotations_of, is_leaving, name_of, owned_by
 from labctl.kube.share import MOUNT
 from labctl.lab.cluster import Cluster, installed_lab
-from labctl.measure import external_tools
-from labctl.spec.spec import parse_spec
-from labctl.workload import inputs
+from labctl.studies import parse_resource
 
 
 def reconcile(cluster: Cluster, benchmark: Object) -> None:
@@ -23,14 +21,14 @@ def reconcile(cluster: Cluster, benchmark: Object) -> None:
     if old.get("observedGeneration") != generation:
         if old.get("workflow"):
             workflow_status.stop(kube, old["workflow"], "its Benchmark was changed")
-        status |= dict.fromkeys(("workflow", "message", "headline", "figures")) | _begun(cluster, benchmark)
+        status |= dict.fromkeys(("workflow", "message", "headline", "figures")) | _start(cluster, benchmark)
     elif old["phase"] in ("Pending", "Running"):
         status |= _state(kube.get("Workflow", old["workflow"]))
     if any(old.get(key) != value for key, value in status.items()):
         kube.patch("Benchmark", name_of(benchmark), {"status": status}, "status")
 
 
-def _begun(cluster: Cluster, benchmark: Object) -> Object:
+def _start(cluster: Cluster, benchmark: Object) -> Object:
     metadata = benchmark["metadata"]
     suffix = digest(metadata["uid"], str(metadata["generation"]))[:6]
     name = f"{gpus.slug(name_of(benchmark))[:30].strip('-')}-{suffix}"
@@ -47,14 +45,11 @@ def _begun(cluster: Cluster, benchmark: Object) -> Object:
 def submit(cluster: Cluster, fields: Object, name: str, owner: Object) -> None:
     """For a spec that was written inside the cluster, whose files must be on the share already."""
     lab = installed_lab(cluster.kube)
-    spec = parse_spec({}, fields)
-    if spec.study not in ("bench", "size", "tune"):
-        raise InputError("study must be bench, size or tune")
-    for field in workflow.FILE_FIELDS:
-        if (path := getattr(spec, field)) and not path.resolve().is_relative_to(MOUNT):
-            raise InputError(f"{option(field)} must be a file on the share, under {MOUNT}")
-    external_tools.check(spec, inputs.Files())
-    rendered = workflow.workflow(lab_defaults.resolved(spec, lab), lab, name)
+    spec = parse_resource(fields)
+    for field, path in spec.input_files.items():
+        if not path.resolve().is_relative_to(MOUNT):
+            raise InputError(f"{flag(field)} must be a file on the share, under {MOUNT}")
+    rendered = workflow.render_workflow(spec.for_lab(lab), lab, name)
     rendered["metadata"]["ownerReferences"] = owned_by(owner)
     cluster.kube.create(rendered)
 
@@ -64,7 +59,8 @@ def _state(found: Object | None) -> Object:
         return {"phase": "Failed", "message": "its Workflow was deleted"}
     figures = annotations_of(found).get(workflow_status.FIGURES, "")
     message, lines = "\n".join(workflow_status.reasons(found))[:4000], figures.splitlines()
-    headline = lines[0] + f" (+{len(lines) - 1} more)" * (len(lines) > 1) if lines else message.partition("\n")[0][:100]
+    more = f" (+{len(lines) - 1} more)" if len(lines) > 1 else ""
+    headline = lines[0] + more if lines else message.partition("\n")[0][:100]
     return {
         "phase": workflow_status.phase(found),
         "message": message or None,

@@ -1,6 +1,6 @@
 """Removes engines that nobody measures, and ends workflows whose steps can never start.
 
-It looks at what is, not at what happened, so an operator that was down misses nothing.
+It looks at the cluster's present state, not at events, so an operator that was down misses nothing.
 """
 
 import time
@@ -13,22 +13,22 @@ from labctl.kube.labels import BENCHMARK_LABEL, ROLE_LABEL
 from labctl.lab.cluster import Cluster
 
 
-def sweep(cluster: Cluster) -> None:
+def clean_up(cluster: Cluster) -> None:
     kube = cluster.kube
     # Engines are listed first: an owner is older than its engine, and so cannot be missed.
     engines = releases.find(kube)
     steps = {pod["metadata"]["uid"]: pod for pod in kube.find("Pod", f"{ROLE_LABEL}=step")}
     names = {labels[BENCHMARK_LABEL] for labels in engines.values()}
     workflows = {name: kube.get("Workflow", name) for name in names}
-    doomed = {
+    orphans = {
         release: reason
         for release, labels in engines.items()
         if (reason := _why_remove(labels, steps.get(labels[releases.OWNER_LABEL]), workflows[labels[BENCHMARK_LABEL]]))
     }
-    for release, reason in doomed.items():
+    for release, reason in orphans.items():
         cluster.say(f"Removing the engine {release}: {reason}")
         releases.free_gpus(kube, release)
-    for release in doomed:
+    for release in orphans:
         try:
             cluster.helm.uninstall(kube, release)
         except LabError as error:
@@ -38,16 +38,16 @@ def sweep(cluster: Cluster) -> None:
 
 def _why_remove(labels: dict[str, str], owner: Object | None, workflow: Object | None) -> str | None:
     if not workflow or is_leaving(workflow) or workflow_status.is_over(workflow):
-        return "its workflow is over or gone"
+        return "its workflow has ended or was deleted"
     if not owner or is_leaving(owner) or owner["status"]["phase"] in ("Succeeded", "Failed"):
-        return "the pod that measured it is over or gone"
+        return "the pod that measured it has ended or was deleted"
     return "it is past its deadline" if time.time() > int(labels[releases.DEADLINE_LABEL]) else None
 
 
 def _end_stuck_workflows(cluster: Cluster, steps: list[Object]) -> None:
     # A pod that finds no room while others measure is only waiting its turn.
     placed = (pod for pod in steps if pod["spec"].get("nodeName") and pod["status"]["phase"] in ("Pending", "Running"))
-    busy = any("-measure-" in name_of(pod) for pod in placed)
+    busy = any(workflow_status.MEASURING_LABEL in labels_of(pod).items() for pod in placed)
     for pod in steps:
         if pod["status"]["phase"] != "Pending" or is_leaving(pod) or (busy and not pod["spec"].get("nodeName")):
             continue

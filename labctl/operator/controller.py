@@ -32,14 +32,14 @@ def run(
     def notice(**_: Any) -> None:
         changed.set()
 
-    def keep_order() -> None:
+    def reconcile_forever() -> None:
         while not stopping.is_set():
             changed.clear()
             _round(cluster)
             changed.wait(round_s)
             time.sleep(0.1)
 
-    threading.Thread(target=keep_order, daemon=True).start()
+    threading.Thread(target=reconcile_forever, daemon=True).start()
     namespaces = [cluster.kube.namespace]
     kopf.run(
         registry=registry,
@@ -53,18 +53,18 @@ def run(
 
 def _round(cluster: Cluster) -> None:
     """Nothing that goes wrong with one object may keep the GPUs from being freed, now or in the next round."""
-    with _surviving(cluster):
-        cleanup.sweep(cluster)
-    with _surviving(cluster):
+    with _logging_errors(cluster):
+        cleanup.clean_up(cluster)
+    with _logging_errors(cluster):
         locks.recover(cluster)
-    with _surviving(cluster):
+    with _logging_errors(cluster):
         for benchmark in cluster.kube.find("Benchmark"):
-            with _surviving(cluster):
+            with _logging_errors(cluster):
                 benchmarks.reconcile(cluster, benchmark)
 
 
 @contextlib.contextmanager
-def _surviving(cluster: Cluster) -> Iterator[None]:
+def _logging_errors(cluster: Cluster) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Gets back the turns at a GPU that Argo has lost.
+"""Releases GPU semaphore slots that Argo leaked.
 
 Of several slots of one semaphore that a stopped workflow holds, Argo's controller frees only every second (`ReleaseAll`
 in v4.0.6). The rest stay taken until that workflow is deleted, a week later. The controller keeps them in its memory
@@ -17,12 +17,14 @@ def recover(cluster: Cluster) -> None:
     for name, node in {holder for workflow in waiting for holder in _awaited(workflow)}:
         if not (holder := kube.get("Workflow", name)) or not workflow_status.is_over(holder):
             continue
-        if workflow_status.nodes(holder).get(node, {}).get("phase") != "Running":  # It ended in good order, and let go.
+        if (
+            workflow_status.nodes(holder).get(node, {}).get("phase") != "Running"
+        ):  # It ended normally, and released its slots.
             continue
         own = f"app.kubernetes.io/instance={cluster.lab.name}-argo,app.kubernetes.io/component=workflow-controller"
         for pod in kube.find("Pod", own):
             if pod["metadata"]["creationTimestamp"] < holder["status"]["finishedAt"] and not is_leaving(pod):
-                cluster.say(f"Restarting Argo's controller, which still keeps a GPU for {name}")
+                cluster.say(f"Restarting Argo's controller, which still holds a GPU slot for {name}")
                 kube.delete("Pod", name_of(pod))
 
 

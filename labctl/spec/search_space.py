@@ -3,48 +3,38 @@
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, Self
-
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
 from labctl.core import notation
+from labctl.core.validation import Check
 
-USUAL_TRIALS = 20
-# Long enough for every parallel size.
+# A range of up to this many steps is listed in full. That is enough for every parallel size.
 _SHORT = 32
-Value = bool | int | float | str | None
+_SYNONYMS = {"min": "low", "max": "high", "values": "choices", "options": "choices"}
 
 
-class Dimension(BaseModel):
-    """Choices, or a range. A range is of whole numbers if its ends and its step are."""
+@dataclass(frozen=True)
+class Dimension:
+    """The values of one setting: choices, or a range. A range has whole numbers if its ends and its step are whole."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid", "allow_inf_nan": False}
 
-    choices: Annotated[list[Value], Field(min_length=1, max_length=1000)] | None = None
+    choices: Annotated[list[bool | int | float | str | None], Check(min_length=1, max_length=1000)] | None = None
     low: int | float | None = None
     high: int | float | None = None
-    step: Annotated[int | float, Field(gt=0)] | None = None
+    step: Annotated[int | float, Check(gt=0)] | None = None
     log: bool = False
 
-    @model_validator(mode="before")
-    @classmethod
-    def _as_typed(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return {"choices": notation.listed(given)}
-        names = {"min": "low", "max": "high", "values": "choices", "options": "choices"}
-        return {names.get(notation.key(name), notation.key(name)): value for name, value in given.items()}
-
-    @model_validator(mode="after")
-    def _is_one_or_the_other(self) -> Self:
+    def __post_init__(self) -> None:
         if self.choices and self.low is self.high is self.step is None and not self.log:
-            return self
+            return
         if self.choices or self.low is None or self.high is None or self.low >= self.high:
             raise ValueError("give a list of choices, or `low` and a greater `high`")
         if self.log and (self.low <= 0 or self.step):
             raise ValueError("a log range must lie above 0, and takes no step")
         if self.step and not math.isclose(steps := (self.high - self.low) / self.step, round(steps)):
             raise ValueError("the step must divide the range")
-        return self
 
     @property
     def ends(self) -> list[Any]:
@@ -52,18 +42,24 @@ class Dimension(BaseModel):
 
     @property
     def examples(self) -> list[Any]:
-        """Every value of a short range of whole numbers, and else the ends."""
+        """Every value of a short range of whole numbers, or else the ends."""
         low, high, step = self.low, self.high, self.step or 1
         if isinstance(low, int) and isinstance(high, int) and isinstance(step, int) and high - low <= _SHORT * step:
             return list(range(low, high + 1, step))
         return self.ends
 
 
-def _named(given: Any) -> Any:
-    return {notation.key(name): each for name, each in given.items()} if isinstance(given, dict) else given
+def _dimension_fields(typed: Any) -> Any:
+    if not isinstance(typed, dict):
+        return {"choices": notation.listed(typed)}
+    return {_SYNONYMS.get(notation.key(name), notation.key(name)): value for name, value in typed.items()}
 
 
-Space = Annotated[dict[str, Dimension], BeforeValidator(_named), Field(max_length=50)]
+def _setting_names(typed: Any) -> Any:
+    return {notation.key(name): each for name, each in typed.items()} if isinstance(typed, dict) else typed
+
+
+Space = Annotated[dict[str, Annotated[Dimension, Check(_dimension_fields)]], Check(_setting_names, max_length=50)]
 
 
 def without(space: Mapping[str, Dimension], fixed: Iterable[str]) -> dict[str, Dimension]:
@@ -72,7 +68,7 @@ def without(space: Mapping[str, Dimension], fixed: Iterable[str]) -> dict[str, D
 
 
 def combinations(space: Mapping[str, Dimension], most: int) -> list[dict[str, Any]]:
-    """Of the dimensions' examples. Empty if there are more than `most`."""
+    """Every combination of the dimensions' examples. Empty if there are more than `most`."""
     examples = [each.examples for each in space.values()]
     if math.prod(map(len, examples)) > most:
         return []

@@ -1,4 +1,4 @@
-"""A spec file's fields, for `parse_spec` to validate."""
+"""Reads a spec file. `Spec.parse` validates its fields."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ _NAMES_OR_PATHS = ("model", "adapter", "tokenizer")
 
 
 def read_spec_file(path: Path) -> dict[str, Any]:
-    """Paths in it are taken from its own folder."""
+    """Paths in the file are relative to the file's folder."""
     fields = {notation.key(key): value for key, value in read_mapping(path).items() if value is not None}
     for name in fields.keys() & _PATHS:
         fields[name] = path.parent / Path(str(fields[name])).expanduser()

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 import msgspec
 
 from labctl.core.errors import InputError
-from labctl.spec.spec import Spec
-from labctl.workload.conversations import CPU_LENGTHS, GPU_LENGTHS, Prompt, Trace, Workload, user, with_lead
+from labctl.core.messages import user
+from labctl.spec.load import CPU_LENGTHS, GPU_LENGTHS, PointOptions, WorkloadOptions
+from labctl.workload.conversations import Prompt, Trace, Workload, with_lead
 from labctl.workload.prompts_file import check_endpoint, read_prompts
 from labctl.workload.tokenizer import Tokenizer
 from labctl.workload.trace_file import read_trace
@@ -53,13 +54,13 @@ class Longest:
             )
 
 
-def read_files(spec: Spec, seed: int) -> Files:
+def read_files(spec: WorkloadOptions, seed: int) -> Files:
     notes: list[str] = []
     if spec.trace:
         trace = read_trace(spec.trace, spec.encoding, notes.append)
-        if spec.study != "bench":
+        if not (isinstance(spec, PointOptions) and spec.replays_trace):
             return Files(trace=_lengths_of(trace, spec, seed), notes=notes)
-        trace = _cut(trace, spec)
+        trace = _cut(trace, spec, _replayed_rows(trace, spec))
         return Files(trace=trace, notes=notes, trace_timing=_trace_timing(trace, spec.speed))
     if not spec.prompts:
         return Files()
@@ -100,7 +101,9 @@ def _tools(prompt: Prompt) -> object:
     return prompt.fields.get("tools") if prompt.fields else None
 
 
-def build_workload(spec: Spec, files: Files, seed: int, on_cpu: bool, tokenizer: Tokenizer | None) -> Workload:
+def build_workload(
+    spec: WorkloadOptions, files: Files, seed: int, on_cpu: bool, tokenizer: Tokenizer | None
+) -> Workload:
     input_tokens, output_tokens = CPU_LENGTHS if on_cpu else GPU_LENGTHS
     workload = Workload(
         seed=seed,
@@ -198,7 +201,7 @@ def _bound(prompt: Prompt) -> int:
     return text_bytes + tool_tokens + _TEMPLATE_TOKENS
 
 
-def _short_enough(prompts: Sequence[Prompt], spec: Spec, tokenizer: Tokenizer | None) -> Sequence[Prompt]:
+def _short_enough(prompts: Sequence[Prompt], spec: WorkloadOptions, tokenizer: Tokenizer | None) -> Sequence[Prompt]:
     if not prompts or not (limit := spec.max_input_tokens):
         return prompts
     if not tokenizer:
@@ -211,9 +214,9 @@ def _short_enough(prompts: Sequence[Prompt], spec: Spec, tokenizer: Tokenizer | 
     raise InputError(f"every prompt in {spec.prompts} is longer than --max-input-tokens {limit}")
 
 
-def _lengths_of(trace: Trace, spec: Spec, seed: int) -> Trace:
+def _lengths_of(trace: Trace, spec: WorkloadOptions, seed: int) -> Trace:
     """In random order, unless they share prefixes, which only their own order keeps in a cache."""
-    trace = _cut(trace, spec.model_copy(update={"duration": None}))
+    trace = _cut(trace, spec, len(trace.offsets_s))
     rows = list(range(len(trace.offsets_s)))
     if not trace.blocks:
         random.Random(seed).shuffle(rows)
@@ -221,11 +224,16 @@ def _lengths_of(trace: Trace, spec: Spec, seed: int) -> Trace:
     return Trace((), inputs, outputs, trace.blocks, trace.block_tokens)
 
 
-def _cut(trace: Trace, spec: Spec) -> Trace:
-    """The part that the run can reach, so that no row beyond it sizes the engine or is refused."""
+def _replayed_rows(trace: Trace, spec: PointOptions) -> int:
+    """How many rows the run can reach. A later row must not size the engine, or be refused."""
     count = min(spec.requests or len(trace.offsets_s), len(trace.offsets_s))
     if spec.duration:
         count = min(count, bisect_left(trace.offsets_s, spec.duration * max(spec.speed)))
+    return count
+
+
+def _cut(trace: Trace, spec: WorkloadOptions, count: int) -> Trace:
+    """The first `count` rows, with their lengths cut to the spec's limits."""
 
     def clipped(lengths: Sequence[int], limit: int | None) -> Sequence[int]:
         return array("l", (min(length, limit) for length in lengths[:count])) if limit else lengths[:count]

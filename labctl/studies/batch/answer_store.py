@@ -12,7 +12,7 @@ from typing import BinaryIO, Self
 import msgspec
 
 from labctl.files.atomic import write
-from labctl.store.run_folders import now
+from labctl.core.timestamps import now
 from labctl.studies.batch.replies import Reply, Sitting
 
 _SYNC_EVERY_S = 2

@@ -14,9 +14,8 @@ from labctl.core.progress import Progress
 from labctl.files.atomic import checksum, digest
 from labctl.measure.loadgen import worker
 from labctl.serving.server import Site
-from labctl.spec.spec import Spec
 from labctl.store import run_folders
-from labctl.studies.batch import answer_store, request_file
+from labctl.studies.batch import Batch, answer_store, request_file
 from labctl.studies.batch.adaptive_concurrency import Window
 from labctl.studies.batch.replies import Request
 from labctl.studies.batch.sender import Sender
@@ -44,25 +43,25 @@ _BEARING = (
 )
 
 
-def request_settings(spec: Spec) -> dict[str, object]:
+def request_settings(spec: Batch) -> dict[str, object]:
     fields = spec.as_file()
     return {name: fields[name] for name in _BEARING}
 
 
-def folder_of(spec: Spec, model: str, fingerprint: str) -> Path:
+def folder_of(spec: Batch, model: str, fingerprint: str) -> Path:
     """Its name says what was asked of which model, so answers to anything else are never found in it."""
     assert spec.prompts
     asked = [checksum(spec.prompts), model, fingerprint, request_settings(spec)]
     return answer_store.folder_of(run_folders.root(spec.results), digest(json.dumps(asked, sort_keys=True)))
 
 
-def answer(spec: Spec, site: Site, folder: Path, progress: Progress, part: int = 0) -> None:
+def answer(spec: Batch, site: Site, folder: Path, progress: Progress, part: int = 0) -> None:
     """Asks for what `folder` lacks. With nothing to ask, no engine starts."""
     assert spec.prompts
     path, system = spec.prompts, [{"role": "system", "content": spec.system}] if spec.system else []
     with answer_store.Answers(folder, request_file.count(path)) as kept:
         answered = kept.answered
-    sampling = spec.model_dump(include=set(request_file.SAMPLING), exclude_none=True)
+    sampling = {name: value for name, value in spec.as_file(request_file.SAMPLING).items() if value is not None}
 
     def rows() -> Iterator[tuple[int, Request]]:
         for row, request in request_file.unanswered(path, answered, part, spec.parallel or 1):
@@ -97,7 +96,7 @@ def answer(spec: Spec, site: Site, folder: Path, progress: Progress, part: int =
     progress.say(f"{site.model}: {sender.answered:,} rows answered, {sender.failed:,} failed")
 
 
-def _survey(rows: Iterator[tuple[int, Request]], spec: Spec, site: Site) -> tuple[int, int]:
+def _survey(rows: Iterator[tuple[int, Request]], spec: Batch, site: Site) -> tuple[int, int]:
     """How many rows there are to ask, and the tokens of the longest with its answer."""
     count = longest = 0
     most = site.context_tokens or _USUAL_CONTEXT

@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 
 from labctl.core.messages import user
-from labctl.core.notation import option
-from labctl.spec.spec import Spec
+from labctl.core.notation import flag
+from labctl.studies.batch import Batch
 from labctl.studies.batch.replies import Request
 from labctl.workload.conversations import Prompt
 from labctl.workload.prompts_file import check_endpoint
@@ -23,10 +23,10 @@ class Encoder:
     An option that the user gave overrides the row's own value. An option's default does not.
     """
 
-    def __init__(self, spec: Spec | None = None) -> None:
+    def __init__(self, spec: Batch | None = None) -> None:
         self._endpoint = spec.endpoint if spec else "chat"
-        options = spec.model_fields_set & {*SAMPLING, "max_tokens", "system"} if spec else set()
-        self._options = {name: option(name) for name in options} | dict.fromkeys(spec.body if spec else (), "--body")
+        options = spec.explicit & {*SAMPLING, "max_tokens", "system"} if spec else frozenset()
+        self._options = {name: flag(name) for name in options} | dict.fromkeys(spec.body if spec else (), "--body")
         self._overridden: Counter[str] = Counter()
 
     def line(self, prompt: Prompt | None) -> bytes:

@@ -13,18 +13,16 @@ from pathlib import Path
 
 from labctl.core.errors import LabError
 from labctl.files.atomic import checksum, write
-from labctl.sites.url import variables_named
-from labctl.spec.spec import Spec
 from labctl.store import run_folders
-from labctl.studies.batch import answer_store, answering, request_file
+from labctl.studies.batch import Batch, answer_store, answering, request_file
 
 
 class Resumption:
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Batch) -> None:
         self._spec, self._folder = spec, run_folders.root(spec.results) / "answers" / "unfinished"
         self._marker: Path | None = None
 
-    def begin(self) -> Spec:
+    def begin(self) -> Batch:
         """The spec to run: that of the unfinished batch of the same request, or else of a new batch."""
         spec = self._spec
         if not spec.url:
@@ -39,7 +37,7 @@ class Resumption:
         except OSError as error:
             raise LabError(f"cannot keep the answers in {self._folder.parent}: {error.strerror}") from error
         tag = self._marker.suffix[1:]
-        return spec if tag == "untagged" else spec.model_copy(update={"tag": [*spec.tag, f"batch-{tag}"]})
+        return spec if tag == "untagged" else spec.changed(tag=[*spec.tag, f"batch-{tag}"])
 
     def finish(self) -> None:
         """Call it once the output is written and no row is left to try again."""
@@ -49,19 +47,19 @@ class Resumption:
                 self._folder.rmdir()
 
 
-def _request_digest(spec: Spec) -> str:
+def _request_digest(spec: Batch) -> str:
     """Headers may hold passwords, so the hash is a slow one and is salted with the prompts."""
     assert spec.prompts
-    request = [sorted(spec.model), answering.request_settings(spec), spec.header, variables_named(spec)]
+    request = [sorted(spec.model), answering.request_settings(spec), spec.header, spec.secret_variables()]
     encoded, salt = json.dumps(request, sort_keys=True).encode(), str(checksum(spec.prompts)).encode()
     return hashlib.scrypt(encoded, salt=salt, n=2**14, r=8, p=1, dklen=8).hex()
 
 
-def _is_unfinished_without_marker(spec: Spec) -> bool:
+def _is_unfinished_without_marker(spec: Batch) -> bool:
     """Whether labctl 0.2 left this batch unfinished. It kept no marker, and no record of the headers."""
     assert spec.prompts
     folders = [answering.folder_of(spec, model, fingerprint="") for model in spec.model]
-    if spec.header or variables_named(spec) or not any(folder.exists() for folder in folders):
+    if spec.header or spec.secret_variables() or not any(folder.exists() for folder in folders):
         return False
     for folder in folders:
         with answer_store.Answers(folder, request_file.count(spec.prompts)) as kept:

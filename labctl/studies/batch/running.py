@@ -9,9 +9,8 @@ from pathlib import Path
 from labctl.core.errors import InputError, LabError
 from labctl.core.progress import Progress
 from labctl.files.table_writer import XLSX_ROWS, output_format
-from labctl.spec.spec import Spec
-from labctl.studies import local
-from labctl.studies.batch import answering, snapshot
+from labctl.sites.choice import site_for
+from labctl.studies.batch import Batch, answering, snapshot
 from labctl.studies.batch.batch_files import Files, Outputs
 from labctl.studies.batch.merging import Merged, Share, merge
 from labctl.studies.batch.request_file import Encoder
@@ -19,10 +18,10 @@ from labctl.studies.batch.resuming import Resumption
 
 
 @dataclass
-class Batch:
+class BatchJob:
     """`spec.prompts` is the sheet's prompts, checked and extracted."""
 
-    spec: Spec
+    spec: Batch
     files: Files
     sheet: snapshot.Snapshot
     shares: list[Share]
@@ -46,7 +45,7 @@ class Batch:
 
 
 @contextlib.contextmanager
-def prepared(spec: Spec, files: Files) -> Iterator[Batch]:
+def prepared(spec: Batch, files: Files) -> Iterator[BatchJob]:
     kind, outputs = output_format(files.output), Outputs(files)
     with tempfile.TemporaryDirectory() as folder:
         try:
@@ -57,11 +56,11 @@ def prepared(spec: Spec, files: Files) -> Iterator[Batch]:
             ) from error
         if kind == ".xlsx" and sheet.count > XLSX_ROWS:
             raise InputError(f"{sheet.count:,} rows are more than xlsx holds; write a .csv")
-        spec = spec.model_copy(update={"prompts": sheet.prompts, "model": list(dict.fromkeys(spec.model))})
-        yield Batch(spec, files, sheet, [Share(model, spec.site) for model in spec.model], outputs, Resumption(spec))
+        spec = spec.changed(prompts=sheet.prompts, rows=sheet.count, model=list(dict.fromkeys(spec.model)))
+        yield BatchJob(spec, files, sheet, [Share(model, spec.site) for model in spec.model], outputs, Resumption(spec))
 
 
-def answer_here(batch: Batch, progress: Progress) -> None:
+def answer_here(batch: BatchJob, progress: Progress) -> None:
     """On this machine's engine or on an endpoint. A model that fails does not stop the others."""
     sites, errors = {}, []
 
@@ -77,7 +76,7 @@ def answer_here(batch: Batch, progress: Progress) -> None:
 
     for share in batch.shares:
         with alone(share):
-            sites[share.model] = local.site_of(batch.spec, share.model, progress)
+            sites[share.model] = site_for(batch.spec, share.model, progress.say)
     if not sites:
         raise errors[0]
     batch.begin()

@@ -1,1 +1,109 @@
-"""`labctl size`."""
+"""`labctl size`: the capacity of one replica under an SLO, and the cheapest way to serve a load."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from labctl.core.errors import InputError
+from labctl.spec.base import Section, internal, option
+from labctl.spec.load import Rates
+from labctl.spec.target import MetricsUrlOption
+from labctl.spec.value_types import Seconds
+from labctl.studies.base import DRAIN_S, ENGINE_START_S, Conclusion, SearchStudy
+from labctl.studies.bench import Bench
+
+if TYPE_CHECKING:
+    from labctl.cluster.cluster_site import Step
+    from labctl.cluster.submission import Misfit
+    from labctl.core.progress import Progress
+    from labctl.core.results import Run
+    from labctl.measure.experiment import Experiment
+    from labctl.studies.summary import StudySummary
+
+# Each failed confirmation adds a replica, which may also make another GPU the cheapest.
+MAX_CONFIRMATIONS = 3
+
+
+class Size(SearchStudy, MetricsUrlOption):
+    name = command = "size"
+    shows_each_run = False
+
+    time_limit: Seconds | None = option(Section.SEARCH, "TIME", "How long to search on each GPU. [90s to 600s]")
+    rate: Rates = option(Section.LOAD, "R", "The requests per second that must be served.", default=[], repeatable=True)
+
+    def check(self) -> None:
+        super().check()
+        if len(self.rate) > 1:
+            raise InputError("size takes one --rate: the load that must be served")
+
+    def run(self, experiment: "Experiment") -> None:
+        from labctl.studies.size.capacity_search import Goal
+        from labctl.studies.size.probes import measure_capacity
+
+        if experiment.run.capacity:
+            return
+        with experiment.catching_errors(), experiment.load_tester() as tester:
+            goal = Goal(self.slo, self.percentile, self.time_limit)
+            experiment.run.capacity = measure_capacity(tester, goal, store_in=experiment)
+            experiment.save()
+        if experiment.has_new_results:
+            from labctl.store import run_plots
+            from labctl.studies.size.capacity_plot import capacity
+
+            run_plots.save(capacity([experiment.run]), experiment.path / "plots" / "capacity.png")
+
+    @property
+    def outline(self) -> str:
+        return "a search for the capacity"
+
+    def time_per_model_s(self, trace_s: float | None) -> float:
+        from labctl.studies.size.capacity_search import LONGEST_S
+
+        return (1 + MAX_CONFIRMATIONS) * (ENGINE_START_S + DRAIN_S) + 2 * (self.time_limit or LONGEST_S)
+
+    @property
+    def has_final_step(self) -> bool:
+        return bool(self.gpu)
+
+    def final_step(self, step: "Step", progress: "Progress") -> None:
+        from labctl.studies.size.confirmation import confirm_recommendation
+
+        confirm_recommendation(self, step, progress)
+
+    def figures(self, run: "Run", label: str) -> list[str]:
+        from labctl.core.formatting import figure
+
+        return [f"{label}: {figure(run.capacity.per_s)} requests/s within the SLO"] if run.capacity else []
+
+    def summary(self, run: "Run") -> "StudySummary | None":
+        return self.conclude([run]).summary
+
+    def conclude(self, runs: "Sequence[Run]", misfits: "Sequence[Misfit]" = ()) -> Conclusion:
+        from labctl.studies.size.recommendation import Candidate, sizing
+        from labctl.studies.size.size_summary import summarise_sizing
+
+        result = sizing(runs, [Candidate(gpu=each.gpu, model=each.model, problem=each.reason) for each in misfits])
+        if not runs:
+            return Conclusion(result, exit_status=1)
+        best_run = next((run for run in runs if result.best and run.id == result.best.run), runs[0])
+        return Conclusion(result, summarise_sizing(result), best_run, exit_status=0 if result.recommended else 1)
+
+
+class Confirm(Bench):
+    """The benchmark with which `size` checks its recommendation on the cluster. It has no command of its own."""
+
+    name = "confirm"
+    has_chosen_loads = False
+
+    # The id of the search whose recommendation this checks.
+    confirms: str | None = internal(None)
+    # As in the search, a trace gives only the lengths.
+    trace: Path | None = internal(None)
+
+    @property
+    def replays_trace(self) -> bool:
+        return False
+
+    def run(self, experiment: "Experiment") -> None:
+        experiment.run.confirms = self.confirms
+        super().run(experiment)

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from labctl.core.results import BEATEN, Capacity
+from labctl.core.results import Capacity
 from labctl.metrics import intervals
 from labctl.metrics.columns import Timings, known
 from labctl.studies.size import queueing
@@ -86,7 +86,7 @@ class _Search:
 
     def run(self) -> Capacity:
         if hopeless := self._alone():
-            return self._result(queueing.Estimate(0, 0, 0), "a lone request misses the SLO", hopeless)
+            return self._result(queueing.CapacityEstimate(0, 0, 0), "a lone request misses the SLO", hopeless)
         if not self._slo_s.keys() & _LIMITS_ON_WAITING:
             self._slo_s["ttft"] = _PATIENCE * self._lone_s
         if ending := self._bracket():
@@ -103,7 +103,7 @@ class _Search:
             self._near = float(np.clip(found.per_s, self._near / 1.4, self._near * 1.4))
             duration_s, turn = min(1.5 * duration_s, max(15, 25 * self._lone_s, 300 / self._near)), turn + 1
             if found.high < (self._goal.to_beat or 0):
-                return self._result(found, BEATEN)
+                return self._pruned(found)
             if settled and sent > 1 / self._goal.precision**2 and found.high < found.per_s * (1 + self._goal.precision):
                 ended = "it was precise"
                 break
@@ -137,7 +137,7 @@ class _Search:
             else:
                 too_high, rate = rate / (1 + growth), rate / step
             if too_high and too_high < (self._goal.to_beat or 0) / 1.3:
-                return self._result(queueing.Estimate(too_high / 1.3, 0, too_high), BEATEN)
+                return self._pruned(queueing.CapacityEstimate(too_high / 1.3, 0, too_high))
             step = min(step * 1.3, _RAMP)
         self._near = max(carried, min(math.sqrt(carried * self._probes_above(carried)), too_high))
         return None
@@ -157,7 +157,7 @@ class _Search:
         self._probes.append((queueing.sample_of(rate, timings, self._slo_s), timings))
         return self._probes[-1]
 
-    def _estimate(self, simulated: int) -> queueing.Estimate:
+    def _estimate(self, simulated: int) -> queueing.CapacityEstimate:
         found = queueing.estimate([sample for sample, _ in self._probes], self._allowed, self._near, simulated)
         # A server can be calm right up to a cliff, which no regression sees coming: only trouble shows where it is.
         missing = [
@@ -170,7 +170,12 @@ class _Search:
     def _nearby(self) -> list[tuple[queueing.Sample, Timings]]:
         return [each for each in self._probes if abs(math.log(each[0].rate / self._near)) < 0.25]
 
-    def _result(self, found: queueing.Estimate | None, ended: str, lone: Timings | None = None) -> Capacity:
+    def _pruned(self, found: queueing.CapacityEstimate) -> Capacity:
+        capacity = self._result(found, "it cannot beat the best so far")
+        capacity.pruned = True
+        return capacity
+
+    def _result(self, found: queueing.CapacityEstimate | None, ended: str, lone: Timings | None = None) -> Capacity:
         seen = [(queueing.sample_of(0, lone, self._slo_s), lone)] if lone else self._nearby() or self._probes
         return Capacity(
             per_s=found.per_s if found else None,

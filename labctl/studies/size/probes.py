@@ -1,25 +1,37 @@
-"""`labctl size`: the capacity of one replica."""
+"""Runs the search for a capacity against a real server."""
 
 import dataclasses
 import time
-from collections.abc import Callable
 
 from labctl.core.errors import CrashError
 from labctl.core.formatting import figure, share
 from labctl.core.results import Capacity, Load, Point
-from labctl.measure.experiment import Study, Work
-from labctl.measure.load_tester import Attempt, Enough, Measurement, Measurer
+from labctl.measure.experiment import Experiment
+from labctl.measure.load_tester import LoadTester, StopCondition
+from labctl.measure.point_attempt import Measurement, PointAttempt
 from labctl.metrics.columns import Columns, Timings
+from labctl.spec.load import PointLength
 from labctl.studies.size import queueing
 from labctl.studies.size.capacity_search import Goal, Probe, find_capacity
 
-# A capacity is not valid if probes that are not valid hold this share of its requests.
-_SPOILT = 0.3
+# A capacity is not valid if more than this share of its requests belong to probes that are not valid.
+_MOST_INVALID = 0.3
 
 
-class _Prober:
-    def __init__(self, measurer: Measurer, keep: Callable[[Measurement], None]) -> None:
-        self._measurer, self._keep, self._began_s = measurer, keep, time.monotonic()
+def measure_capacity(tester: LoadTester, goal: Goal, store_in: Experiment | None = None) -> Capacity:
+    prober = _ServerProber(tester, store_in)
+    tester.warm_up(Load(concurrency=4))
+    capacity = find_capacity(prober, goal)
+    invalid = [point for point in prober.points if not point.valid and point.ok]
+    capacity.requests = sum(point.ok + point.failed for point in prober.points)
+    if sum(point.ok + point.failed for point in invalid) > _MOST_INVALID * capacity.requests:
+        capacity.problems = max(invalid, key=lambda point: point.ok).problems
+    return capacity
+
+
+class _ServerProber:
+    def __init__(self, tester: LoadTester, experiment: Experiment | None) -> None:
+        self._tester, self._experiment, self._began_s = tester, experiment, time.monotonic()
         self.points: list[Point] = []
 
     @property
@@ -27,69 +39,36 @@ class _Prober:
         return time.monotonic() - self._began_s
 
     def alone(self, count: int) -> Timings:
-        measurement = self._measure(Load(concurrency=1), None, count)
+        measurement = self._measure(Load(concurrency=1), PointLength(requests=count), PointAttempt.is_long_enough)
         if not measurement.point.ok:
             raise CrashError(f"every request failed: {next(iter(measurement.point.failures.values())).message}")
         return measurement.columns
 
     def send(self, probe: Probe) -> Timings:
-        slo_s, counted, missed = self._measurer.driver.spec.slo, 0, 0
+        counted = missed = 0
 
-        def is_over(attempt: Attempt, elapsed_s: float) -> bool:
+        def should_stop(attempt: PointAttempt, elapsed_s: float) -> bool:
             nonlocal counted, missed
-            if len(attempt.records) < counted:  # It has begun again, with more workers.
+            if len(attempt.records) < counted:  # The probe has started again, with more workers.
                 counted = missed = 0
             if new := attempt.records[counted:]:
-                counted, missed = (
-                    counted + len(new),
-                    missed + int(queueing.sample_of(0, Columns(new), slo_s).missed.sum()),
-                )
-            return probe.is_over(elapsed_s, counted, missed, sum(attempt.in_flight.values()))
+                counted += len(new)
+                missed += int(queueing.sample_of(0, Columns(new), self._tester.spec.slo).missed.sum())
+            return probe.is_over(elapsed_s, counted, missed, attempt.in_flight)
 
-        return self._measure(Load(rate=probe.rate), is_over, None).columns
+        return self._measure(Load(rate=probe.rate), PointLength(), should_stop).columns
 
-    def _measure(self, load: Load, is_over: Enough | None, count: int | None) -> Measurement:
-        measurer = self._measurer
+    def _measure(self, load: Load, length: PointLength, should_stop: StopCondition) -> Measurement:
+        tester = self._tester
         # Each probe has arrivals and lengths of its own.
-        measurer.workload = dataclasses.replace(measurer.workload, seed=measurer.workload.seed + 1)
-        measurement = measurer.probe(load, is_over, count)
-        self.points.append(measurement.point)
-        self._keep(measurement)
+        tester.workload = dataclasses.replace(tester.workload, seed=tester.workload.seed + 1)
+        workers = max((point.workers or 1 for point in self.points), default=1) if load.rate else 1
+        measurement = tester.measure(load, length, should_stop=should_stop, warm_up=False, fewest_workers=workers)
+        self.points.append(point := measurement.point)
+        if self._experiment:
+            self._experiment.store(measurement)
+            label = f"{figure(load.rate)} requests/s" if load.rate else "one at a time"
+            tester.progress.say(f"{label}: {share(point.slo_attainment)} of {point.ok + point.failed} within the SLO")
         if measurement.error:
             raise measurement.error
         return measurement
-
-
-def capacity_of(measurer: Measurer, goal: Goal, keep: Callable[[Measurement], None] = lambda _: None) -> Capacity:
-    prober = _Prober(measurer, keep)
-    measurer.warm_up(Load(concurrency=4), workers=1)
-    found = find_capacity(prober, goal)
-    spoilt = [point for point in prober.points if not point.valid and point.ok]
-    found.requests = sum(point.ok + point.failed for point in prober.points)
-    if sum(point.ok + point.failed for point in spoilt) > _SPOILT * found.requests:
-        found.problems = max(spoilt, key=lambda point: point.ok).problems
-    return found
-
-
-def _measure(work: Work) -> None:
-    spec, run = work.plan.spec, work.folder.run
-
-    def keep(measurement: Measurement) -> None:
-        work.store(measurement)
-        point = measurement.point
-        load = f"{figure(point.load.rate)} requests/s" if point.load.rate else "one at a time"
-        work.progress.say(f"{load}: {share(point.slo_attainment)} of {point.ok + point.failed} within the SLO")
-
-    if not run.capacity:
-        with work.measuring() as measurer:
-            run.capacity = capacity_of(measurer, Goal(spec.slo, spec.percentile, spec.time_limit), keep)
-            work.folder.save()
-
-
-def _plot(work: Work) -> None:
-    from labctl.store import run_plots, search_plots
-
-    run_plots.save(search_plots.capacity([work.folder.run]), work.folder.path / "plots" / "capacity.png")
-
-
-STUDY = Study(_measure, _plot)

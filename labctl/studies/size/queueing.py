@@ -50,7 +50,7 @@ class Sample:
         return np.asarray(np.max(list(self.severities.values()), axis=0) > 1, dtype=np.float64)
 
 
-class Estimate(NamedTuple):
+class CapacityEstimate(NamedTuple):
     per_s: float
     low: float
     high: float
@@ -94,7 +94,7 @@ class _Queue:
         return np.column_stack([*(each[::every] for each in whole), *(total[i] - total[:-1:every] for i in edges)])
 
 
-def estimate(samples: Sequence[Sample], allowed: float, near: float, simulated: int) -> Estimate:
+def estimate(samples: Sequence[Sample], allowed: float, near: float, simulated: int) -> CapacityEstimate:
     """The rate, sought around `near`, at which the share `allowed` of requests miss; with its 95% interval."""
     from scipy.special import stdtrit
 
@@ -133,7 +133,7 @@ def estimate(samples: Sequence[Sample], allowed: float, near: float, simulated: 
         math.sqrt(_GROUPS - 1) * others.std(), _UNSEEN_ERROR, 0.4 / math.sqrt(weight.sum()), 0.5 / spells, middle / 2
     )
     half = min(float(stdtrit(_GROUPS / 2, 0.975)) * error, 3)
-    return Estimate(*(near * math.exp(middle + half * side) for side in (0, -1, 1)))
+    return CapacityEstimate(*(near * math.exp(middle + half * side) for side in (0, -1, 1)))
 
 
 def _joined(parts: Iterable[Floats]) -> Floats:

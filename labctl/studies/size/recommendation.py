@@ -8,11 +8,12 @@ from msgspec import Struct
 
 from labctl.core.results import Interval, Point, Run
 from labctl.metrics import caveats
+from labctl.studies.size import Confirm, Size
 
 HOURS_A_MONTH = 730
 
 
-class Option(Struct, kw_only=True):
+class Candidate(Struct, kw_only=True):
     """One model on one kind of GPU. A replica is one engine, which may take several GPUs."""
 
     gpu: str
@@ -42,16 +43,16 @@ class Sizing(Struct, kw_only=True):
     rate: float | None
     ranked_by: Literal["cost", "gpus"]
     # The best first.
-    options: list[Option]
+    options: list[Candidate]
     runs: list[Run]
 
     @property
-    def best(self) -> Option | None:
+    def best(self) -> Candidate | None:
         return self.options[0] if self.recommended else None
 
-
-def confirmation_tag(run_id: str) -> str:
-    return f"confirms-{run_id}"
+    @property
+    def searches(self) -> list[Run]:
+        return [run for run in self.runs if run.study == Size.name]
 
 
 def replicas_for(rate: float, capacity_per_s: float) -> int:
@@ -60,7 +61,7 @@ def replicas_for(rate: float, capacity_per_s: float) -> int:
 
 def sizing(
     runs: Sequence[Run],
-    skipped: Sequence[Option] = (),
+    skipped: Sequence[Candidate] = (),
     *,
     rate: float | None = None,
     problems: Mapping[str, str] | None = None,
@@ -70,23 +71,23 @@ def sizing(
 
     `rate` replaces the searches' own. `problems` and `warnings` hold what other runs show, by the id of a search.
     """
-    searches = {run.id: run for run in runs if run.study == "size"}
-    rate = rate or next((run.spec["rate"][0] for run in searches.values() if run.spec["rate"]), None)
-    largest_probes = {run.id: probes[0] for run in searches.values() if (probes := _telling_probes(run))}
+    searches = {run.id: run for run in runs if run.study == Size.name}
+    rate = rate or next((each for run in searches.values() for each in Size.restore(run.spec).rate), None)
+    largest_probes = {run.id: probes[0] for run in searches.values() if (probes := _decisive_probes(run))}
     options = []
     for run in searches.values():
-        confirmations = [each for each in runs if confirmation_tag(run.id) in each.spec["tag"]]
-        option = _option(run, rate, confirmations, (problems or {}).get(run.id))
+        confirmations = [each for each in runs if each.confirms == run.id]
+        option = _candidate(run, rate, confirmations, (problems or {}).get(run.id))
         option.warnings = list((warnings or {}).get(run.id, ()))
         if run.id in largest_probes:
             option.warnings += caveats.unequal_work(largest_probes[run.id], list(largest_probes.values()))
         for each in confirmations:
             option.warnings += caveats.of_run(each, each.points)
-        option.warnings += caveats.of_run(run, _telling_probes(run))
+        option.warnings += caveats.of_run(run, _decisive_probes(run))
         options.append(option)
     by_cost = all(searches[str(each.run)].price_per_hour for each in options if not each.problem)
 
-    def rank(option: Option) -> tuple[float, float]:
+    def rank(option: Candidate) -> tuple[float, float]:
         if option.problem or not option.capacity_per_s:
             return math.inf, 0
         run = searches[str(option.run)]
@@ -105,14 +106,14 @@ def sizing(
     )
 
 
-def _telling_probes(run: Run) -> list[Point]:
+def _decisive_probes(run: Run) -> list[Point]:
     """The probes that the capacity mostly rests on, the largest first."""
     probes = [point for point in run.points if point.load.rate and point.valid and point.steady]
     return sorted(probes, key=lambda point: -point.ok)
 
 
-def _option(run: Run, rate: float | None, confirmations: Sequence[Run], problem: str | None) -> Option:
-    option = Option(gpu=run.gpu, model=run.model, run=run.id)
+def _candidate(run: Run, rate: float | None, confirmations: Sequence[Run], problem: str | None) -> Candidate:
+    option = Candidate(gpu=run.gpu, model=run.model, run=run.id)
     if not (found := run.capacity):
         option.problem = (run.error or f"its search is {run.status}").splitlines()[0]
         return option
@@ -129,7 +130,7 @@ def _option(run: Run, rate: float | None, confirmations: Sequence[Run], problem:
                 judged = point.valid and (point.saturated or point.slo_met is not None)
                 # A pass says nothing about a higher rate, and a miss nothing about a lower one.
                 if judged and (point.load.value >= rate if carried else point.load.value <= rate):
-                    verdicts[each.spec["replicas"]] = carried
+                    verdicts[Confirm.restore(each.spec).replicas] = carried
         too_few = max((count for count, carried in verdicts.items() if not carried), default=0)
         option.replicas = replicas = max(replicas_for(rate, found.per_s), too_few + 1)
         most, fewest = (replicas_for(rate, end) if end else None for end in found.interval)

@@ -1,4 +1,4 @@
-"""`labctl tune`: an engine's best settings, on a site that can start it."""
+"""Runs the trials of a tuning on real engines, and stores what they show."""
 
 import contextlib
 import dataclasses
@@ -6,132 +6,144 @@ import functools
 import json
 import math
 import shutil
+import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, cast
 
+from labctl.cluster import shared_state
 from labctl.core.errors import InputError
 from labctl.core.results import Capacity, Tuning
 from labctl.files.atomic import digest, write
-from labctl.measure.experiment import Study, Work
+from labctl.measure.experiment import Experiment
 from labctl.serving.server import TunableSite
 from labctl.spec import search_space
 from labctl.store import run_folders
-from labctl.studies.findings import spelt
-from labctl.studies.size import probes
-from labctl.studies.tune import journal
+from labctl.studies.size.probes import measure_capacity
+from labctl.studies.summary import setting_texts
+from labctl.studies.tune import DEFAULT_TRIALS, Tune, journal
 from labctl.studies.tune.tuner import Budget, Tuner, goal_of
 from labctl.system import processes
 
 # Under a time limit, a trial takes no more than this share of it.
 _TRIAL_SHARE = 1 / 16
 _REASONS_SHOWN = 3
-# What may differ when a search is resumed.
-_FREE = ("seed", "trials", "time_limit", "budget", "deadline", "parallel", "price", "tag", "prompts", "trace")
+# The options that may differ when a search is resumed.
+_MAY_CHANGE = ("seed", "trials", "time_limit", "budget", "deadline", "parallel", "price", "tag", "prompts", "trace")
 
 
-def _site(work: Work) -> TunableSite:
-    """A spec of this study names no endpoint."""
-    return cast(TunableSite, work.plan.site)
+def run_search(spec: Tune, experiment: Experiment) -> None:
+    run, (tuner, budget) = experiment.run, _prepare(spec, experiment)
+    if done := tuner.journal.trials():
+        experiment.progress.say(f"Resuming after {len(done)} trial(s)")
+    try:
+        tuner.search(budget.allows)
+        while tuner.journal.running():
+            processes.pause(1)
+            tuner.search(budget.allows)  # If another worker is lost, this one repeats its trial.
+    finally:
+        if trials := tuner.journal.trials():
+            defaults = next((each.capacity for each in trials if not each.settings), None)
+            run.tuning = Tuning(trials=trials, default_settings=defaults.engine_settings if defaults else {})
+        for reason, settings in list(tuner.dropped.items())[:_REASONS_SHOWN]:
+            example = " ".join(setting_texts(settings))
+            run.notes.append(f"Impossible settings were not tried, such as {example}: {reason}.")
+    assert run.tuning
+    run.tuning.importance = tuner.journal.importance()
+    experiment.save()
+    tuner.remeasure(run.tuning)
+    run.engine_settings = _recommended_settings(run.tuning)
+    experiment.save()
+    # Only a search that was cut off is resumed, because a later one may meet another engine or machine.
+    shutil.copyfile(tuner.journal.folder / journal.FILE, experiment.path / journal.FILE)
+    shutil.rmtree(tuner.journal.folder, ignore_errors=True)
 
 
-class _Bench:
-    def __init__(self, work: Work) -> None:
-        self._work, self._spec = work, work.plan.spec
+def run_as_extra_worker(spec: Tune, experiment: Experiment, pointer: Path) -> None:
+    """Runs trials beside the first worker, whose run `pointer` leads to. Its own run is thrown away."""
+
+    def has_ended() -> bool:
+        return pointer.exists() and bool(shared_state.run_at(pointer).tuning)
+
+    if has_ended():
+        return
+    with tempfile.TemporaryDirectory() as store, experiment.recording(Path(store)):
+        tuner, budget = _prepare(spec, experiment)
+        with contextlib.suppress(FileNotFoundError):  # The search has ended, and its journal is gone.
+            tuner.search(lambda done, running: not has_ended() and budget.allows(done, running))
+    if experiment.error:
+        raise experiment.error
+
+
+def write_results(spec: Tune, experiment: Experiment) -> None:
+    from labctl.store import run_plots
+    from labctl.studies.tune.tuning_plot import tuning
+
+    run, folder = experiment.run, experiment.path
+    run_plots.save(tuning(run), folder / "plots" / "tuning.png")
+    if run.tuning and not (run.error or run.problems) and _recommended_settings(run.tuning):
+        write(folder / "best.json", json.dumps(spec.public()["set"] | run.tuning.best_settings, indent=2) + "\n")
+        if values := _site(experiment).helm_values(run.engine_settings):
+            write(folder / "values.yaml", values)
+
+
+class _EngineTrials:
+    """Starts an engine for each trial."""
+
+    def __init__(self, spec: Tune, experiment: Experiment) -> None:
+        self._spec, self._experiment = spec, experiment
 
     @property
     def now_s(self) -> float:
         return time.monotonic()
 
     def gpus(self, settings: Mapping[str, Any]) -> int:
-        return _site(self._work).gpus_for(settings)
+        return self._experiment.site.gpus_for(settings)
 
     def capacity(self, settings: Mapping[str, Any], to_beat: float | None, final: bool) -> Capacity:
-        """Only the latest engine's log is kept, and no trial's records: a long search takes no more disk."""
-        spec, work = self._spec, self._work
+        """Only the latest engine's log is kept, and no trial's records, so a long search takes no more disk."""
+        spec = self._spec
         limit_s = spec.trial_time or (spec.time_limit and spec.time_limit * _TRIAL_SHARE)
-        goal = goal_of(spec.slo, spec.percentile, limit_s, to_beat, final)
-        shutil.rmtree(work.folder.path / "logs", ignore_errors=True)
-        with work.measuring(settings) as measurer:
-            # All trials meet the same arrivals, which makes them easier to compare. A winner must win on others too.
-            measurer.workload = dataclasses.replace(measurer.workload, seed=measurer.workload.seed + 10**6 * final)
-            found = probes.capacity_of(measurer, goal)
-        found.engine_settings = measurer.driver.server.settings
-        return found
+        shutil.rmtree(self._experiment.path / "logs", ignore_errors=True)
+        with self._experiment.load_tester(settings) as tester:
+            # All trials get the same arrivals, which makes them easier to compare. A winner must win on others too.
+            if final:
+                tester.workload = dataclasses.replace(tester.workload, seed=tester.workload.seed + 10**6)
+            capacity = measure_capacity(tester, goal_of(spec.slo, spec.percentile, limit_s, to_beat, final))
+        capacity.engine_settings = tester.server.settings
+        return capacity
 
 
-def _tuner(work: Work) -> tuple[Tuner, Budget]:
-    spec, run, site = work.plan.spec, work.folder.run, _site(work)
+def _site(experiment: Experiment) -> TunableSite:
+    """This study has no --url, so its site always starts an engine."""
+    return cast(TunableSite, experiment.site)
+
+
+def _prepare(spec: Tune, experiment: Experiment) -> tuple[Tuner, Budget]:
+    run, site = experiment.run, _site(experiment)
     space = spec.space or search_space.without(site.usual_space(), spec.set)
     if not space:
         raise InputError("--set leaves nothing to tune; name the settings to try with --space")
     for name, dimension in space.items():
         for value in dimension.ends:
             site.gpus_for({name: value})
-    run.spec["space"] = {name: each.model_dump(exclude_defaults=True) for name, each in space.items()}
-    same = {name: value for name, value in run.spec.items() if name not in _FREE}
+    run.spec |= spec.changed(space=space).as_file(["space"])
+    same = {name: value for name, value in run.spec.items() if name not in _MAY_CHANGE}
     identity = digest(json.dumps([same, run.inputs, site.fingerprint, run.gpu], sort_keys=True))
     trials = journal.Journal(run_folders.root(spec.results) / ".tuning" / identity, space, run.seed)
     budget = Budget(
-        trials=spec.trials or (math.inf if spec.time_limit or spec.budget else search_space.USUAL_TRIALS),
+        trials=spec.trials or (math.inf if spec.time_limit or spec.budget else DEFAULT_TRIALS),
         seconds=spec.time_limit or math.inf,
         gpu_seconds=3600 * site.spendable / spec.price[run.gpu] if spec.budget else math.inf,
         workers=spec.parallel or 1,
     )
-    obstacle = functools.partial(site.obstacle, work.plan.request_tokens)
-    return Tuner(_Bench(work), trials, spec.objective == "cost", work.progress.say, obstacle), budget
+    obstacle = functools.partial(site.obstacle, experiment.request_tokens)
+    tuner = Tuner(_EngineTrials(spec, experiment), trials, spec.objective == "cost", experiment.progress.say, obstacle)
+    return tuner, budget
 
 
-def assist(work: Work, is_over: Callable[[], bool]) -> None:
-    """Runs trials beside the worker that has the run."""
-    if not is_over():
-        tuner, budget = _tuner(work)
-        with contextlib.suppress(FileNotFoundError):  # The search has ended, and its journal is gone.
-            tuner.search(lambda done, running: not is_over() and budget.allows(done, running))
-
-
-def _measure(work: Work) -> None:
-    run = work.folder.run
-    tuner, budget = _tuner(work)
-    if done := tuner.journal.trials():
-        work.progress.say(f"Going on after {len(done)} trial(s)")
-    try:
-        tuner.search(budget.allows)
-        while tuner.journal.running():
-            processes.pause(1)
-            tuner.search(budget.allows)  # A worker that is lost leaves its trial to this one.
-    finally:
-        if trials := tuner.journal.trials():
-            defaults = next((each.capacity for each in trials if not each.settings), None)
-            run.tuning = Tuning(trials=trials, default_settings=defaults.engine_settings if defaults else {})
-        for reason, settings in list(tuner.dropped.items())[:_REASONS_SHOWN]:
-            run.notes.append(f"Impossible settings were not tried, such as {' '.join(spelt(settings))}: {reason}.")
-    assert run.tuning
-    run.tuning.importance = tuner.journal.importance()
-    work.folder.save()
-    tuner.rematch(run.tuning)
-    run.engine_settings = _chosen(run.tuning)
-    work.folder.save()
-    # Only a search that was cut off is resumed: a later one may meet another engine or machine.
-    shutil.copyfile(tuner.journal.folder / journal.FILE, work.folder.path / journal.FILE)
-    shutil.rmtree(tuner.journal.folder, ignore_errors=True)
-
-
-def _chosen(found: Tuning) -> dict[str, Any]:
-    if found.problem:
+def _recommended_settings(tuning: Tuning) -> dict[str, Any]:
+    if tuning.problem:
         return {}
-    return found.winner.engine_settings if found.best_settings and found.winner else found.default_settings
-
-
-def _write_up(work: Work) -> None:
-    from labctl.store import run_plots, search_plots
-
-    run, folder = work.folder.run, work.folder.path
-    run_plots.save(search_plots.tuning(run), folder / "plots" / "tuning.png")
-    if run.tuning and not (run.error or run.problems) and _chosen(run.tuning):
-        write(folder / "best.json", json.dumps(run.spec["set"] | run.tuning.best_settings, indent=2) + "\n")
-        if values := _site(work).helm_values(run.engine_settings):
-            write(folder / "values.yaml", values)
-
-
-STUDY = Study(_measure, _write_up)
+    return tuning.winner.engine_settings if tuning.best_settings and tuning.winner else tuning.default_settings

@@ -9,12 +9,10 @@ from typing import Any, Protocol
 from labctl.core.errors import CrashError, InputError
 from labctl.core.formatting import figure
 from labctl.core.results import Capacity, Trial, Tuning
-from labctl.studies.findings import spelt
 from labctl.studies.size.capacity_search import Goal
+from labctl.studies.summary import setting_texts
+from labctl.studies.tune import REMEASURE_TRIALS
 from labctl.studies.tune.journal import Journal
-
-# Measuring the winner and the defaults again takes about as long as this many trials.
-_REMATCH_TRIALS = 4
 
 
 def goal_of(
@@ -26,7 +24,7 @@ def goal_of(
     return Goal(slo_s, percentile, limit_s, precision=0.08, to_beat=to_beat, effort=1 / 3, insists=True)
 
 
-class Bench(Protocol):
+class TrialRunner(Protocol):
     """Where trials are run."""
 
     @property
@@ -46,19 +44,19 @@ class Budget:
     workers: int = 1
 
     def allows(self, done: list[Trial], running: int) -> bool:
-        """One more trial, with the rematch still to come."""
+        """One more trial, with the final measurements still to come."""
         done = [each for each in done if each.outcome != "skipped"]
         if len(done) + running >= self.trials or not done:
             return len(done) + running < self.trials
         mean_s, spent_s = fmean(each.seconds for each in done), sum(each.seconds for each in done)
         held = [each.seconds * each.gpus for each in done]
-        in_time = (spent_s + running * mean_s) / self.workers + (1 + _REMATCH_TRIALS) * mean_s <= self.seconds
-        return in_time and sum(held) + (running + 1 + _REMATCH_TRIALS) * fmean(held) <= self.gpu_seconds
+        in_time = (spent_s + running * mean_s) / self.workers + (1 + REMEASURE_TRIALS) * mean_s <= self.seconds
+        return in_time and sum(held) + (running + 1 + REMEASURE_TRIALS) * fmean(held) <= self.gpu_seconds
 
 
 @dataclass(frozen=True)
 class Tuner:
-    bench: Bench
+    runner: TrialRunner
     journal: Journal
     # Whether a trial scores its capacity for each GPU, which is to say for its cost.
     per_gpu: bool
@@ -77,7 +75,7 @@ class Tuner:
                 claim.record(trial := self._trial(claim.settings, best))
             per_s = trial.capacity.per_s if trial.capacity else None
             found = trial.message.partition("\n")[0] or f"{figure(per_s)} requests/s"
-            tried = " ".join(spelt(trial.settings)) or "the defaults"
+            tried = " ".join(setting_texts(trial.settings)) or "the defaults"
             self.say(f"Trial {trial.number + 1}, {tried}: {trial.outcome}, {found}")
 
     def _is_possible(self, settings: Mapping[str, Any]) -> bool:
@@ -86,30 +84,30 @@ class Tuner:
         return not reason
 
     def _trial(self, settings: dict[str, Any], best: float) -> Trial:
-        began_s, gpus = self.bench.now_s, self.bench.gpus(settings)
+        began_s, gpus = self.runner.now_s, self.runner.gpus(settings)
         if reason := self.obstacle(settings):  # The defaults are claimed even if they are impossible.
             return Trial(settings=settings, gpus=gpus, outcome="skipped", message=reason)
         trial = Trial(settings=settings, gpus=gpus)
         try:
             # The defaults are never pruned: they are what a gain is measured from.
-            to_beat = best * self._each(settings) if settings and best else None
-            trial.capacity = found = self.bench.capacity(settings, to_beat, final=False)
+            to_beat = best * self._divisor(settings) if settings and best else None
+            trial.capacity = found = self.runner.capacity(settings, to_beat, final=False)
             if found.problems:
                 trial.outcome, trial.message = "invalid", found.problems[0]
             else:
-                trial.outcome = "pruned" if found.beaten else "measured"
-                trial.score = (found.per_s or 0) / self._each(settings)
+                trial.outcome = "pruned" if found.pruned else "measured"
+                trial.score = (found.per_s or 0) / self._divisor(settings)
         except (CrashError, InputError) as crash:
             if isinstance(crash, InputError) and not settings:  # Then the workload is at fault.
                 raise
             trial.outcome, trial.message = "crashed", str(crash)[:2000]
-        trial.seconds = self.bench.now_s - began_s
+        trial.seconds = self.runner.now_s - began_s
         return trial
 
-    def _each(self, settings: Mapping[str, Any]) -> int:
-        return self.bench.gpus(settings) if self.per_gpu else 1
+    def _divisor(self, settings: Mapping[str, Any]) -> int:
+        return self.runner.gpus(settings) if self.per_gpu else 1
 
-    def rematch(self, found: Tuning) -> None:
+    def remeasure(self, found: Tuning) -> None:
         """The best of many noisy trials is partly lucky, so it and the defaults are measured anew."""
         eligible = _eligible(found.trials)
         if not (best := max(eligible, key=lambda each: each.score, default=None)):
@@ -121,15 +119,15 @@ class Tuner:
         self.say(f"Measuring trial {best.number + 1} again, beside the defaults")
         first = next((each for each in eligible if not each.settings), None)
         if first or any(each.outcome == "invalid" for each in found.trials if not each.settings):
-            found.defaults = self.bench.capacity({}, None, final=True)
-        found.winner, found.winner_settings = self.bench.capacity(best.settings, None, final=True), best.settings
+            found.defaults = self.runner.capacity({}, None, final=True)
+        found.winner, found.winner_settings = self.runner.capacity(best.settings, None, final=True), best.settings
         self._judge(found, found.winner, first)
 
     def _judge(self, found: Tuning, winner: Capacity, first: Trial | None) -> None:
         """Chooses between the winner and the defaults, by valid measurements only. `first` is the defaults' trial."""
         again = found.defaults if found.defaults and not found.defaults.problems else None
-        defaults_score = (again.per_s or 0) / self._each({}) if again else first.score if first else 0
-        score = 0 if winner.problems else (winner.per_s or 0) / self._each(found.winner_settings)
+        defaults_score = (again.per_s or 0) / self._divisor({}) if again else first.score if first else 0
+        score = 0 if winner.problems else (winner.per_s or 0) / self._divisor(found.winner_settings)
         found.best_settings = found.winner_settings if score > defaults_score else {}
         if not (score or defaults_score):
             why = f"was not valid: {winner.problems[0]}" if winner.problems else "did not meet the SLO"

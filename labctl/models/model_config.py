@@ -1,0 +1,28 @@
+"""A model's config.json and the architecture that it describes, by the model's name."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from labctl.core.errors import InputError, LabError
+from labctl.models import hub, lora
+from labctl.models.architecture import Shape, shape_of
+
+
+def read_config(model: str) -> dict[str, Any]:
+    """For an adapter, the config of its base model."""
+    try:
+        return hub.config_of(model)
+    except InputError as error:
+        try:
+            return hub.config_of(lora.base_of(hub.find(model)))
+        except LabError:
+            raise error from None
+
+
+def shape_of_model(model: str, config: Mapping[str, Any]) -> Shape:
+    try:
+        return shape_of(config)
+    except InputError as error:
+        raise InputError(f"{model}: {error}") from None
+    except (AttributeError, TypeError) as error:
+        raise InputError(f"{model}: its config.json is not that of a language model ({error})") from None

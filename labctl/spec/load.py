@@ -1,0 +1,258 @@
+"""Options that say what load is sent, and what its figures are judged by."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NamedTuple
+
+from labctl.core import notation
+from labctl.core.errors import InputError
+from labctl.core.validation import Check
+from labctl.spec.base import Section, internal, option
+from labctl.spec.target import PriceOption, RequestOptions
+from labctl.spec.value_types import (
+    MAX_REQUESTS,
+    MAX_TOKENS,
+    Name,
+    Pairs,
+    Seconds,
+    SecondsOrZero,
+    Tokens,
+    Values,
+    number,
+    one_of,
+    whole_number,
+)
+
+if TYPE_CHECKING:
+    from labctl.core.results import Load
+
+# The default lengths of a prompt and of its answer.
+GPU_LENGTHS = (512, 128)
+CPU_LENGTHS = (64, 32)
+# The limit on a point that has no length, unless its requests are long.
+DEFAULT_MAX_DURATION_S = 120.0
+_TOOLS = ("builtin", "genai-perf", "aiperf")
+_ARRIVALS = ("poisson", "constant", "bursty")
+_SYNTHETIC = ("input_tokens", "input_stddev", "prefix_tokens", "follow_up_tokens")
+_NOT_WITH_A_TRACE = (*_SYNTHETIC, "output_tokens", "output_stddev", "prompts", "turns", "arrivals")
+
+
+def _configmap(name: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*(/\w[\w.-]*)?", name, re.ASCII):
+        raise ValueError("write a ConfigMap as NAME or NAME/KEY")
+    return name
+
+
+Rates = Values[Annotated[float, number(ge=0.001, le=100_000)]]
+Concurrencies = Values[Annotated[int, whole_number(1, 100_000)]]
+Seed = Annotated[int, whole_number(0, 2**53 - 1)]
+_Deviation = Annotated[float, number(ge=0, le=MAX_TOKENS)]
+_Latency = Annotated[str, one_of("ttft", "ttfat", "tpot", "e2e")]
+
+
+class PointLength(NamedTuple):
+    """When a point ends: after a number of requests or a time, or once its figures are steady."""
+
+    requests: int | None = None
+    duration_s: float | None = None
+    until_steady: bool = False
+    # With `until_steady`. None makes it depend on how long the requests take.
+    limit_s: float | None = None
+
+
+class Targets(PriceOption):
+    """What figures are judged by. A report can apply other targets than those that a run was measured with."""
+
+    slo: Pairs[_Latency, Annotated[float, Check(notation.limit_seconds, gt=0)]] = option(
+        Section.RESULTS,
+        "LIMITS",
+        "Such as ttft=500ms,tpot=50ms,e2e=10s; ttfat limits the first answer token.",
+        default={},
+        repeatable=True,
+    )
+    percentile: Annotated[float, number(gt=1, le=100)] = option(
+        Section.RESULTS, "P", "The share of requests that must meet every limit. [95]", default=95.0
+    )
+
+
+class WorkloadOptions(RequestOptions, Targets):
+    """What each request of a load holds, and how the client sends it."""
+
+    records_telemetry = True
+
+    input_tokens: Tokens | None = option(
+        Section.REQUESTS, "N", "Prompt length, chat template included. [512; 64 on a CPU]"
+    )
+    output_tokens: Tokens | None = option(Section.REQUESTS, "N", "Answer length, forced. [128; 32 on a CPU]")
+    input_stddev: _Deviation = option(Section.REQUESTS, "N", "Standard deviation of the prompt length.", default=0.0)
+    output_stddev: _Deviation = option(Section.REQUESTS, "N", "Standard deviation of the answer length.", default=0.0)
+    prefix_tokens: Annotated[int, whole_number(0, MAX_TOKENS)] = option(
+        Section.REQUESTS, "N", "The length of a prefix that all prompts share.", default=0
+    )
+    prompts: Path | None = option(
+        Section.REQUESTS, "FILE", "Your prompts: JSON, chat messages, CSV, xlsx, Parquet or text.", excludes=_SYNTHETIC
+    )
+    prompts_configmap: Annotated[Name, Check(after=_configmap)] | None = option(
+        Section.CLUSTER,
+        "NAME[/KEY]",
+        "Your prompts, from a ConfigMap in the lab's namespace.",
+        excludes=(*_SYNTHETIC, "prompts", "trace"),
+        cluster_only=True,
+    )
+    trace: Path | None = option(
+        Section.REQUESTS,
+        "FILE",
+        "Take the lengths from an Azure, Mooncake, Bailian or BurstGPT trace.",
+        excludes=_NOT_WITH_A_TRACE,
+    )
+    encoding: Name = option(
+        Section.REQUESTS,
+        "NAME",
+        "The encoding of --prompts or --trace, such as euc-kr. [utf-8]",
+        default="utf-8",
+        needs=("trace", "prompts"),
+    )
+    max_input_tokens: Tokens | None = option(
+        Section.REQUESTS,
+        "N",
+        "Cut a trace's prompts to this length, or leave out longer --prompts.",
+        needs=("trace", "prompts", "prompts_configmap"),
+    )
+    max_output_tokens: Tokens | None = option(
+        Section.REQUESTS, "N", "Cut a trace's answers to this length.", needs=["trace"]
+    )
+    seed: Seed | None = option(Section.REQUESTS, "N", "Repeat a run's prompts and arrivals. [new each time]")
+    warmup: Annotated[int, whole_number(0, MAX_REQUESTS)] | None = option(
+        Section.CLIENT, "N", "Unmeasured requests before the load. [one for each stream, from 4 to 64]"
+    )
+    tool: Annotated[str, one_of(*_TOOLS)] | None = option(
+        Section.CLIENT,
+        "NAME",
+        "builtin, genai-perf or aiperf. [genai-perf for bench on the cluster, else builtin]",
+        choices=_TOOLS,
+    )
+    drain: Seconds = option(
+        Section.CLIENT, "TIME", "Requests fail this long after the last start. [600s]", default=600.0
+    )
+    workers: Annotated[int, whole_number(1, 256)] | None = option(
+        Section.CLIENT, "N", "Processes that send the load. [as many as needed]"
+    )
+
+    turns: int = internal(1)
+    think_time: float = internal(0.0)
+    follow_up_tokens: int | None = internal(None)
+
+    @property
+    def load_tool(self) -> str:
+        return self.tool or "builtin"
+
+    @property
+    def fewest_tokens(self) -> int:
+        if self.prompts or self.prompts_configmap or self.trace:
+            return 1
+        return (self.input_tokens or GPU_LENGTHS[0]) + (self.output_tokens or GPU_LENGTHS[1])
+
+    @property
+    def gap_cv(self) -> float:
+        """The standard deviation of the gaps between arrivals, over their mean. Poisson arrivals have 1."""
+        return 1.0
+
+
+class PointOptions(WorkloadOptions):
+    """Loads that the user chooses. Each value of a load is one point."""
+
+    rate: Rates = option(
+        Section.LOAD, "R,R", "Requests per second. Each value is a point.", default=[], repeatable=True, one_of="load"
+    )
+    concurrency: Concurrencies = option(
+        Section.LOAD,
+        "C,C",
+        "Requests kept in flight. Each value is a point.",
+        default=[],
+        repeatable=True,
+        one_of="load",
+        excludes=["arrivals"],
+    )
+    trace: Path | None = option(
+        Section.LOAD,
+        "FILE",
+        "Replay an Azure, Mooncake, Bailian or BurstGPT trace.",
+        one_of="load",
+        excludes=_NOT_WITH_A_TRACE,
+    )
+    speed: Rates = option(
+        Section.LOAD,
+        "X,X",
+        "How many times faster to replay the trace. [1]",
+        default=[1.0],
+        repeatable=True,
+        needs=["trace"],
+    )
+    arrivals: Annotated[str, one_of(*_ARRIVALS)] = option(
+        Section.LOAD,
+        "KIND",
+        "With --rate: poisson, constant or bursty. [poisson]",
+        default="poisson",
+        choices=_ARRIVALS,
+    )
+    burstiness: Annotated[float, number(gt=1, le=20)] = option(
+        Section.LOAD, "CV", "Standard deviation of bursty gaps over their mean; Poisson has 1. [2]", default=2.0
+    )
+    requests: Annotated[int, whole_number(1, MAX_REQUESTS)] | None = option(
+        Section.LENGTH, "N", "Send this many requests."
+    )
+    duration: Seconds | None = option(Section.LENGTH, "TIME", "Send for this long, such as 30s or 5m.")
+    max_duration: Seconds | None = option(
+        Section.LENGTH, "TIME", "The limit when neither is given. [120s; more for long requests]"
+    )
+    turns: Annotated[int, whole_number(1, 1000)] = option(
+        Section.REQUESTS, "N", "Requests in each conversation. [1]", default=1
+    )
+    think_time: SecondsOrZero = option(
+        Section.REQUESTS, "TIME", "The pause between an answer and the next turn.", default=0.0, needs=["turns"]
+    )
+    follow_up_tokens: Tokens | None = option(
+        Section.REQUESTS, "N", "What the user adds in each later turn. [as much as in the first]", needs=["turns"]
+    )
+    tool_arg: Annotated[list[str], Check(notation.listed)] = option(
+        Section.CLIENT, "'FLAGS'", "More flags for genai-perf or AIPerf.", default=[], repeatable=True, sensitive=True
+    )
+
+    def check(self) -> None:
+        super().check()
+        # The spec that release 0.2 stored with every run holds the default limit, and may be given to -f.
+        if self.max_duration not in (None, DEFAULT_MAX_DURATION_S) and not self.length.until_steady:
+            raise InputError("--max-duration does not apply with --requests, --duration or --trace")
+        if self.tool_arg and self.load_tool == "builtin":
+            raise InputError("--tool-arg needs --tool genai-perf or aiperf")
+        if "burstiness" in self.given and self.arrivals != "bursty":
+            raise InputError("--burstiness needs --arrivals bursty")
+        if not self.speed:
+            raise InputError("--speed needs a value")
+        if self.concurrency and self.requests and self.requests < max(self.concurrency) * self.turns:
+            raise InputError(
+                f"--requests {self.requests} cannot fill --concurrency {max(self.concurrency)}; raise --requests"
+            )
+        if self.rate and not self.requests and max(self.rate) * (self.duration or 0) > MAX_REQUESTS:
+            raise InputError(f"--rate × --duration is over the limit of {MAX_REQUESTS:,} requests in a point")
+
+    @property
+    def replays_trace(self) -> bool:
+        return bool(self.trace)
+
+    @property
+    def loads(self) -> "list[Load]":
+        from labctl.core.results import Load
+
+        if self.trace and self.replays_trace:
+            return [Load(trace=self.trace.name, speed=speed) for speed in self.speed]
+        return [Load(rate=each) for each in self.rate] + [Load(concurrency=each) for each in self.concurrency]
+
+    @property
+    def length(self) -> PointLength:
+        until_steady = not (self.requests or self.duration or self.trace)
+        return PointLength(self.requests, self.duration, until_steady, self.max_duration)
+
+    @property
+    def gap_cv(self) -> float:
+        return {"constant": 0.0, "poisson": 1.0}.get(self.arrivals, self.burstiness)

@@ -1,0 +1,32 @@
+"""The plot of a search for the capacity."""
+
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from labctl.core.results import Run
+from labctl.store.run_plots import COLOURS, STYLE
+from labctl.studies.size import Size
+
+
+@matplotlib.rc_context(STYLE)
+def capacity(runs: Sequence[Run]) -> Figure:
+    """Each probe, and the capacity with its interval."""
+    figure = Figure(figsize=(10, 4.2))
+    axes = figure.subplots(gridspec_kw={"left": 0.07, "right": 0.75, "bottom": 0.13})
+    for run, colour in zip(runs, COLOURS * len(runs), strict=False):
+        probes = [point for point in run.points if point.load.rate]
+        areas = [10 + 4 * np.sqrt(point.ok + point.failed) for point in probes]
+        shares = [100 * (point.slo_attainment or 0) for point in probes]
+        axes.scatter([point.load.value for point in probes], shares, areas, color=colour, alpha=0.6, linewidths=0)
+        if (result := run.capacity) and result.per_s:
+            axes.axvline(result.per_s, color=colour, label=f"{run.gpu}: {result.per_s:.3g} requests/s")
+            axes.axvspan(result.interval[0] or 0, result.interval[1] or 0, color=colour, alpha=0.12, linewidth=0)
+    axes.axhline(Size.restore(runs[0].spec).percentile, color="black", linestyle="--", linewidth=1, label="SLO")
+    axes.set(title=f"Capacity of {runs[0].model[-70:]}, with its 95% interval", ylim=(-3, 104))
+    axes.set_xlim(0, 2 * max((run.capacity and run.capacity.per_s) or 0 for run in runs) or axes.get_xlim()[1])
+    axes.set(xlabel="Rate of a probe (requests/s); larger dots had more requests", ylabel="Within the SLO (%)")
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure

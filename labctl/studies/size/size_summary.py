@@ -1,0 +1,72 @@
+"""A sizing, as text and a table."""
+
+from collections.abc import Iterator
+
+from labctl.core.formatting import Table, figure
+from labctl.core.notation import short_name
+from labctl.core.results import Interval
+from labctl.metrics import caveats
+from labctl.studies.size import Size
+from labctl.studies.size.recommendation import Candidate, Sizing
+from labctl.studies.summary import StudySummary, slo_text
+
+_WARNINGS_SHOWN = 8
+
+
+def summarise_sizing(result: Sizing) -> StudySummary:
+    models = list(dict.fromkeys(each.model for each in result.options))
+
+    def name(option: Candidate) -> str:
+        return f"{option.gpu} {short_name(option.model)}" if len(models) > 1 else option.gpu
+
+    columns = {
+        "GPU": [name(each) for each in result.options],
+        "req/s": [figure(each.capacity_per_s) for each in result.options],
+        "interval": [_interval(each.capacity_interval) for each in result.options],
+        "bound by": [each.binding or "-" for each in result.options],
+    }
+    if result.rate:
+        columns["replicas"] = [str(each.replicas or "-") for each in result.options]
+        columns["headroom"] = ["-" if each.headroom is None else f"{each.headroom:.0%}" for each in result.options]
+        columns["cost/month"] = [figure(each.cost_per_month) for each in result.options]
+    lines = list(_recommendation(result, name(result.options[0])))
+    lines += [f"{name(each)}: {each.problem}." for each in result.options if each.problem]
+    lines += caveats.lines({name(each): _shown_warnings(each) for each in result.options})
+    rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    return StudySummary(
+        f"Size: {', '.join(models)}, {slo_text(Size.restore(result.searches[0].spec))}",
+        lines,
+        Table(list(columns), rows, (0, 3)),
+    )
+
+
+def _shown_warnings(option: Candidate) -> list[str]:
+    more = len(option.warnings) - _WARNINGS_SHOWN
+    return option.warnings[:_WARNINGS_SHOWN] + ([f"--json lists {more} more."] if more > 0 else [])
+
+
+def _recommendation(result: Sizing, name: str) -> Iterator[str]:
+    if not (best := result.best):
+        yield "Nothing can be recommended."
+        return
+    rivals = [each for each in result.options[1:] if not each.problem]
+    if result.rate and best.replicas and best.gpus:
+        each = f" of {best.gpus // best.replicas} GPUs each" if best.gpus > best.replicas else ""
+        cost = f", at {figure(best.cost_per_month)} a month" if best.cost_per_month else ""
+        checked = ", confirmed by measurement" if best.confirmed else ""
+        yield f"For {result.rate:g} requests/s: {best.replicas} × {name}{each}{cost}{checked}."
+        if best.replicas > 1 and not best.confirmed:
+            yield f"One replica was measured; that {best.replicas} carry {best.replicas} times as much is an estimate."
+        if not best.confirmed and (most := best.replicas_interval[1]) != best.replicas:
+            yield f"At the low end of its interval it takes {most or 'more'}; a longer --time-limit narrows that."
+    else:
+        lead = "" if not rivals else f", the most for its {'price' if result.ranked_by == 'cost' else 'GPUs'}"
+        yield f"{name} carries {figure(best.capacity_per_s)} requests/s{lead}. --rate gives the replicas for a load."
+        if rivals:
+            yield "This ranking assumes full use of each GPU. At a lower load, another may cost less."
+    if result.ranked_by == "gpus":
+        yield "Without a price for each GPU, they are ranked by how many it takes: pass --price GPU=AMOUNT."
+
+
+def _interval(interval: Interval) -> str:
+    return " to ".join(map(figure, interval)) if any(interval) else "-"

@@ -1,0 +1,82 @@
+"""A tuning, as text and a table."""
+
+from labctl.core.formatting import Table, figure
+from labctl.core.notation import text_of
+from labctl.core.results import Capacity, Run
+from labctl.studies.summary import StudySummary, setting_texts, slo_text
+from labctl.studies.tune import Tune
+
+_TRIALS_SHOWN = 8
+_UNMEASURED = ("pruned", "crashed", "invalid", "skipped")
+
+
+def summarise_tuning(run: Run) -> StudySummary:
+    assert run.tuning
+    tuning, spec = run.tuning, Tune.restore(run.spec)
+    finished = sorted(tuning.trials, key=lambda trial: -trial.score)
+    shown = sorted(
+        [*finished[:_TRIALS_SHOWN], *(each for each in finished[_TRIALS_SHOWN:] if not each.settings)],
+        key=lambda trial: -trial.score,
+    )
+    names = list(spec.space)
+    rows = [
+        [
+            str(trial.number + 1),
+            figure(trial.capacity.per_s if trial.capacity and not trial.capacity.problems else None),
+            trial.outcome if trial.settings else "defaults",
+            *(text_of((tuning.default_settings | trial.settings).get(name, "-")) for name in names),
+        ]
+        for trial in shown
+    ]
+    header = [
+        "trial",
+        "req/s",
+        "",
+        *(name.removeprefix("max_num_").removesuffix("_size").removeprefix("gpu_") for name in names),
+    ]
+    outcomes = [trial.outcome for trial in tuning.trials]
+    counts = ", ".join(f"{outcomes.count(each)} {each}" for each in _UNMEASURED if each in outcomes)
+    lines = [
+        _gain(run, spec),
+        f"{len(outcomes)} trials{f' ({counts})' if counts else ''}; the best are below.",
+        *run.notes,
+    ]
+    for outcome, words in (("crashed", "A crash"), ("invalid", "An invalid trial"), ("skipped", "Not started")):
+        messages = [each.message.partition("\n")[0] for each in tuning.trials if each.outcome == outcome]
+        lines += [f"{words}: {message}" for message in dict.fromkeys(messages)][:3]
+    return StudySummary(f"Tune: {run.model} on {run.gpu}, {slo_text(spec)}", lines, Table(header, rows, (2,)))
+
+
+def _gain(run: Run, spec: Tune) -> str:
+    assert run.tuning
+    tuning, options = run.tuning, " ".join(f"--set {each}" for each in setting_texts(run.tuning.best_settings))
+    if tuning.problem:
+        return f"Nothing can be recommended: {tuning.problem}."
+    if run.output_check_failed and tuning.best_settings:
+        return "Nothing can be recommended: the model produced nonsense in the output check of at least one trial."
+    if tuning.winner and tuning.winner.problems:
+        return (
+            f"Keep the defaults: the second measurement of the best trial was not valid: {tuning.winner.problems[0]}."
+        )
+    if not (tuning.winner and tuning.winner.per_s):
+        if not any(trial.score for trial in tuning.trials):
+            return "No settings met the SLO."
+        return "No trial beat the defaults." if run.status == "complete" else "The search has not finished."
+    if tuning.defaults and tuning.defaults.problems:
+        choice = f"{options} carries {_carried(tuning.winner)}" if tuning.best_settings else "Keep the defaults"
+        return (
+            f"{choice}. The gain is unknown, as the defaults' measurement was not valid: {tuning.defaults.problems[0]}."
+        )
+    if tuning.gain is None or not tuning.defaults:
+        return f"The defaults do not meet the SLO; {options} carries {_carried(tuning.winner)}."
+    low, high = (f"{end or 0:+.0%}" for end in tuning.gain_interval)
+    each = " for each GPU" if spec.objective == "cost" and "tensor_parallel_size" in spec.space else ""
+    figures = f"{_carried(tuning.winner)} against {_carried(tuning.defaults)}"
+    if tuning.improved:
+        return f"{options} gains {tuning.gain:.0%}{each} ({low} to {high}) over the defaults: {figures}."
+    choice = f"{options} is the better guess" if tuning.best_settings else "Keep the defaults"
+    return f"No gain beyond the noise ({low} to {high}): {figures}. {choice}."
+
+
+def _carried(capacity: Capacity) -> str:
+    return f"{figure(capacity.per_s)} requests/s"
