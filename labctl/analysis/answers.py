@@ -11,10 +11,9 @@ from labctl.analysis import conclusions
 from labctl.analysis.comparisons import Comparison
 from labctl.analysis.evidence import RunPoint
 from labctl.core.formatting import Table, figure, share, verdict
-from labctl.core.notation import listed, option
+from labctl.core.notation import flag, listed
 from labctl.core.results import Run
-from labctl.spec.spec import Spec
-from labctl.spec.studies import takes
+from labctl.studies import STUDIES, spec_of
 
 
 def answer(comparison: Comparison) -> list[str]:
@@ -90,19 +89,19 @@ def command(run: Run) -> str:
     """Returns the command that reproduces the run. With the seed, it sends exactly the same prompts."""
     if run.imported_from:
         return shlex.join(["labctl", "import", run.imported_from, f"--gpu={run.gpu}"])
-    defaults = {name: field.default for name, field in Spec.model_fields.items()}
-    words = ["labctl", study := "bench" if run.study == "confirm" else run.study]
+    study = STUDIES[spec_of(run).command]
+    words, defaults = ["labctl", study.name], study.defaults()
     fields: dict[str, Any] = {"model": [run.model], **run.spec, "seed": run.seed}
     for name, value in fields.items():
-        if name == "study" or not takes(study, name) or value == defaults.get(name) or value in (None, [], {}):
+        if name not in study.options() or value == defaults.get(name) or value in (None, [], {}):
             continue
         if name in ("prompts", "trace", "ca_cert") and value.startswith("/work/.labctl/inputs/"):
             value = PurePosixPath(value).name
         if value is True:
-            words.append(option(name))
+            words.append(flag(name))
             continue
         for text in _option_values(name, value):
-            words += [f"{option(name)}={text}"] if text.startswith("-") else [option(name), text]
+            words += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
     return shlex.join(words)
 
 

@@ -8,15 +8,15 @@ from typing import Any, Literal, NamedTuple
 from labctl.core import notation
 from labctl.core.formatting import load_value
 from labctl.core.results import Load, Point, Run
-from labctl.spec.spec import Spec
 from labctl.store import record_files
+from labctl.studies.bench import Bench
 
 # What makes requests other requests, with what each is unless given.
 _REQUESTS = (
     "input_tokens", "input_stddev", "output_tokens", "output_stddev", "prefix_tokens", "turns", "think_time", "prompts",
     "trace", "max_input_tokens", "max_output_tokens", "endpoint", "arrivals", "burstiness", "body", "follow_up_tokens",
 )  # fmt: skip
-_WORKLOAD = {name: Spec.model_fields[name].default for name in _REQUESTS}
+_WORKLOAD = {name: Bench.defaults()[name] for name in _REQUESTS}
 # With no SLO, a point carries its load only if at most this share of its requests failed.
 _MAX_FAILED_SHARE = 0.01
 

@@ -14,16 +14,18 @@ from labctl.analysis.comparisons import Comparison, compare
 from labctl.analysis.evidence import RunPoint
 from labctl.core import gpus, notation
 from labctl.core.errors import InputError
-from labctl.core.results import Estimate, Run, Summary
+from labctl.core.results import ModelEstimate, Run, Summary
 from labctl.metrics import point_summary
 from labctl.metrics.columns import Timings
 from labctl.metrics.telemetry import Sample
-from labctl.spec.spec import Targets, parse_targets
+from labctl.spec.load import Targets
 from labctl.store import estimates, record_files, run_folders
 from labctl.store.selection import DateFilter, Names, select
-from labctl.studies import findings
-from labctl.studies.findings import Finding
+from labctl.studies.estimate.estimate_summary import summarise_estimate
 from labctl.studies.size.recommendation import Sizing
+from labctl.studies.size.size_summary import summarise_sizing
+from labctl.studies.summary import StudySummary
+from labctl.studies.tune.tune_summary import summarise_tuning
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,7 +56,7 @@ def load(
     """
     if rate is not None and not 0 < rate < math.inf:
         raise InputError(f"--rate must be a number of requests per second above 0, not {rate}")
-    targets = parse_targets({"slo": slo, "percentile": percentile, "price": price})
+    targets = _targets({"slo": slo, "percentile": percentile, "price": price})
     results = Results(*select(path, ids, model, gpu, tag, since, until), targets, rate)
     if not (ids or tag or since or until):
         stored, errors = estimates.read_all(run_folders.root(path))
@@ -62,6 +64,10 @@ def load(
         results.estimates = [each for each in stored if not names or any(name in each.model.lower() for name in names)]
         results.skipped += errors
     return results
+
+
+def _targets(options: Mapping[str, Any]) -> Targets:
+    return Targets.parse({name: value for name, value in options.items() if value})
 
 
 class Results:
@@ -73,7 +79,7 @@ class Results:
         benchmarks = [run for run in runs if run.study == "bench"]
         self.entries = [RunPoint(run, number, point) for run in benchmarks for number, point in enumerate(run.points)]
         self.tunings = [run for run in reversed(runs) if run.tuning]
-        self.estimates: list[Estimate] = []
+        self.estimates: list[ModelEstimate] = []
         known = {run.gpu for run in runs}
         if runs and (unknown := [name for name in targets.price if not gpus.named(name, known)]):
             raise InputError(f"--price names {unknown[0]}, but these runs are on {', '.join(sorted(known))}")
@@ -100,12 +106,12 @@ class Results:
         return sizings.sizings(self.runs, self.rate, rejudge)
 
     @cached_property
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[StudySummary]:
         """What `size`, `tune` and `estimate` found. Of estimates for one model and workload, the latest."""
         return [
-            *map(findings.of_sizing, self.sizings),
-            *map(findings.of_tuning, self.tunings),
-            *reversed({each.title: each for each in map(findings.of_estimate, self.estimates)}.values()),
+            *map(summarise_sizing, self.sizings),
+            *map(summarise_tuning, self.tunings),
+            *reversed({each.title: each for each in map(summarise_estimate, self.estimates)}.values()),
         ]
 
     @cached_property
@@ -175,7 +181,7 @@ class Results:
             for point in run.points:
                 point_summary.apply_price(point, run.price_per_hour)
         # A capacity holds only for the SLO that its search used.
-        if run.study != "bench" or not (changed := targets.model_fields_set - {"price"}):
+        if run.study != "bench" or not (changed := targets.explicit - {"price"}):
             return
         given = targets.as_file()
         run.spec = run.spec | {name: given[name] for name in changed}
@@ -184,7 +190,7 @@ class Results:
 
     def _judge(self, entry: RunPoint, spec: Mapping[str, Any]) -> None:
         """Judges the point by the SLO of `spec`: from its records, or else from its percentiles."""
-        point, targets = entry.point, parse_targets({name: spec.get(name) for name in ("slo", "percentile")})
+        point, targets = entry.point, _targets({name: spec.get(name) for name in ("slo", "percentile")})
         point.slo_attainment = point.slo_met = point.goodput_per_s = None
         point.intervals = {k: v for k, v in point.intervals.items() if k not in ("slo_attainment", "goodput_per_s")}
         if not targets.slo:

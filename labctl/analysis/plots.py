@@ -21,8 +21,8 @@ from labctl.core import notation
 from labctl.core.errors import InputError
 from labctl.metrics.columns import known
 from labctl.store import run_plots
-from labctl.store.search_plots import capacity as capacity
-from labctl.store.search_plots import tuning as tuning
+from labctl.studies.size.capacity_plot import capacity as capacity
+from labctl.studies.tune.tuning_plot import tuning as tuning
 
 _MARKERS = "osD^vP<>hp*d"
 _LINES = ("-", "--", ":", "-.")

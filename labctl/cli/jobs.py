@@ -107,7 +107,7 @@ def cancel(name: str, lab_file: Path) -> None:
 
     kube = connect(lab_file).kube
     found = workflow_status.named(kube, name)
-    if workflow_status.is_over(found):
+    if workflow_status.has_ended(found):
         complain("It has ended already.")
     else:
         workflow_status.stop(kube, found["metadata"]["name"], "cancelled")

@@ -19,7 +19,7 @@ def runs(results: str | None, as_json: bool, **filters: Any) -> None:
       labctl runs --model smollm2
       labctl runs 20270102-1430 --json
     """
-    from labctl.cli.presenting import show
+    from labctl.cli.presenter import show
     from labctl.cli.tables import print_listing
     from labctl.store.run_folders import root
     from labctl.store.selection import select

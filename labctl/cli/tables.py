@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from labctl.analysis.baseline import BaselineVerdict
     from labctl.analysis.comparisons import Comparison
     from labctl.provision.lab_status import LabStatus
-    from labctl.studies.findings import Finding
+    from labctl.studies.summary import StudySummary
 
 _LATENCIES = (("ttft_ms", "TTFT"), ("tpot_ms", "TPOT"), ("e2e_ms", "e2e"))
 
@@ -41,7 +41,7 @@ def print_run(run: Run) -> None:
         _paragraph(note)
 
 
-def print_finding(finding: "Finding") -> None:
+def print_finding(finding: "StudySummary") -> None:
     click.echo()
     _paragraph(finding.title, bold=True)
     for line in finding.lines:

@@ -27,7 +27,7 @@ from labctl.serving import dcgm
 from labctl.serving.server import Server
 from labctl.sites.url import endpoint_of, look_up
 from labctl.spec.search_space import Dimension
-from labctl.spec.spec import Spec
+from labctl.spec.target import EngineOptions
 from labctl.workload.tokenizer import Tokenizer
 
 _START_TIMEOUT_S = 3600
@@ -79,7 +79,7 @@ class Step:
 class ClusterSite:
     on_cpu = False
 
-    def __init__(self, step: Step, spec: Spec, branch: Branch, folders: lora.Folders) -> None:
+    def __init__(self, step: Step, spec: EngineOptions, branch: Branch, folders: lora.Folders) -> None:
         """`spec` is of this branch alone."""
         self.model, self.revision, self.fingerprint = spec.model[0], folders.revision, folders.fingerprint
         self._step, self._spec, self._branch, self._folders = step, spec, branch, folders
@@ -97,9 +97,9 @@ class ClusterSite:
     @property
     def spendable(self) -> float:
         """Each branch has an equal share, less what its nodes cost until they are scaled down."""
-        spec, whole = self._spec, workflow.spec_of(self._step.workflow)
+        spec, whole = self._spec, workflow.spec_fields(self._step.workflow)
         idle_h = (spec.parallel or 1) * workflow.gpus_of_an_engine(spec) * self._step.cluster.lab.scale_down_s / 3600
-        return (spec.budget or 0) / len(whole.model) / len(whole.gpu) - idle_h * spec.price[spec.site]
+        return (spec.budget or 0) / len(whole["model"]) / len(whole["gpu"]) - idle_h * spec.price[spec.site]
 
     def usual_space(self) -> dict[str, Dimension]:
         return self._spec.space  # `resolving.resolved` has filled it in.

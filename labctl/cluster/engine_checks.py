@@ -17,14 +17,13 @@ from labctl.lab.config import Lab
 from labctl.models.architecture import context_of, shape_of
 from labctl.models.roofline import MEMORY_SETTINGS, Deployment
 from labctl.spec import search_space
-from labctl.spec.spec import Spec
-from labctl.workload.conversations import GPU_LENGTHS
+from labctl.spec.target import EngineOptions
 
 # A search with more combinations than this to look through is taken to have a possible one.
 _MOST_COMBINATIONS = 2000
 
 
-def given_settings(spec: Spec, more: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def given_settings(spec: EngineOptions, more: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """Those of --set with `more` over them, as the engine spells them."""
     given = {**spec.set, **(more or {})}
     if spec.engine == "triton":
@@ -32,21 +31,14 @@ def given_settings(spec: Spec, more: Mapping[str, Any] | None = None) -> dict[st
     return vllm_settings.parse(given)
 
 
-def streams_of(spec: Spec) -> int:
+def streams_of(spec: EngineOptions) -> int:
     """The most requests that one engine gets at once, or 0 under a rate."""
     return math.ceil(max(spec.concurrency, default=0) / spec.replicas)
 
 
-def fewest_tokens(spec: Spec) -> int:
-    """The fewest that the longest request can have."""
-    if spec.prompts or spec.prompts_configmap or spec.trace or spec.study in ("batch", "serve"):
-        return 1
-    return (spec.input_tokens or GPU_LENGTHS[0]) + (spec.output_tokens or GPU_LENGTHS[1])
-
-
 @dataclass(frozen=True)
 class Checks:
-    spec: Spec
+    spec: EngineOptions
     lab: Lab
     request_tokens: int
     # The model's config.json, if it has been read.

@@ -14,7 +14,7 @@ from labctl.lab.cluster import render
 from labctl.lab.config import Lab
 from labctl.models import hub, lora
 from labctl.models.architecture import language_model
-from labctl.spec.spec import Spec
+from labctl.spec.target import EngineOptions
 from labctl.system import templates
 
 _APART = ("tensor_parallel_size", "enable_prefix_caching", "replicas", "adapter")
@@ -30,7 +30,9 @@ _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _MOST_CORES_PER_GPU = 3
 
 
-def resources(spec: Spec, gpus_each: int, folder: Path, settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def resources(
+    spec: EngineOptions, gpus_each: int, folder: Path, settings: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """Requests only, with no limit: they must fit the smallest node of each GPU, and never throttle."""
     # Weights pass through memory a shard at a time.
     weights_bytes = sum(file.stat().st_size for file in folder.iterdir() if file.is_file())
@@ -42,7 +44,7 @@ def resources(spec: Spec, gpus_each: int, folder: Path, settings: Mapping[str, A
     return {"cpu": found["cpu"], "memory": found["memory"], GPU_RESOURCE: gpus_each}
 
 
-def vllm_values(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
+def vllm_values(spec: EngineOptions, settings: dict[str, Any]) -> dict[str, Any]:
     rest = {name: value for name, value in settings.items() if name not in _APART}
     trust = {"trust_remote_code": True} if spec.trusts_remote_code else {}
     arguments = vllm_settings.arguments({"served_model_name": spec.model[0]} | rest | trust)
@@ -55,7 +57,7 @@ def vllm_values(spec: Spec, settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def for_adapter(spec: Spec, folders: lora.Folders) -> dict[str, Any]:
+def for_adapter(spec: EngineOptions, folders: lora.Folders) -> dict[str, Any]:
     """The adapter gets the model's name, so that no request can reach the bare base by mistake."""
     tokenizer = {"tokenizer": folders.tokenizer} if folders.tokenizer != folders.base else {}
     if not folders.adapter:
@@ -87,7 +89,9 @@ def _has_new_tokens(folders: lora.Folders) -> bool:
     return any(each["id"] >= language_model(config).get("vocab_size", math.inf) for each in added)
 
 
-def to_serve(lab: Lab, spec: Spec, folders: lora.Folders, settings: dict[str, Any], replicas: int) -> str | None:
+def to_serve(
+    lab: Lab, spec: EngineOptions, folders: lora.Folders, settings: dict[str, Any], replicas: int
+) -> str | None:
     """A values file that needs nothing of the lab. `spec` is of one model on one GPU."""
     if spec.engine == "triton":
         return None

@@ -18,13 +18,13 @@ from labctl.models import hub, lora
 from labctl.serving import monitoring
 from labctl.serving.server import Server
 from labctl.sites.url import endpoint_of
-from labctl.spec.spec import Spec
+from labctl.spec.target import EngineOptions
 
 
 class Vllm:
     name, title, health = "vllm", "vLLM", "/health"
 
-    def __init__(self, cluster: Cluster, spec: Spec, folders: lora.Folders) -> None:
+    def __init__(self, cluster: Cluster, spec: EngineOptions, folders: lora.Folders) -> None:
         self._cluster, self._spec, self._folders = cluster, spec, folders
         self._extras, config = helm_values.for_adapter(spec, folders), hub.config_in(Path(folders.base))
         self._given = vllm_settings.for_model(config) | spec.set
@@ -47,7 +47,7 @@ class Vllm:
         # Each engine is read at its own address. The router's page has figures of its own under the same names.
         endpoints = [endpoint_of(self._spec, engine_pods.url_of(pod), "") for pod in pods]
         server.versions["vllm"] = _version(pods[0], "/version")
-        if monitoring.is_wanted(self._spec):
+        if self._spec.records_telemetry:
             monitoring.add_engines(server, [monitoring.MetricsPage.fetch(each, "/metrics") for each in endpoints])
         _expect_dcgm(server, self._cluster, self._spec, pods)
 
@@ -55,7 +55,7 @@ class Vllm:
 class Triton:
     name, title, health = "triton", "Triton", triton_server.READY
 
-    def __init__(self, cluster: Cluster, spec: Spec, folders: lora.Folders) -> None:
+    def __init__(self, cluster: Cluster, spec: EngineOptions, folders: lora.Folders) -> None:
         self._cluster, self._spec, self._folders = cluster, spec, folders
         self._libraries = triton_server.libraries_for_the_image(cluster.say)
 
@@ -81,8 +81,8 @@ class Triton:
         _expect_dcgm(server, self._cluster, self._spec, pods)
 
 
-def _expect_dcgm(server: Server, cluster: Cluster, spec: Spec, pods: list[Object]) -> None:
-    if monitoring.is_wanted(spec):
+def _expect_dcgm(server: Server, cluster: Cluster, spec: EngineOptions, pods: list[Object]) -> None:
+    if spec.records_telemetry:
         monitoring.expect_dcgm(server, cluster.lab.prometheus_url, releases.release_of(pods[0]))
 
 

@@ -12,7 +12,7 @@ from labctl.core.results import Run
 from labctl.files.atomic import replacing
 from labctl.kube.share import MOUNT, OWN
 from labctl.lab.config import Lab
-from labctl.spec.spec import Spec
+from labctl.spec.target import EngineOptions
 from labctl.store.run_folders import read_run
 
 T = TypeVar("T")
@@ -47,6 +47,10 @@ def run_at(pointer: Path) -> Run:
     return read_run(Path(MOUNT) / read(pointer, str))
 
 
+def point_to(pointer: Path, folder: Path) -> None:
+    write(pointer, str(folder.relative_to(MOUNT)))
+
+
 def write(path: Path, value: object) -> None:
     with replacing(path) as temporary:
         temporary.write_bytes(msgspec.json.encode(value) + b"\n")
@@ -68,7 +72,7 @@ def cost(holds: list[Hold], scale_down_s: float) -> float:
     return total
 
 
-def hold_of(lab: Lab, spec: Spec, count: int, run_key: str) -> Hold:
+def hold_of(lab: Lab, spec: EngineOptions, count: int, run_key: str) -> Hold:
     """Of `count` GPUs, from now. A node that is there for the lab alone is paid whole."""
     gpu, now_s = lab.gpus[spec.site], time.time()
     paid = math.ceil(count / gpu.per_node) * gpu.per_node if lab.scale_down_s else count

@@ -9,7 +9,6 @@ from typing import Any, Literal
 from msgspec import Struct, field
 
 FORMAT_VERSION = 1
-BEATEN = "it cannot beat the best so far"
 
 # A 95% confidence interval. An end that the sample cannot bound is None.
 Interval = tuple[float | None, float | None]
@@ -67,6 +66,8 @@ class Point(Struct, kw_only=True):
     problems: list[str] = []
     warnings: list[str] = []
     saturated: bool
+    # Whether Ctrl-C or the loss of the engine ended it early.
+    cut_short: bool = False
     ttft_ms: Summary
     # Time to the first answer token, which follows any reasoning.
     ttfat_ms: Summary = field(default_factory=Summary)
@@ -130,10 +131,8 @@ class Capacity(Struct, kw_only=True):
     problems: list[str] = []
     # In a tuning: all that the engine ran with.
     engine_settings: dict[str, Any] = {}
-
-    @property
-    def beaten(self) -> bool:
-        return self.ended == BEATEN
+    # In a tuning: whether the search stopped early, because it could not beat the best trial.
+    pruned: bool = False
 
 
 class Trial(Struct, kw_only=True):
@@ -166,7 +165,7 @@ class Tuning(Struct, kw_only=True):
     problem: str | None = None
 
 
-class Estimated(Struct, kw_only=True):
+class GpuEstimate(Struct, kw_only=True):
     gpu: str
     fits: bool
     reason: str | None = None
@@ -177,7 +176,7 @@ class Estimated(Struct, kw_only=True):
     tpot_ms: float | None = None
 
 
-class Estimate(Struct, kw_only=True):
+class ModelEstimate(Struct, kw_only=True):
     """Arithmetic on a model's config. Nothing in it was measured."""
 
     model: str
@@ -187,7 +186,7 @@ class Estimate(Struct, kw_only=True):
     parameters: int
     weights_gib: float
     request_cache_mib: float
-    options: list[Estimated]
+    options: list[GpuEstimate]
 
 
 class Checkpoint(Struct, kw_only=True):
@@ -234,6 +233,8 @@ class Run(Struct, kw_only=True):
     # Digests of the files of prompts or of the trace, by which two runs are known to have had the same.
     inputs: dict[str, str] = {}
     imported_from: str | None = None
+    # For the benchmark that checks a sizing: the id of that search.
+    confirms: str | None = None
     notes: list[str] = []
     # Whether the model produced nonsense when its output was checked. Such a run is never recommended.
     output_check_failed: bool = False
@@ -252,8 +253,8 @@ class Run(Struct, kw_only=True):
 
     @property
     def problems(self) -> list[str]:
-        if self.study == "size":
-            return [f"the capacity is not valid: {each}" for each in self.capacity.problems] if self.capacity else []
+        if self.capacity:
+            return [f"the capacity is not valid: {each}" for each in self.capacity.problems]
         if self.tuning and self.tuning.problem:
             return [self.tuning.problem]
         if self.tuning and not any(trial.score for trial in self.tuning.trials):

@@ -5,7 +5,7 @@ import numpy as np
 from labctl.core.results import Interval, Point
 from labctl.metrics import point_summary, stability
 from labctl.metrics.columns import Columns, known
-from labctl.spec.rules import USUAL_MAX_DURATION_S
+from labctl.spec.load import DEFAULT_MAX_DURATION_S
 from labctl.workload.schedule import Schedule
 
 # A shorter point would miss what a server does now and then, such as a pause for garbage collection.
@@ -25,7 +25,7 @@ _STEADY_WITHIN, _STEADY_WITHIN_MS = 0.05, 1.0
 
 
 def time_limit_s(request_s: float, max_duration_s: float | None) -> float:
-    return max_duration_s or min(max(USUAL_MAX_DURATION_S, _REQUEST_DURATIONS * request_s), LONGEST_S)
+    return max_duration_s or min(max(DEFAULT_MAX_DURATION_S, _REQUEST_DURATIONS * request_s), LONGEST_S)
 
 
 def planned_length_s(per_s: float, warm_up_request_s: float, max_duration_s: float | None) -> float:

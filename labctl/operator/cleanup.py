@@ -37,7 +37,7 @@ def clean_up(cluster: Cluster) -> None:
 
 
 def _why_remove(labels: dict[str, str], owner: Object | None, workflow: Object | None) -> str | None:
-    if not workflow or is_leaving(workflow) or workflow_status.is_over(workflow):
+    if not workflow or is_leaving(workflow) or workflow_status.has_ended(workflow):
         return "its workflow has ended or was deleted"
     if not owner or is_leaving(owner) or owner["status"]["phase"] in ("Succeeded", "Failed"):
         return "the pod that measured it has ended or was deleted"

@@ -15,7 +15,7 @@ def recover(cluster: Cluster) -> None:
     kube = cluster.kube
     waiting = kube.find("Workflow", f"{cluster.ours},workflows.argoproj.io/phase=Running")
     for name, node in {holder for workflow in waiting for holder in _awaited(workflow)}:
-        if not (holder := kube.get("Workflow", name)) or not workflow_status.is_over(holder):
+        if not (holder := kube.get("Workflow", name)) or not workflow_status.has_ended(holder):
             continue
         if (
             workflow_status.nodes(holder).get(node, {}).get("phase") != "Running"

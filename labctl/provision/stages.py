@@ -14,7 +14,7 @@ from labctl.lab import charts, runtime
 from labctl.lab.cluster import Cluster, render
 from labctl.lab.config import GPU_TOLERATION
 from labctl.provision import preexisting
-from labctl.spec.spec import field_schemas
+from labctl.studies import resource_schema
 
 _DEFAULT_DCGM_INTERVAL_S = 30
 
@@ -124,7 +124,7 @@ def jupyter(cluster: Cluster) -> None:
 
 
 def operator(cluster: Cluster) -> None:
-    crd = render(cluster.lab, "kubernetes/8-operator/crd", fields=field_schemas())
+    crd = render(cluster.lab, "kubernetes/8-operator/crd", fields=resource_schema())
     charts.install_crds(cluster, crd)
     cluster.apply_template("kubernetes/8-operator/operator")
     cluster.apply_template("workflows/templates")

@@ -11,8 +11,6 @@ from typing import Self
 from labctl.serving import dcgm, engine_metrics, telemetry_sampler
 from labctl.serving.endpoint import Endpoint
 from labctl.serving.server import Server
-from labctl.spec.spec import Spec
-from labctl.spec.studies import takes
 
 NO_ENGINE_METRICS = "No engine metrics were recorded"
 NO_GPU_READINGS = "No GPU readings were recorded"
@@ -24,11 +22,6 @@ _HOW_TO_ENABLE = {
 }
 # A server that is busy answers with these. Any other error status would only come again.
 _BUSY = (408, 429, 500, 502, 503, 504)
-
-
-def is_wanted(spec: Spec) -> bool:
-    """Telemetry belongs to points, and only a study that measures points has a warm-up."""
-    return takes(spec.study, "warmup")
 
 
 @dataclass(frozen=True)

@@ -14,13 +14,13 @@ from labctl.serving.server import Server
 from labctl.sites import machine
 from labctl.sites.url import endpoint_of, look_up
 from labctl.spec.search_space import Dimension
-from labctl.spec.spec import Spec
+from labctl.spec.target import EngineOptions
 from labctl.system import hardware, programs
 from labctl.workload.tokenizer import Tokenizer
 
 
 class LlamaCppSite:
-    def __init__(self, spec: Spec, model: str, named: lora.Model, say: Callable[[str], None]) -> None:
+    def __init__(self, spec: EngineOptions, model: str, named: lora.Model, say: Callable[[str], None]) -> None:
         self.model, self._spec, self._say = model, spec, say
         settings = llamacpp_server.Settings.parse(spec.set)
         self._weights = found = gguf_weights.find(model, named.base)

@@ -15,13 +15,13 @@ from labctl.serving.server import Server
 from labctl.sites import machine
 from labctl.sites.url import endpoint_of, look_up
 from labctl.spec.search_space import Dimension
-from labctl.spec.spec import Spec
+from labctl.spec.target import EngineOptions
 from labctl.system import hardware
 from labctl.workload.tokenizer import Tokenizer
 
 
 class TritonSite:
-    def __init__(self, spec: Spec, model: str, found: lora.Model, say: Callable[[str], None]) -> None:
+    def __init__(self, spec: EngineOptions, model: str, found: lora.Model, say: Callable[[str], None]) -> None:
         self.model, self._spec, self._found, self._say = model, spec, found, say
         settings = triton_server.Settings.parse(spec.set)
         other = Tokenizer.named(spec.tokenizer) if spec.tokenizer else None

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
-import re
 import socket
 import ssl
 from collections.abc import Iterator, Mapping
@@ -15,16 +13,12 @@ import msgspec
 from labctl.core.errors import InputError, LabError
 from labctl.core.request_kinds import REQUEST_KINDS
 from labctl.engines.triton.triton_api import TritonApi
-from labctl.serving import monitoring
 from labctl.serving.endpoint import Endpoint
 from labctl.serving.server import Server
 from labctl.sites import url_telemetry
-from labctl.spec.spec import Spec
+from labctl.spec.target import EndpointOptions, EngineOptions
 from labctl.workload.tokenizer import Tokenizer
 
-# Not OPENAI_API_KEY: that one is set on many machines, and must not go to whatever server is measured.
-KEY_VARIABLE = "LABCTL_API_KEY"
-_VARIABLE = r"\$\{(\w+)\}"
 _TIMEOUT_S = 10
 
 
@@ -46,7 +40,7 @@ class _Listing(msgspec.Struct):
     data: list[_Listed]
 
 
-def endpoint_of(spec: Spec, url: str, model: str, **known: Any) -> Endpoint:
+def endpoint_of(spec: EngineOptions, url: str, model: str, **known: Any) -> Endpoint:
     return Endpoint(url, model, REQUEST_KINDS[spec.endpoint], body=spec.body, **known)
 
 
@@ -94,15 +88,17 @@ class UrlSite:
     fingerprint = ""
     on_cpu = False
 
-    def __init__(self, spec: Spec, model: str) -> None:
+    def __init__(self, spec: EndpointOptions, model: str) -> None:
         assert spec.url
         self.model = model
         ca_cert = str(spec.ca_cert) if spec.ca_cert else None
-        self._server = server = look_up(endpoint_of(spec, spec.url, model, headers=_headers(spec), ca_cert=ca_cert))
+        self._server = server = look_up(
+            endpoint_of(spec, spec.url, model, headers=spec.request_headers(), ca_cert=ca_cert)
+        )
         if not server.endpoint.api.openai_compatible and spec.load_tool != "builtin":
             raise InputError(f"{server.endpoint.origin} is a {server.endpoint.api.name} server; pass --tool builtin")
         server.engine, server.external = spec.engine or server.engine, True
-        if monitoring.is_wanted(spec):
+        if spec.records_telemetry:
             url_telemetry.describe(server, spec.metrics_url)
         self.context_tokens = server.context_tokens
         self.tokenizer = Tokenizer.named(spec.tokenizer) if spec.tokenizer else None
@@ -113,37 +109,6 @@ class UrlSite:
     @contextlib.contextmanager
     def serving(self, request_tokens: int, logs: Path, settings: Mapping[str, Any]) -> Iterator[Server]:
         yield self._server
-
-
-def variables_named(spec: Spec) -> dict[str, str]:
-    """The values of the environment variables that the spec's headers are made of."""
-    names = {name: "--header" for value in spec.header.values() for name in re.findall(_VARIABLE, value)}
-    if spec.url and (key := _key_variable(spec)):
-        names[key] = "--api-key-env"
-    return {name: _secret(name, option) for name, option in names.items()}
-
-
-def _key_variable(spec: Spec) -> str | None:
-    return spec.api_key_env or (KEY_VARIABLE if os.environ.get(KEY_VARIABLE) else None)
-
-
-def _headers(spec: Spec) -> dict[str, str]:
-    values, key = variables_named(spec), _key_variable(spec)
-    headers = {"Authorization": f"Bearer {values[key]}"} if key else {}
-    for name, value in spec.header.items():
-        headers[name.title()] = re.sub(_VARIABLE, lambda match: values[match[1]], value)
-    if own := headers.keys() & {"Content-Length", "Transfer-Encoding", "Accept-Encoding"}:
-        raise InputError(f"--header cannot set {own.pop()}: labctl sets it")
-    return headers
-
-
-def _secret(variable: str, option: str) -> str:
-    # The name is not repeated in the errors: it may be the key itself, given by mistake.
-    if not (value := os.environ.get(variable, "").strip()):
-        raise InputError(f"{option} names an environment variable that is not set")
-    if not re.fullmatch(r"[ -~]+", value):
-        raise InputError(f"{option}: the variable's value has characters that a header cannot hold")
-    return value
 
 
 @contextlib.contextmanager

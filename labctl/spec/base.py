@@ -87,8 +87,10 @@ class Spec:
         # A dataclass would do this too, but building one for each part would slow down every command's start.
         declared = {name: each for name, each in vars(cls).items() if isinstance(each, Field)}
         cls._declared = {name: field._replace(type=cls.__annotations__[name]) for name, field in declared.items()}
-        parts = [vars(base).get("_declared", {}) for base in reversed(cls.__mro__)]
-        cls.fields = {name: field for part in parts for name, field in part.items()}
+        cls.fields = {}
+        for part in reversed(cls.__mro__):
+            own = vars(part).get("_declared", {})  # A field that is declared again takes its new place in the help.
+            cls.fields = {name: field for name, field in cls.fields.items() if name not in own} | own
 
     def __init__(self, **values: Any) -> None:
         self._fill(values).check()

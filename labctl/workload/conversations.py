@@ -12,9 +12,6 @@ from typing import Any
 from labctl.core.messages import Message, plain_text, user, with_prefix  # noqa: F401
 from labctl.workload.vocabulary import WORDS
 
-# The default numbers of input and output tokens.
-GPU_LENGTHS = (512, 128)
-CPU_LENGTHS = (64, 32)
 # The size of a block that one of a Mooncake trace's `hash_ids` stands for.
 BLOCK_TOKENS = 512
 # Random lengths are clipped at this many standard deviations, so that the longest request is known in advance.

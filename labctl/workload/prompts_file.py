@@ -33,7 +33,7 @@ from labctl.files import rows
 from labctl.files.headers import ExpectedHeader
 from labctl.files.table_reader import TableFile, column_index
 from labctl.files.text import FileLimits
-from labctl.spec.spec import MAX_TOKENS
+from labctl.spec.value_types import MAX_TOKENS
 from labctl.workload.chat_messages import read_history, read_messages, with_media, with_tool_calls
 from labctl.workload.conversations import Prompt
 from labctl.workload.prompt_columns import PROMPT_NAMES, PromptColumns, find_columns

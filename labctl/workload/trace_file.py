@@ -11,8 +11,7 @@ from labctl.files import rows
 from labctl.files.headers import ExpectedHeader
 from labctl.files.table_reader import TableFile
 from labctl.files.text import FileLimits
-from labctl.spec.rules import MAX_REQUESTS
-from labctl.spec.spec import MAX_TOKENS
+from labctl.spec.value_types import MAX_REQUESTS, MAX_TOKENS
 from labctl.workload import trace_timestamps
 from labctl.workload.conversations import BLOCK_TOKENS, Trace
 

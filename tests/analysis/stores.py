@@ -1,11 +1,11 @@
 """Stores of simulated runs, for tests and benchmarks of what reads a store."""
 
-from labctl.core.results import Capacity, Estimate, Estimated, Load, Run, Trial, Tuning
+from labctl.core.results import Capacity, GpuEstimate, Load, ModelEstimate, Run, Trial, Tuning
 from labctl.metrics import point_summary
 from labctl.metrics.telemetry import Sample
-from labctl.spec.spec import parse_spec
 from labctl.store import estimates, record_files, run_folders
 from tests.metrics.queues import poisson_queue
+from tests.specs import parse_spec
 
 
 def add_run(
@@ -57,5 +57,6 @@ def add_searches(store):
         add_run(store, price=1, slo="ttft=500ms", change=change)
     sizes = {"input_tokens": 20, "output_tokens": 11, "parameters": 10**9, "weights_gib": 2, "request_cache_mib": 1}
     estimates.save(
-        store, Estimate(model="org/m", settings={}, options=[Estimated(gpu="l4", fits=True, concurrency=1)], **sizes)
+        store,
+        ModelEstimate(model="org/m", settings={}, options=[GpuEstimate(gpu="l4", fits=True, concurrency=1)], **sizes),
     )

@@ -13,8 +13,8 @@ import yaml
 from labctl.cli.main import main
 from labctl.lab.config import Catalog
 from labctl.lab.lab_file import parse_lab
-from labctl.spec.spec import Spec, parse_spec
 from labctl.system.bundle import ROOT
+from tests.specs import parse_spec
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 

@@ -15,11 +15,11 @@ from labctl.core.errors import CrashError, InputError, LabError, PreemptedError
 from labctl.core.results import Run
 from labctl.models.lora import Folders
 from labctl.serving.server import Server
-from labctl.spec.spec import parse_spec
 from labctl.store import run_folders
 from labctl.studies import workflow_steps
 from tests.command import wait_until
 from tests.labs import EXISTING, lab_of
+from tests.specs import parse_spec
 
 
 class Workflows:

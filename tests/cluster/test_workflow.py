@@ -14,8 +14,8 @@ from labctl.kube.helm import Helm
 from labctl.lab import charts
 from labctl.lab.cluster import render
 from labctl.models.lora import Folders
-from labctl.spec.spec import parse_spec
 from tests.labs import EXISTING, GKE, lab_of
+from tests.specs import parse_spec
 from tests.testbed.tools import real_chart, tool
 
 LAB = lab_of(EXISTING, gpus={"l4": {"node_selector": {"pool": "l4"}, "max_count": 4, "per_node": 2, "price": 0.5}})

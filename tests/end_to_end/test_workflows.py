@@ -83,7 +83,7 @@ def test_replicas_are_measured_through_the_router_within_the_count_of_gpus(lab):
         f"bench --json --model org/fast --gpu l4 --replicas 2 --tool builtin --concurrency 4 --duration 3s {SMALL}"
     )
     counts = set()
-    while process.poll() is None or not workflow_status.is_over(lab.kube.get("Workflow", single)):
+    while process.poll() is None or not workflow_status.has_ended(lab.kube.get("Workflow", single)):
         counts.add(sum(pod["status"]["phase"] == "Running" for pod in engines(lab)))
         time.sleep(0.1)
     assert max(counts) == GPUS
@@ -283,7 +283,7 @@ def test_a_template_can_be_submitted_as_from_the_ui(lab):
     lab.kube.create(
         {"apiVersion": "argoproj.io/v1alpha1", "kind": "Workflow", "metadata": metadata, "spec": template["spec"]}
     )
-    wait_until(lambda: workflow_status.is_over(lab.kube.get("Workflow", "from-ui")), 120)
+    wait_until(lambda: workflow_status.has_ended(lab.kube.get("Workflow", "from-ui")), 120)
     assert workflow_status.phase(ended := lab.kube.get("Workflow", "from-ui")) == "Succeeded", ended["status"]
     assert (
         "fast on l4, concurrency 2: "

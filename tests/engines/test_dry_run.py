@@ -4,8 +4,8 @@ import pytest
 
 from labctl.core.errors import InputError
 from labctl.models import hub
-from labctl.spec.spec import parse_spec
 from labctl.studies import dry_run
+from tests.specs import parse_spec
 
 
 @pytest.fixture

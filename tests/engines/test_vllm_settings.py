@@ -7,9 +7,9 @@ import pytest
 from labctl.cluster import helm_values, submission
 from labctl.core.errors import InputError
 from labctl.engines.vllm import vllm_flags, vllm_settings
-from labctl.spec.spec import parse_spec
 from labctl.system import bundle
 from tests.labs import EXISTING, GKE, lab_of
+from tests.specs import parse_spec
 from tests.vllm_settings import ACCEPTED, CONFIG, REFUSED
 
 GPUS = {"l4": {"node_selector": {"pool": "l4"}, "max_count": 4, "per_node": 4}}

@@ -13,7 +13,6 @@ from labctl.checkpoints.selectors import INFO
 from labctl.core.errors import InputError
 from labctl.files.table_writer import write_sheet
 from labctl.lab.lab_file import read_lab
-from labctl.spec.spec import Spec, parse_spec
 from labctl.spec.spec_file import read_spec_file
 from labctl.studies.batch import snapshot
 from labctl.studies.batch.model_list import read_models
@@ -22,6 +21,7 @@ from labctl.studies.estimate import estimator
 from labctl.workload.prompts_file import read_prompts
 from labctl.workload.trace_file import read_trace
 from tests.small_models import CONFIGS
+from tests.specs import parse_spec
 
 many = settings(max_examples=int(os.environ.get("LABCTL_TEST_EXAMPLES", 50)), suppress_health_check=list(HealthCheck))
 SCRAPS = [

@@ -18,10 +18,11 @@ from labctl.lab import charts
 from labctl.lab.cluster import Cluster, render
 from labctl.operator import cleanup, locks
 from labctl.provision import stages
-from labctl.spec.spec import field_schemas, parse_spec
+from labctl.studies import resource_schema
 from labctl.system import templates
 from tests.command import wait_until
 from tests.labs import EXISTING, lab_of
+from tests.specs import parse_spec
 from tests.standins.relay import Relay
 from tests.testbed.tools import STANDINS, chart_mirror
 
@@ -40,7 +41,7 @@ def cluster(plane):
     cluster = Cluster(lab_of(EXISTING, name="operated"), Kube("operated", "test", plane.kubeconfig), print)
     stages.base(cluster)
     argo = (STANDINS / "charts/argo/templates/crds.yaml").read_text().splitlines()[1:-1]
-    ours = render(cluster.lab, "kubernetes/8-operator/crd", fields=field_schemas())
+    ours = render(cluster.lab, "kubernetes/8-operator/crd", fields=resource_schema())
     charts.install_crds(cluster, ours + templates.documents("\n".join(argo)))
     *access, _ = render(cluster.lab, "kubernetes/8-operator/operator")
     cluster.apply(*access)

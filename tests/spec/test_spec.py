@@ -1,8 +1,8 @@
 import pytest
-
 from labctl.cli.helps import SPEC_OPTIONS
+
 from labctl.core.errors import InputError
-from labctl.spec.spec import Spec, parse_spec
+from tests.specs import parse_spec
 
 BASE = {"model": "m", "url": "localhost:8000", "rate": "1"}
 

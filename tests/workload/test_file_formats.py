@@ -11,12 +11,12 @@ from labctl.core.errors import InputError
 from labctl.core.messages import plain_text, user
 from labctl.files.table_reader import TableFile
 from labctl.files.text import FileLimits
-from labctl.spec.spec import parse_spec
 from labctl.workload import inputs
 from labctl.workload.conversations import Prompt, Workload
 from labctl.workload.prompts_file import PromptReader, read_prompts
 from labctl.workload.tokenizer import Tokenizer
 from labctl.workload.trace_file import read_trace
+from tests.specs import parse_spec
 
 FUNCTION = {"name": "weather", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": FUNCTION}]

@@ -25,8 +25,8 @@ from labctl.core.results import Point, Run
 from labctl.core.timestamps import timestamp
 from labctl.metrics import point_summary, validity
 from labctl.metrics.columns import Columns
-from labctl.spec.spec import Spec
 from labctl.store import record_files, run_folders
+from labctl.studies.bench import Bench
 from labctl.workload.tokenizer import Tokenizer
 
 _LOCK = ".importing"
@@ -194,7 +194,7 @@ def _run(
     imported: ImportedPoint, point: Point, file: Path, file_format: formats.ImportFormat, options: ImportOptions
 ) -> Run:
     model = clean(options.model or imported.model or "unknown")
-    spec: dict[str, Any] = Spec.model_construct(model=[model], tag=list(options.tags)).as_file() | imported.spec
+    spec: dict[str, Any] = Bench.restore({"model": [model], "tag": list(options.tags)}).public() | imported.spec
     for side in () if spec["prompts"] else _LENGTHS:
         mean = getattr(point, side).mean
         spec[side] = spec[side] or (mean and rounded_length(mean))

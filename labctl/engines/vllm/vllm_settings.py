@@ -128,7 +128,7 @@ def arguments(settings: Mapping[str, Any]) -> list[str]:
         value = value if dot else whole[name]
         if value is False and known and known.switch:
             # A switch with no negative form is off unless it is given.
-            opposite = known.opposite_of and notation.option(known.opposite_of)
+            opposite = known.opposite_of and notation.flag(known.opposite_of)
             words += filter(None, [known.off or opposite])
         elif isinstance(value, bool) and not dot:
             words.append(f"--{flag}" if value else f"--no-{flag}")

@@ -6,12 +6,12 @@ import pytest
 
 from labctl.cluster import submission, workflow, workflow_status
 from labctl.lab.config import Lab
-from labctl.spec.spec import parse_spec
 from labctl.studies.batch import answering, clustered, running
 from labctl.studies.batch.batch_files import Files
 from labctl.studies.batch.resuming import Resumption
 from labctl.studies.batch.sheet import Sheet
 from tests.small_models import LOCAL
+from tests.specs import parse_spec
 from tests.standins import llama_server
 from tests.studies.batch.conftest import table
 

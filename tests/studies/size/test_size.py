@@ -4,10 +4,10 @@ import pytest
 from pytest import approx
 
 from labctl.core.results import Capacity, Run
-from labctl.spec.spec import parse_spec
 from labctl.studies.size.recommendation import confirmation_tag, sizing
 from tests.analysis.stores import add_run
 from tests.command import as_recommended
+from tests.specs import parse_spec
 
 LENGTHS = "--input-tokens 32 --output-tokens 11"
 # A search this short may or may not reach a capacity.
