@@ -130,7 +130,7 @@ def tune():
                     VirtualBench(case_of, seed), Journal(Path(folder), space, seed * 1000), True, lambda _: None
                 )
                 tuner.search(Budget(trials=USUAL_TRIALS).allows)
-                tuner.rematch(result := Tuning(trials=tuner.journal.trials()))
+                tuner.remeasure(result := Tuning(trials=tuner.journal.trials()))
             shares.append(truth(result.best_settings) / best)
             times.append(tuner.bench.now_s / grid.now_s)
         within = sum(share >= 0.95 for share in shares)

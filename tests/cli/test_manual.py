@@ -13,6 +13,7 @@ import yaml
 from labctl.cli.main import main
 from labctl.lab.config import Catalog
 from labctl.lab.lab_file import parse_lab
+from labctl.studies import STUDIES
 from labctl.system.bundle import ROOT
 from tests.specs import parse_spec
 
@@ -40,7 +41,7 @@ def check(line, whole):
         *(o for p in command.params for o in p.opts),
     }, line
     if whole and (given := command.make_context(path[-1], rest).params).get("model") and "file" in given:
-        spec = {name: value for name, value in given.items() if value and name in Spec.model_fields}
+        spec = {name: value for name, value in given.items() if value and name in STUDIES[path[0]].options()}
         parse_spec(spec | {"study": path[0]})
 
 

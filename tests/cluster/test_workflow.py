@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import yaml
 
-from labctl.cluster import lab_defaults, shared_state, workflow
+from labctl.cluster import shared_state, workflow
 from labctl.cluster.helm_values import for_adapter, resources, to_serve, vllm_values
 from labctl.core.errors import InputError
 from labctl.core.gpus import CATALOG
@@ -14,6 +14,7 @@ from labctl.kube.helm import Helm
 from labctl.lab import charts
 from labctl.lab.cluster import render
 from labctl.models.lora import Folders
+from labctl.studies import spec_of_workflow
 from tests.labs import EXISTING, GKE, lab_of
 from tests.specs import parse_spec
 from tests.testbed.tools import real_chart, tool
@@ -32,7 +33,7 @@ def lint(tmp_path, text):
 
 
 def resolved(**fields):
-    return lab_defaults.resolved(parse_spec({"model": "org/m", "gpu": "l4", "rate": 1} | fields), LAB)
+    return parse_spec({"model": "org/m", "gpu": "l4", "rate": 1} | fields).for_lab(LAB)
 
 
 @pytest.mark.parametrize(
@@ -57,9 +58,7 @@ def test_the_uis_templates_lint(tmp_path):
 
 def test_the_load_comes_from_the_cpu_pool_with_cpu_reserved():
     lab = lab_of(GKE)
-    rendered = workflow.workflow(
-        lab_defaults.resolved(parse_spec({"model": "m", "gpu": "l4", "rate": 1}), lab), lab, "w"
-    )
+    rendered = workflow.render_workflow(parse_spec({"model": "m", "gpu": "l4", "rate": 1}).for_lab(lab), lab, "w")
     (measure,) = (each for each in rendered["spec"]["templates"] if each["name"] == "measure")
     assert measure["nodeSelector"] == {"labctl.dev/pool": "load"}
     assert measure["container"]["resources"]["requests"]["cpu"] == "2"
@@ -67,11 +66,9 @@ def test_the_load_comes_from_the_cpu_pool_with_cpu_reserved():
 
 
 def test_the_users_text_reaches_the_steps_whole_and_nothing_that_is_substituted(tmp_path):
-    spec = lab_defaults.resolved(
-        parse_spec({"model": ODD, "url": "a", "in_cluster": True, "rate": 1, "body": {"stop": ODD}}), LAB
-    )
-    rendered = workflow.workflow(spec, LAB, "w")
-    assert workflow.spec_of(rendered) == spec
+    spec = parse_spec({"model": ODD, "url": "a", "in_cluster": True, "rate": 1, "body": {"stop": ODD}}).for_lab(LAB)
+    rendered = workflow.render_workflow(spec, LAB, "w")
+    assert spec_of_workflow(rendered) == spec
     assert "$(" not in json.dumps(rendered["spec"])
     assert set(re.findall(r"\{\{(.*?)\}\}", json.dumps(rendered["spec"]))) == {
         "workflow.name",
@@ -97,7 +94,7 @@ def test_a_large_matrix_of_odd_names_has_distinct_tasks_and_fits(labctl, tmp_pat
     [
         ("--gpu rtx409", "did you mean rtx4090?"),
         ("--gpu a100", "did you mean a100-80 or a100-40?"),
-        ("--gpu l4,local", "--gpu local does not go with"),
+        ("--gpu l4,local", "--gpu local cannot be combined with"),
         ("--gpu l4 --set max_num_seq=8", "did you mean max_num_seqs?"),
         ("--gpu l4 --set hf_token=x", "may hold a secret"),
         ("--gpu l4 --set quantization=int4", "this vLLM has no quantization int4"),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from labctl.cluster import helm_values, submission
+from labctl.cluster import helm_values
 from labctl.core.errors import InputError
 from labctl.engines.vllm import vllm_flags, vllm_settings
 from labctl.system import bundle
@@ -25,7 +25,7 @@ def dry_run(tmp_path):
 
     def run(lab=LAB, **fields):
         spec = parse_spec({"model": str(tmp_path), "gpu": "l4", "rate": 1, "tool": "builtin"} | fields)
-        return submission.fitting(spec, submission.prepare(spec, lab), lab, print, dry_run=True)[0]
+        return spec.plan_workflow(lab, print, dry_run=True).branches
 
     return run
 

@@ -14,6 +14,7 @@ from labctl.core.errors import InputError
 from labctl.files.table_writer import write_sheet
 from labctl.lab.lab_file import read_lab
 from labctl.spec.spec_file import read_spec_file
+from labctl.studies import STUDIES
 from labctl.studies.batch import snapshot
 from labctl.studies.batch.model_list import read_models
 from labctl.studies.batch.sheet import Sheet
@@ -23,6 +24,7 @@ from labctl.workload.trace_file import read_trace
 from tests.small_models import CONFIGS
 from tests.specs import parse_spec
 
+FIELDS = sorted({name for study in STUDIES.values() for name in study.fields})
 many = settings(max_examples=int(os.environ.get("LABCTL_TEST_EXAMPLES", 50)), suppress_health_check=list(HealthCheck))
 SCRAPS = [
     b"",
@@ -115,7 +117,7 @@ def test_a_damaged_workbook(tmp_path, data):
 
 
 @many
-@given(st.dictionaries(st.sampled_from(list(Spec.model_fields)), VALUES, min_size=1, max_size=2))
+@given(st.dictionaries(st.sampled_from(FIELDS), VALUES, min_size=1, max_size=2))
 def test_any_value_in_a_spec_file(tmp_path, fields):
     (path := tmp_path / "spec.yaml").write_text(json.dumps({"model": "m", "gpu": "l4", "rate": 1} | fields))
     with contextlib.suppress(InputError):

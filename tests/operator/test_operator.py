@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from labctl.cluster import lab_defaults, releases, submission, workflow, workflow_status
+from labctl.cluster import releases, workflow, workflow_status, workflow_watch
 from labctl.cluster.helm_values import vllm_values
 from labctl.engines.vllm import vllm_settings
 from labctl.kube import health
@@ -98,7 +98,7 @@ def test_a_benchmark_gets_the_commands_workflow_and_shows_its_figures(cluster, s
     apply(kube, "a.b", SPEC | {"seed": 1})
     start_operator()
     name = status(kube, "a.b", "Pending")["workflow"]
-    expected = workflow.workflow(lab_defaults.resolved(parse_spec(SPEC | {"seed": 1}), cluster.lab), cluster.lab, name)
+    expected = workflow.render_workflow(parse_spec(SPEC | {"seed": 1}).for_lab(cluster.lab), cluster.lab, name)
     assert kube.get("Workflow", name)["spec"] == expected["spec"]
 
     done = {
@@ -131,9 +131,9 @@ def test_a_wrong_benchmark_says_why_and_starts_nothing(cluster, start_operator):
 def test_an_operator_that_was_down_removes_every_engine_that_nobody_measures(cluster, start_operator, tmp_path):
     kube, lab = cluster.kube, cluster.lab
     chart = cluster.helm.fetch("vllm", str(chart_mirror(tmp_path / "charts", real=["vllm"])))
-    spec = lab_defaults.resolved(parse_spec(SPEC | {"replicas": 2}), lab)
+    spec = parse_spec(SPEC | {"replicas": 2}).for_lab(lab)
     for name in ("alive", "finished", "deleted", "orphaned", "late"):
-        kube.create(workflow.workflow(spec, lab, name))
+        kube.create(workflow.render_workflow(spec, lab, name))
         metadata = {"name": name, "labels": {"labctl.dev/role": "step", "labctl.dev/benchmark": name}}
         pod = kube.create(
             {
@@ -193,7 +193,7 @@ def test_the_operator_and_a_command_outlast_an_api_server_that_drops_out(cluster
     name = status(kube, "before", "Pending")["workflow"]
     through_relay = Cluster(cluster.lab, Kube("operated", "test", tmp_path / "config"), print)
     with ThreadPoolExecutor() as pool:
-        following = pool.submit(submission.follow, through_relay, name, shown.append)
+        following = pool.submit(workflow_watch.follow, through_relay, name, shown.append)
         try:
             wait_until(lambda: shown)
             relay.down = True
@@ -209,34 +209,35 @@ def test_the_operator_and_a_command_outlast_an_api_server_that_drops_out(cluster
 
 def test_a_step_that_waits_its_turn_behind_one_that_is_starting_is_not_stuck(cluster, monkeypatch):
     kube = cluster.kube
-    kube.create(workflow.workflow(lab_defaults.resolved(parse_spec(SPEC), cluster.lab), cluster.lab, "queue"))
-    labels = {"labctl.dev/role": "step", "labctl.dev/benchmark": "queue"}
+    kube.create(workflow.render_workflow(parse_spec(SPEC).for_lab(cluster.lab), cluster.lab, "queue"))
+    labels = {"labctl.dev/role": "step", "labctl.dev/benchmark": "queue", "labctl.dev/step": "measure"}
     for number, place in enumerate(({"nodeName": "a"}, {})):
         metadata = {"name": f"queue-measure-{number}", "labels": labels}
         spec = {"containers": [{"name": "a", "image": "a"}]} | place
         kube.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
     wait_until(lambda: health.condition(kube.get("Pod", "queue-measure-1"), "PodScheduled"))
     monkeypatch.setattr(health, "age_s", lambda timestamp: 100)
-    cleanup.sweep(cluster)
+    cleanup.clean_up(cluster)
     assert "shutdown" not in kube.get("Workflow", "queue")["spec"]
     kube.delete("Pod", "queue-measure-0", grace_s="0")
-    cleanup.sweep(cluster)
+    cleanup.clean_up(cluster)
     assert "no node can run it" in workflow_status.reasons(kube.get("Workflow", "queue"))[0]
 
 
 def test_argo_is_restarted_once_when_it_keeps_a_gpu_for_a_workflow_that_has_ended(cluster, start_operator):
-    kube, spec = cluster.kube, lab_defaults.resolved(parse_spec(SPEC), cluster.lab)
+    kube, spec = cluster.kube, parse_spec(SPEC).for_lab(cluster.lab)
     labels = {"app.kubernetes.io/instance": "operated-argo", "app.kubernetes.io/component": "workflow-controller"}
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "controller", "labels": labels}}
     pod["spec"] = {"containers": [{"name": "a", "image": "a"}]}
     made = datetime.fromisoformat(kube.create(pod)["metadata"]["creationTimestamp"])
     ended = {"phase": "Failed", "finishedAt": f"{made + timedelta(seconds=1):%Y-%m-%dT%H:%M:%SZ}"}
     kube.create(
-        workflow.workflow(spec, cluster.lab, "ghost") | {"status": ended | {"nodes": {"n": {"phase": "Running"}}}}
+        workflow.render_workflow(spec, cluster.lab, "ghost")
+        | {"status": ended | {"nodes": {"n": {"phase": "Running"}}}}
     )
     waiting = {"nodes": {"m": {"synchronizationStatus": {"waiting": "operated/ConfigMap/labctl-gpus/l4"}}}}
     waiting["synchronization"] = {"semaphore": {"waiting": [{"holders": ["operated/ghost/n"]}]}}
-    kube.create(workflow.workflow(spec, cluster.lab, "waiter") | {"status": waiting})
+    kube.create(workflow.render_workflow(spec, cluster.lab, "waiter") | {"status": waiting})
     kube.patch("Workflow", "waiter", {"metadata": {"labels": {"workflows.argoproj.io/phase": "Running"}}})
     start_operator()
     wait_until(lambda: not kube.get("Pod", "controller"))

@@ -16,7 +16,7 @@ from labctl.serving.endpoint import Endpoint
 from labctl.serving.server import Server
 from labctl.sites import machine
 from labctl.sites.url import UrlSite
-from labctl.spec.spec import Spec
+from labctl.studies.bench import Bench
 from labctl.system import hardware
 from tests.serving import pages
 from tests.serving.pages import models, serving
@@ -28,7 +28,7 @@ TGI_INFO = {"router": "text-generation-router", "version": "3.3.6"}
 
 
 def server_at(url, **options):
-    with UrlSite(Spec(model=["m"], url=url, concurrency=[1], **options), "m").serving(0, None, {}) as server:
+    with UrlSite(Bench(model=["m"], url=url, concurrency=[1], **options), "m").serving(0, None, {}) as server:
         return server
 
 

@@ -1,15 +1,9 @@
 import pytest
-from labctl.cli.helps import SPEC_OPTIONS
 
 from labctl.core.errors import InputError
 from tests.specs import parse_spec
 
 BASE = {"model": "m", "url": "localhost:8000", "rate": "1"}
-
-
-def test_every_field_is_an_option():
-    options = {name.rstrip("+").replace("-", "_") for group in SPEC_OPTIONS.values() for name, *_ in group}
-    assert options == set(Spec.model_fields) - {"study", "copies"}
 
 
 def test_values_are_read_as_people_type_them():
@@ -43,7 +37,7 @@ def test_the_stored_spec_reads_back_as_itself():
         ({"duration": "soon"}, "not a time"),
         ({"requests": "20000000"}, "--requests: should be less"),
         ({"url": "ftp://host"}, "not an HTTP address"),
-        ({"url": "http://me:pass@host"}, "must not hold a login"),
+        ({"url": "http://me:pass@host"}, "must not contain a login"),
         ({"header": "A: b\r\nC: d"}, "on one line"),
         ({"body": "stream=false"}, "--body cannot set stream"),
         ({"prompts": "p.txt", "input_tokens": "5"}, "--input-tokens does not apply with --prompts"),

@@ -40,8 +40,11 @@ class Run:
                 *WORKFLOWS, self.name, patch, _content_type="application/merge-patch+json"
             )
 
-    def note(self, node, phase, message=""):
-        self.set_status(nodes={node: {"name": node, "phase": phase, "message": message}})
+    def note(self, node, phase, message="", lock=None):
+        waiting = lock and {"waiting": lock}
+        self.set_status(
+            nodes={node: {"name": node, "phase": phase, "message": message, "synchronizationStatus": waiting}}
+        )
 
     def run(self):
         self.set_status(phase="Running", startedAt=datetime.now(UTC).isoformat())
@@ -92,7 +95,7 @@ class Run:
         for reference in (lock["configMapKeyRef"] for lock in locks.get("semaphores", [])):
             data = core.read_namespaced_config_map(reference["name"], NAMESPACE).data
             limits[reference["key"]] = int(data[reference["key"]])
-        self.note(node, "Pending", "Waiting for a lock")
+        self.note(node, "Pending", "Waiting for a lock", next(iter(limits), None))
         while True:
             with turn:
                 if all(holders[key] < limit for key, limit in limits.items()) or self.stopped():
@@ -115,6 +118,7 @@ class Run:
             "uid": self.metadata["uid"],
         }
         metadata = self.substituted(self.spec["podMetadata"], {}) | {"name": name, "ownerReferences": [owner]}
+        metadata["labels"] |= template.get("metadata", {}).get("labels", {})
         metadata["annotations"] = {"workflows.argoproj.io/node-name": node}
         spec = {key: self.spec[key] for key in ("serviceAccountName", "securityContext", "volumes")}
         spec |= {key: template[key] for key in ("nodeSelector", "tolerations") if key in template}

@@ -37,7 +37,7 @@ def spec(tmp_path, monkeypatch):
 
     def make(**options):
         given = parse_spec({"study": "batch", "model": "m", "url": "localhost:1", "results": tmp_path} | options)
-        return given.model_copy(update={"prompts": tmp_path / "prompts"})
+        return given.changed(prompts=tmp_path / "prompts")
 
     return make
 
@@ -74,8 +74,8 @@ def test_known_weights_are_not_asked_twice_and_new_weights_are(labctl):
 def test_a_detached_batch_to_a_url_is_joined_until_it_is_finished(spec, tmp_path, monkeypatch):
     lab, submitted = Lab.with_any_gpu(), []
 
-    def submit(cluster, prepared, branches):
-        submitted.append(workflow.workflow(prepared.spec, lab, name := f"batch-{len(submitted)}", branches))
+    def submit(cluster, plan):
+        submitted.append(workflow.render_workflow(plan.spec, lab, name := f"batch-{len(submitted)}", plan.branches))
         return name
 
     monkeypatch.setattr(submission, "submit", submit)
@@ -84,7 +84,7 @@ def test_a_detached_batch_to_a_url_is_joined_until_it_is_finished(spec, tmp_path
     names = []
     for finishes in (False, True, False):
         with running.prepared(spec(in_cluster=True), Files(Sheet(tmp_path / "in.csv"), tmp_path / "out.csv")) as batch:
-            names.append(clustered.begin(batch, SimpleNamespace(kube=None, say=print), lab))
+            names.append(clustered.submit(batch, SimpleNamespace(kube=None, say=print), lab))
             if finishes:
                 batch.resumption.finish()
     assert names == ["batch-0", "batch-0", "batch-1"]

@@ -53,5 +53,5 @@ def test_an_slo_that_a_lone_request_misses_is_reported_at_once():
 
 def test_a_search_that_cannot_win_gives_up():
     beaten = search(SLOTS, to_beat=150)
-    assert beaten.beaten
+    assert beaten.pruned
     assert beaten.seconds < search(SLOTS).seconds / 5

@@ -4,7 +4,7 @@ import pytest
 from pytest import approx
 
 from labctl.core.results import Capacity, Run
-from labctl.studies.size.recommendation import confirmation_tag, sizing
+from labctl.studies.size.recommendation import sizing
 from tests.analysis.stores import add_run
 from tests.command import as_recommended
 from tests.specs import parse_spec
@@ -36,8 +36,8 @@ def test_without_every_price_the_fewest_gpus_win():
 
 def test_a_confirmation_that_misses_adds_a_replica(tmp_path):
     def confirming(replicas, slots):
-        fields = {"study": "confirm", "replicas": replicas, "slo": "ttft=300ms", "tag": confirmation_tag("l4")}
-        return add_run(tmp_path, rates=[40], slots=slots, **fields)
+        fields = {"study": "confirm", "replicas": replicas, "slo": "ttft=300ms"}
+        return add_run(tmp_path, rates=[40], slots=slots, change=lambda run: setattr(run, "confirms", "l4"), **fields)
 
     runs = [searched("l4", 21, 1), searched("h100", 50, 3.5), confirming(2, 6)]
     assert (sizing(runs).best.replicas, sizing(runs).best.confirmed) == (3, False)

@@ -27,7 +27,7 @@ def tuner_of(folder, case_of=engine, space=SPACE):
 
 def tuned(tuner, **budget):
     tuner.search(Budget(**budget).allows)
-    tuner.rematch(found := Tuning(trials=tuner.journal.trials()))
+    tuner.remeasure(found := Tuning(trials=tuner.journal.trials()))
     return found
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from labctl.core.results import BEATEN, Capacity, Run, Tuning
+from labctl.core.results import Capacity, Run, Tuning
 from labctl.spec.search_space import Dimension
-from labctl.studies.findings import of_tuning
 from labctl.studies.tune.journal import Journal
+from labctl.studies.tune.tune_summary import summarise_tuning
 from labctl.studies.tune.tuner import Budget, Tuner
 
 LAG = "the client fell behind"
@@ -28,7 +28,8 @@ class Bench:
             per_s=slots,
             interval=(0.99 * slots, 1.01 * slots),
             binding="ttft",
-            ended=BEATEN if to_beat and slots < to_beat else "precise",
+            ended="",
+            pruned=bool(to_beat and slots < to_beat),
             seconds=1,
             problems=[LAG] if (slots, final) in self.invalid else [],
         )
@@ -41,7 +42,7 @@ def tuned(folder, choices, invalid=(), impossible=(), trials=20):
     journal = Journal(folder, {"slots": Dimension(choices=choices)}, seed=1)
     tuner = Tuner(bench := Bench(invalid), journal, True, lambda _: None, obstacle)
     tuner.search(Budget(trials=trials).allows)
-    tuner.rematch(found := Tuning(trials=journal.trials()))
+    tuner.remeasure(found := Tuning(trials=journal.trials()))
     spec = {"space": {"slots": {}}, "slo": {"ttft": "1s"}, "percentile": 95, "objective": "cost"}
     run = Run(study="tune", model="m", gpu="l4", engine="vllm", tool="builtin", seed=1, spec=spec, tuning=found)
     run.status = "complete"
@@ -56,20 +57,20 @@ def test_an_invalid_trial_does_not_win(tmp_path):
     run, _ = tuned(tmp_path, [16, 64], invalid=[(64, False)])
     assert outcomes(run) == {None: "measured", 16: "measured", 64: "invalid"}
     assert (run.tuning.best_settings, run.tuning.gain, run.succeeded) == ({"slots": 16}, 1, True)
-    assert f"An invalid trial: {LAG}" in of_tuning(run).lines
+    assert f"An invalid trial: {LAG}" in summarise_tuning(run).lines
 
 
 def test_an_invalid_trial_prunes_no_other(tmp_path):
     run, _ = tuned(tmp_path, [4], invalid=[(8, False), (8, True)])
     assert outcomes(run) == {None: "invalid", 4: "measured"}
     assert (run.tuning.best_settings, run.tuning.gain, run.tuning.improved) == ({"slots": 4}, None, False)
-    assert "The gain is unknown" in of_tuning(run).lines[0]
+    assert "The gain is unknown" in summarise_tuning(run).lines[0]
 
 
 def test_a_winner_whose_second_measurement_is_invalid_is_not_chosen(tmp_path):
     run, _ = tuned(tmp_path, [16], invalid=[(16, True)])
     assert (run.tuning.best_settings, run.tuning.gain, run.tuning.improved) == ({}, None, False)
-    assert of_tuning(run).lines[0].startswith("Keep the defaults")
+    assert summarise_tuning(run).lines[0].startswith("Keep the defaults")
 
 
 def test_defaults_whose_trial_was_invalid_are_measured_again_and_can_win(tmp_path):
