@@ -158,7 +158,7 @@ class Jobs:
         with self._prepared(job) as batch:
             self._under_way[job.job_id] = batch
             if self._lab:
-                cluster = Cluster.of(self._lab, self._lab_file, self._say).to_be_used(self._lab_file)
+                cluster = Cluster.of(self._lab, self._lab_file, self._say).for_new_work(self._lab_file)
                 name = clustered.submit(batch, cluster, self._lab)
                 ended = workflow_watch.follow(cluster, name, _Told(job).show_states)
                 clustered.collect(batch, cluster, name, ended)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from labctl.cli import on_cluster
-from labctl.cli.lab import connect
+from labctl.cli.connection import connect
 from labctl.cli.options import detach_option, dry_run_option, json_option, lab_option, spec_from, study_command
 from labctl.cli.terminal import complain, force_option, print_fields, print_json, printable
 from labctl.studies.batch import Batch
@@ -93,7 +93,7 @@ def _describe(job: "BatchJob", lab_file: Path, as_json: bool) -> None:
 def _on_cluster(job: "BatchJob", lab_file: Path, detach: bool, as_json: bool) -> None:
     from labctl.studies.batch import clustered
 
-    cluster = connect(lab_file).to_be_used(lab_file)
+    cluster = connect(lab_file).for_new_work(lab_file)
     name = clustered.submit(job, cluster, on_cluster.lab_or_any(lab_file))
     if detach:
         on_cluster.print_detached(name, as_json, "The same command without --detach follows it and writes the output.")

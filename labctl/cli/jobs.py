@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from labctl.cli import on_cluster
-from labctl.cli.lab import connect
+from labctl.cli.connection import connect
 from labctl.cli.options import detach_option, json_option, lab_option, results_option
 from labctl.cli.terminal import complain, print_json, printable
 from labctl.core.errors import InputError
@@ -130,7 +130,7 @@ def rerun(name: str | None, results: str | None, detach: bool, as_json: bool, la
     from labctl.cli.presenter import Presenter
     from labctl.cluster import submission, workflow_status
 
-    cluster = connect(lab_file).to_be_used(lab_file)
+    cluster = connect(lab_file).for_new_work(lab_file)
     found = workflow_status.named(cluster.kube, name)
     spec = spec_of_workflow(found).for_rerun()
     failed = spec.branches_to_rerun(workflow_status.unfinished(found, spec))

@@ -1,27 +1,32 @@
 """The `labctl` command, and the one place where errors become messages and exit statuses."""
 
-import signal
 import sys
 from typing import Any
 
 import click
 
 from labctl import __version__
-from labctl.cli import checkpoints, lab
+from labctl.cli import checkpoints
 from labctl.cli.api import api
 from labctl.cli.batch import batch
 from labctl.cli.bench import bench
+from labctl.cli.down import down
 from labctl.cli.estimate import estimate
 from labctl.cli.import_results import import_results
+from labctl.cli.init import init
 from labctl.cli.jobs import jobs_group
+from labctl.cli.open_ui import open_ui
 from labctl.cli.report import report
 from labctl.cli.runs import runs
 from labctl.cli.serve import serve
 from labctl.cli.size import size
+from labctl.cli.status import status
 from labctl.cli.step import step
 from labctl.cli.terminal import complain
 from labctl.cli.tune import tune
+from labctl.cli.up import up
 from labctl.core.errors import InputError, LabError
+from labctl.system.signals import handle_stop_signals
 
 
 def _refuse_repeated_options(command: click.Command, context: click.Context, arguments: list[str]) -> None:
@@ -47,10 +52,7 @@ class _Labctl(click.Group):
         return name, command, rest
 
     def invoke(self, context: click.Context) -> Any:
-        # SIGTERM and the loss of the terminal are handled like Ctrl-C: stop the engine, keep the results.
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-                signal.signal(number, signal.default_int_handler)
+        handle_stop_signals()
         try:
             return super().invoke(context)
         except LabError as error:
@@ -71,11 +73,11 @@ def main() -> None:
 
 
 for command in (
-    lab.init,
-    lab.up,
-    lab.status,
-    lab.open_ui,
-    lab.down,
+    init,
+    up,
+    status,
+    open_ui,
+    down,
     bench,
     estimate,
     size,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from labctl.cli.lab import connect
+from labctl.cli.connection import connect
 from labctl.cli.terminal import complain, print_json
 from labctl.studies.base import LoadStudy, Study
 
@@ -20,7 +20,7 @@ def lab_or_any(lab_file: Path) -> "Lab":
     from labctl.lab.config import Lab
     from labctl.lab.lab_file import read_lab
 
-    return read_lab(lab_file) if lab_file.exists() else Lab.model_construct(provider="gke")
+    return read_lab(lab_file) if lab_file.exists() else Lab.with_any_gpu()
 
 
 def print_workflow(spec: Study, lab_file: Path, as_json: bool) -> None:
@@ -41,7 +41,7 @@ def run(spec: LoadStudy, lab_file: Path, dry_run: bool, detach: bool, as_json: b
     from labctl.cluster import submission
 
     plan = spec.plan_workflow(lab_or_any(lab_file), complain)
-    cluster = connect(lab_file).to_be_used(lab_file)
+    cluster = connect(lab_file).for_new_work(lab_file)
     name = submission.submit(cluster, plan)
     return follow_or_detach(cluster, name, spec.results, detach, Presenter(spec, as_json, plan.misfits))
 

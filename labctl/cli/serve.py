@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from labctl.cli.lab import connect
+from labctl.cli.connection import connect
 from labctl.cli.on_cluster import lab_or_any, print_workflow
 from labctl.cli.options import detach_option, json_option, lab_option, spec_from, study_command
 from labctl.cli.terminal import complain, print_json
@@ -56,7 +56,7 @@ def _serve_on_cluster(spec: Serve, lab_file: Path, detach: bool, as_json: bool) 
     from labctl.lab.port_forward import forwarded
 
     plan = spec.plan_workflow(lab_or_any(lab_file), complain)
-    cluster = connect(lab_file).to_be_used(lab_file)
+    cluster = connect(lab_file).for_new_work(lab_file)
     name, keep = submission.submit(cluster, plan), False
     try:
         complain(

@@ -14,7 +14,7 @@ from labctl.cli.terminal import complain
 from labctl.core.errors import LabError, PreemptedError
 
 if TYPE_CHECKING:
-    from labctl.cluster.cluster_site import Step
+    from labctl.cluster.current_step import Step
 
 # Where the workflows take a step's output from.
 _FIGURES = Path("/tmp/figures")
@@ -126,7 +126,7 @@ def operator() -> None:
     from labctl.lab.cluster import Cluster
     from labctl.operator.controller import run
 
-    run(Cluster.around_this_pod(complain), health_url="http://0.0.0.0:8080/")
+    run(Cluster.from_pod(complain), health_url="http://0.0.0.0:8080/")
 
 
 @step.command()

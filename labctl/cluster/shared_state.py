@@ -1,4 +1,4 @@
-"""What a benchmark's steps tell each other: small files on the share, each with one writer."""
+"""The state that a benchmark's steps share: small files on the share, each with one writer."""
 
 import math
 import time
@@ -10,7 +10,7 @@ import msgspec
 
 from labctl.core.results import Run
 from labctl.files.atomic import replacing
-from labctl.kube.share import MOUNT, OWN
+from labctl.kube.share import INTERNAL_FOLDER, MOUNT
 from labctl.lab.config import Lab
 from labctl.spec.target import EngineOptions
 from labctl.store.run_folders import read_run
@@ -18,12 +18,12 @@ from labctl.store.run_folders import read_run
 T = TypeVar("T")
 
 
-class Hold(msgspec.Struct):
-    """GPU nodes that one attempt has held, from when it asked for them. Times are Unix seconds."""
+class Reservation(msgspec.Struct):
+    """The GPU nodes of one start of an engine, from when it asked for them. Times are Unix seconds."""
 
     gpu: str
     price_per_hour: float
-    # How many such holds the lab's GPUs of this kind allow at once.
+    # How many such reservations the lab's GPUs of this kind allow at once.
     side_by_side: int
     since_s: float
     until_s: float
@@ -36,7 +36,7 @@ class Hold(msgspec.Struct):
 
 
 def folder_of(benchmark: str) -> Path:
-    return Path(OWN / "benchmarks" / benchmark)
+    return Path(INTERNAL_FOLDER / "benchmarks" / benchmark)
 
 
 def runs_of(benchmark: str) -> list[Run]:
@@ -60,20 +60,20 @@ def read(path: Path, kind: type[T]) -> T:
     return msgspec.json.decode(path.read_bytes(), type=kind)
 
 
-def cost(holds: list[Hold], scale_down_s: float) -> float:
-    """What the nodes will have cost if all are let go now: each stays until the autoscaler removes it."""
+def cost(reservations: list[Reservation], scale_down_s: float) -> float:
+    """What the nodes will have cost if all are released now. Each is billed until the autoscaler removes it."""
     by_gpu = defaultdict(list)
-    for hold in holds:
-        by_gpu[hold.gpu].append(hold)
+    for each in reservations:
+        by_gpu[each.gpu].append(each)
     total = 0.0
     for kind in by_gpu.values():
-        seconds = math.fsum(hold.until_s - hold.since_s for hold in kind)
+        seconds = math.fsum(each.until_s - each.since_s for each in kind)
         total += (seconds + min(len(kind), kind[0].side_by_side) * scale_down_s) * kind[0].price_per_hour / 3600
     return total
 
 
-def hold_of(lab: Lab, spec: EngineOptions, count: int, run_key: str) -> Hold:
-    """Of `count` GPUs, from now. A node that is there for the lab alone is paid whole."""
+def reservation_from_now(lab: Lab, spec: EngineOptions, count: int, run_key: str) -> Reservation:
+    """For `count` GPUs. On a node that exists only for the lab, all GPUs are paid for, used or not."""
     gpu, now_s = lab.gpus[spec.site], time.time()
     paid = math.ceil(count / gpu.per_node) * gpu.per_node if lab.scale_down_s else count
-    return Hold(spec.site, spec.price.get(spec.site, 0) * paid, gpu.max_count // count, now_s, now_s, run_key)
+    return Reservation(spec.site, spec.price.get(spec.site, 0) * paid, gpu.max_count // count, now_s, now_s, run_key)

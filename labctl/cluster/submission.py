@@ -10,10 +10,11 @@ from labctl.checkpoints.selectors import INFO
 from labctl.cluster import engine_checks, lab_defaults, shared_state, workflow
 from labctl.cluster.workflow import Branch
 from labctl.cluster.workflow_spec import WorkflowSpec
+from labctl.engines import engine_of
 from labctl.core.errors import InputError, LabError
 from labctl.files.atomic import checksum, digest
 from labctl.kube.client import Object, name_of, owned_by
-from labctl.kube.share import OWN
+from labctl.kube.share import INTERNAL_FOLDER
 from labctl.lab import runtime
 from labctl.lab.cluster import Cluster
 from labctl.lab.config import Lab
@@ -56,7 +57,7 @@ def with_files_on_share(spec: S) -> tuple[S, Uploads]:
         if not path.exists():
             raise InputError(f"{path} does not exist")
         if path.is_file():
-            folder = OWN / "inputs" / digest(path.name, str(checksum(path)))
+            folder = INTERNAL_FOLDER / "inputs" / digest(path.name, str(checksum(path)))
             uploads[folder] = {path.name: path}
             return folder / path.name
         files = {
@@ -65,7 +66,7 @@ def with_files_on_share(spec: S) -> tuple[S, Uploads]:
             if file.is_file() and not _TRAINING_STATE.fullmatch(file.name) and file.name != INFO
         }
         stamps = (f"{name} {file.stat().st_size} {file.stat().st_mtime_ns}" for name, file in files.items())
-        uploads[folder := OWN / "inputs" / digest(*stamps)] = files
+        uploads[folder := INTERNAL_FOLDER / "inputs" / digest(*stamps)] = files
         return folder / path.name
 
     models = [name for name in (*(spec.model if spec.gpu else ()), spec.adapter) if name]
@@ -99,7 +100,7 @@ def _misfits(spec: WorkflowSpec, model: str, lab: Lab, say: Callable[[str], None
 
     A dry run asks the hub for the config only if the settings cannot be checked without it.
     """
-    settings = {*engine_checks.given_settings(spec), *spec.space}
+    settings = {*engine_of(spec).parse_settings(spec.set), *spec.space}
     if dry_run and not (settings & {"max_model_len", "tensor_parallel_size"} or hub.local_config(model)):
         return []
     config = None
@@ -108,8 +109,8 @@ def _misfits(spec: WorkflowSpec, model: str, lab: Lab, say: Callable[[str], None
     except LabError as error:
         if not dry_run or (config is None and "max_model_len" in settings):
             say(f"Continuing without knowing whether {model} fits: {error}")
-    checks = engine_checks.Checks(spec, lab, spec.fewest_tokens, config)
-    return [Misfit(model, gpu, reason) for gpu, reason in checks.misfits(model).items()]
+    checks = engine_checks.StartChecks(spec, lab, spec.fewest_tokens, config)
+    return [Misfit(model, gpu, reason) for gpu, reason in checks.unusable_gpus(model).items()]
 
 
 def submit(cluster: Cluster, plan: WorkflowPlan, rerun_of: Object | None = None) -> str:

@@ -12,7 +12,7 @@ from labctl.core.errors import LabError
 from labctl.kube.client import ApiError, Object, annotations_of, name_of
 from labctl.kube.labels import BENCHMARK_LABEL
 from labctl.lab.cluster import Cluster
-from labctl.lab.download import copy_home
+from labctl.lab.download import download_files
 from labctl.system import processes
 
 # How many polls in a row may fail before the command stops following.
@@ -73,7 +73,7 @@ def download(cluster: Cluster, name: str, store: Path, kind: str) -> dict[str, s
         paths = {Path(file).stem: str(json.loads(path)) for file, path in zip(lines[::2], lines[1::2], strict=True)}
         try:
             if paths:
-                copy_home(share, store, sorted(set(paths.values())))
+                download_files(share, store, sorted(set(paths.values())))
         except OSError as error:
             raise LabError(
                 f"cannot write {store}: {error.strerror}; `labctl jobs attach {name}` tries again"

@@ -1,6 +1,7 @@
 """Starts an engine's server on this machine, and waits until it is ready."""
 
 import contextlib
+import functools
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from labctl.core.errors import CrashError, InputError
 from labctl.serving.endpoint import Endpoint
 from labctl.system import crash_logs
+from labctl.system.crash_patterns import CrashPatterns
 from labctl.system.processes import BackgroundProcess
 
 _START_TIMEOUT_S = 1800
@@ -19,12 +21,10 @@ def free_port() -> int:
         return int(listener.getsockname()[1])
 
 
-Process = BackgroundProcess
-
-
 @contextlib.contextmanager
 def started_server(
-    name: str, command: Sequence[str], environment: Mapping[str, str], log: Path, port: int, ready_path: str
+    name: str, command: Sequence[str], environment: Mapping[str, str], log: Path, port: int, ready_path: str,
+    crash_patterns: CrashPatterns = crash_logs.ANY_PROGRAM,
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """Yields its URL on loopback, and a function that raises CrashError if the server has exited."""
     try:
@@ -36,7 +36,7 @@ def started_server(
     with BackgroundProcess(command, environment, log) as process:
 
         def check() -> None:
-            if report := process.exit_report(crash_logs.explained):
+            if report := process.exit_report(functools.partial(crash_logs.explained, patterns=crash_patterns)):
                 raise CrashError(f"{name} {report}")
 
         while not endpoint.responds_at(ready_path):

@@ -9,6 +9,7 @@ from labctl.core.errors import LabError
 from labctl.kube.client import ApiError, Kube, Object, is_leaving, labels_of, name_of
 from labctl.kube.labels import GPU_LABEL, GPU_RESOURCE
 from labctl.system import crash_logs, processes
+from labctl.system.crash_patterns import CrashPatterns
 
 WORKLOADS = ("Deployment", "StatefulSet", "DaemonSet")
 _FATAL_REASONS = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CrashLoopBackOff")
@@ -88,10 +89,12 @@ def of_pod(kube: Kube, pod: Object) -> Trouble | None:
     return Trouble("pulling its image") if "Pulling" in reported and "Pulled" not in reported else STARTING
 
 
-def death(kube: Kube, pod: Object, container: Object, ended: Object) -> str:
+def death(
+    kube: Kube, pod: Object, container: Object, ended: Object, patterns: CrashPatterns = crash_logs.ANY_PROGRAM
+) -> str:
     log = kube.log(name_of(pod), container["name"], LOG_LINES, previous="running" in container["state"])
     how = "ran out of memory" if ended.get("reason") == "OOMKilled" else f"exited with status {ended['exitCode']}"
-    return crash_logs.explained(f"{container['name']} {how}", log or ended.get("message", ""))
+    return crash_logs.explained(f"{container['name']} {how}", log or ended.get("message", ""), patterns)
 
 
 def _unscheduled(kube: Kube, pod: Object, message: str, reported: dict[str, str]) -> Trouble:

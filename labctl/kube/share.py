@@ -16,7 +16,7 @@ from labctl.system import processes, programs
 
 MOUNT = PurePosixPath("/work")
 # The folder for everything that is not the user's: labctl's code, charts and model weights.
-OWN = MOUNT / ".labctl"
+INTERNAL_FOLDER = MOUNT / ".labctl"
 
 # It unpacks under a temporary name first, so a folder that exists is always complete.
 _UNPACK = 'mkdir -p "${1%/*}" && t=$(mktemp -d "$1.XXXXXX") && tar -xf - -C "$t" && chmod 755 "$t" && mv -T "$t" "$1"'
@@ -33,8 +33,6 @@ class ShareClient:
 
     def exists(self, path: PurePosixPath) -> bool:
         return bool(self.shell(f"look for {path}", '[ ! -e "$1" ] || echo yes', path))
-
-    has = exists
 
     def put(self, folder: PurePosixPath, files: Mapping[str, Path]) -> None:
         """Creates `folder` with these files, unless it exists. So its name must change whenever its content does."""

@@ -5,13 +5,13 @@ from typing import Any
 from labctl.kube import health
 from labctl.kube.client import Kube, Object, name_of
 from labctl.kube.labels import LAB_LABEL
-from labctl.kube.share import OWN
+from labctl.kube.share import INTERNAL_FOLDER
 from labctl.lab.cluster import Cluster, render
 from labctl.lab.config import Lab
 from labctl.system import templates
 
 # Where `up` puts the charts that pods install.
-SHARE_FOLDER = OWN / "charts"
+SHARE_FOLDER = INTERNAL_FOLDER / "charts"
 _FOLDERS = {"monitoring": "3-monitoring", "gpu-operator": "4-gpu-operator", "argo": "5-argo", "vllm": "6-vllm"}
 
 

@@ -15,7 +15,7 @@ from labctl.core.errors import LabError
 from labctl.kube.client import Kube, Object, labels_of, name_of
 from labctl.kube.helm import Helm
 from labctl.kube.labels import LAB_LABEL
-from labctl.kube.share import OWN, ShareClient, open_share
+from labctl.kube.share import INTERNAL_FOLDER, ShareClient, open_share
 from labctl.lab.config import Lab, private_folder
 from labctl.lab.lab_file import parse_lab
 from labctl.lab.providers.interface import ProviderLab
@@ -27,11 +27,11 @@ RESULTS_DOWNLOADED = "results-are-home"
 
 
 def code_folder() -> PurePosixPath:
-    return OWN / "code" / bundle.code_digest()
+    return INTERNAL_FOLDER / "code" / bundle.code_digest()
 
 
 def environment_folder(lab: Lab) -> PurePosixPath:
-    return OWN / "environments" / bundle.requirements_digest(lab.images.python)
+    return INTERNAL_FOLDER / "environments" / bundle.requirements_digest(lab.images.python)
 
 
 def render(lab: Lab, template: str, /, **values: Any) -> list[Object]:
@@ -52,7 +52,7 @@ class Cluster:
         return cls(lab, Kube(lab.name, *lab.kube_context(lab_file)), say)
 
     @classmethod
-    def around_this_pod(cls, say: Say) -> Self:
+    def from_pod(cls, say: Say) -> Self:
         kube = Kube(os.environ["LABCTL_NAMESPACE"], context=None)
         return cls(installed_lab(kube), kube, say)
 
@@ -61,7 +61,7 @@ class Cluster:
         configmap = self.kube.get("ConfigMap", "labctl-lab")
         return replace(self, lab=_parse_configmap(configmap)) if configmap else self
 
-    def to_be_used(self, lab_file: Path) -> Self:
+    def for_new_work(self, lab_file: Path) -> Self:
         """Like `as_installed`, and records that `down` will have new results to download."""
         (private_folder(lab_file) / RESULTS_DOWNLOADED).unlink(missing_ok=True)
         return self.as_installed()
@@ -83,7 +83,7 @@ class Cluster:
         return [self.kube, self.monitoring, self.gpu_operator]
 
     @property
-    def ours(self) -> str:
+    def selector(self) -> str:
         """The label selector for everything that this lab created."""
         return f"{LAB_LABEL}={self.lab.name}"
 

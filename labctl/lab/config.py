@@ -14,7 +14,6 @@ from labctl.core.validation import Check
 from labctl.kube.labels import GPU_LABEL, GPU_RESOURCE, POOL_LABEL
 from labctl.spec.value_types import Choice, Name, Number, Quantity, Url
 
-BENCHMARK_LABEL = "labctl.dev/benchmark"
 # What Kubernetes and the lab's own pods leave free of the 4 vCPUs of a cloud's system node.
 _SPARE_SYSTEM_MILLICORES = 2000
 
@@ -87,8 +86,10 @@ class _Section(BaseModel):
 
 
 class Placement(_Section):
-    node_selector: NodeSelector = {}
-    tolerations: list[Toleration] = []
+    """The nodes on which a pod may run."""
+
+    node_selector: dict[str, str]
+    tolerations: list[Toleration]
 
     def selects(self, node: Mapping[str, Any]) -> bool:
         return bool(self.node_selector.items() <= node["metadata"].get("labels", {}).items())

@@ -13,7 +13,7 @@ from labctl.store.run_folders import MANIFEST
 _ATTEMPTS = 3
 
 
-def copy_home(share: ShareClient, store: Path, paths: Sequence[str] = (".",)) -> int:
+def download_files(share: ShareClient, store: Path, paths: Sequence[str] = (".",)) -> int:
     """Returns the number of files under `paths`. A file that changes during the download is downloaded again."""
     for _ in range(_ATTEMPTS + 1):
         remote = share.checksums(paths)

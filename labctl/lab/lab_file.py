@@ -17,7 +17,8 @@ from labctl.lab.providers.interface import ProviderLab
 def read_catalog(path: Path) -> dict[str, Card]:
     """Reads only the field `catalog`, so the file need not describe a lab."""
     fields = {"catalog": _field(read_mapping(path), "catalog")}
-    return validate(Catalog, fields, lambda problem: _describe(problem, path)).cards
+    catalog: Catalog = validate(Catalog, fields, lambda problem: _describe(problem, path))
+    return catalog.cards
 
 
 def read_lab(path: Path, image: str | None = None) -> ProviderLab:
@@ -43,7 +44,8 @@ def parse_lab(fields: Mapping[str, Any], source: str) -> ProviderLab:
             return f"{source}: provider {provider} needs {'.'.join(problem.location)}"
         return _describe(problem, source)
 
-    return validate(PROVIDERS[provider], fields, describe)
+    lab: ProviderLab = validate(PROVIDERS[provider], fields, describe)
+    return lab
 
 
 def _field(fields: Mapping[str, Any], name: str) -> Any:

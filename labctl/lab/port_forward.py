@@ -35,9 +35,9 @@ def forwarded(
     target: str,
     port: int | None,
     remote: int,
-    is_over: Callable[[], bool] = lambda: False,
+    should_stop: Callable[[], bool] = lambda: False,
 ) -> Iterator[str]:
-    """Yields the local address once, and then blocks until forwarding fails or `is_over` returns true."""
+    """Yields the local address once, and then blocks until forwarding fails or `should_stop` returns true."""
     command: list[str | Path] = [
         programs.find("kubectl", cluster.say),
         *kube.flags(),
@@ -50,11 +50,11 @@ def forwarded(
         processes.BackgroundProcess(command, os.environ, Path(log.name)) as kubectl,
     ):
         listening = None
-        while kubectl.poll() is None and not (listening and is_over()):
+        while kubectl.poll() is None and not (listening and should_stop()):
             if not listening and (listening := re.search(r"(?m)^Forwarding from (\S+) ", kubectl.output())):
                 yield f"http://{listening[1]}"
             processes.pause(1 if listening else 0.02)
-        if not is_over():
+        if not should_stop():
             raise LabError(f"port forwarding to {target} stopped: {processes.last_lines(kubectl.output(), 1)}")
 
 

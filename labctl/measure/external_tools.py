@@ -15,7 +15,6 @@ from labctl.core import redaction
 from labctl.core.errors import InputError, LabError
 from labctl.core.records import Record
 from labctl.core.results import Load
-from labctl.engines.server_process import Process
 from labctl.measure.load_tester import LoadTester
 from labctl.measure.loadgen.exchange import Exchange
 from labctl.measure.point_attempt import Measurement, PointAttempt
@@ -26,6 +25,7 @@ from labctl.metrics import stopping
 from labctl.serving.telemetry_sampler import Sampler
 from labctl.spec.load import PointOptions
 from labctl.spec.target import EndpointOptions
+from labctl.system.processes import BackgroundProcess
 from labctl.workload.conversations import Workload
 from labctl.workload.inputs import Files
 
@@ -51,7 +51,6 @@ def check(spec: PointOptions, files: Files) -> None:
         "hold conversations (--turns)": spec.turns > 1,
         "send a key or a header without showing it on its command line": has_secret,
         "keep a secret in --body out of its files": spec.public()["body"] != spec.body,
-        "send its requests to this Triton model": spec.engine == "triton",
         "use --ca-cert": endpoint and endpoint.ca_cert,
         "use --workers": spec.workers,
         f"send over {MAX_REQUESTS:,} requests a point": (len(files.trace.offsets_s) if files.trace else needed)
@@ -101,7 +100,7 @@ def measure(spec: PointOptions, tester: LoadTester, tool: Tool, load: Load, fold
     try:
         return _measure(spec, tester, tool, load, folder)
     except AbortedError as aborted:
-        tester.server.confirm()
+        tester.server.confirm_alive()
         tester.progress.say(f"{tool.name} gave up on {load}: {aborted}")
         measurement = tester.measure(load, spec.length)
         measurement.point.tool = "builtin"
@@ -136,9 +135,9 @@ def _measure(spec: PointOptions, tester: LoadTester, tool: Tool, load: Load, fol
     limit_s = expected_s * (5 if load.concurrency else 1) + spec.drain + _OVERHEAD_S
     with (
         Sampler(tester.server.telemetry) as sampler,
-        Process(tool.command(order), tool.environment(), order.log) as process,
+        BackgroundProcess(tool.command(order), tool.environment(), order.log) as process,
     ):
-        while process.status is None:
+        while process.poll() is None:
             if (elapsed_s := time.monotonic() - began_s) > limit_s:
                 raise AbortedError(f"it had not finished after {limit_s:.0f} s")
             tester.progress.advance(f"{load}: {tool.name}", min(1, elapsed_s / (expected_s + 5)), 0, 0, 0)
@@ -146,10 +145,10 @@ def _measure(spec: PointOptions, tester: LoadTester, tool: Tool, load: Load, fol
             tool.watch(order)
             time.sleep(0.1)
     attempt.records, origin_s = _records(tester, exchanges, planned, tool.read(order))
-    tester.under_load_s += max(record.end_s for record in attempt.records)
+    tester.server.under_load_s += max(record.end_s for record in attempt.records)
     if any(record.cause for record in attempt.records):
         try:
-            tester.server.confirm()
+            tester.server.confirm_alive()
         except LabError as error:
             attempt.error = error
     return tester.judge(attempt, sampler.samples(origin_s))

@@ -13,7 +13,7 @@ from labctl.lab.cluster import Cluster
 def recover(cluster: Cluster) -> None:
     """Restarts the controller, if a workflow waits for one that ended in this controller's time."""
     kube = cluster.kube
-    waiting = kube.find("Workflow", f"{cluster.ours},workflows.argoproj.io/phase=Running")
+    waiting = kube.find("Workflow", f"{cluster.selector},workflows.argoproj.io/phase=Running")
     for name, node in {holder for workflow in waiting for holder in _awaited(workflow)}:
         if not (holder := kube.get("Workflow", name)) or not workflow_status.has_ended(holder):
             continue

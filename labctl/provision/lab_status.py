@@ -45,7 +45,7 @@ class LabStatus(Struct):
     healthy: bool
 
 
-def status(cluster: Cluster) -> LabStatus:
+def read_status(cluster: Cluster) -> LabStatus:
     components = list(_components(cluster))
     nodes = [node for each in cluster.kube.find("Node") if (node := _node(cluster.lab, each))]
     engines = [_engine(cluster.kube, pod) for pod in cluster.kube.find("Pod", f"{ROLE_LABEL}=engine")]
@@ -67,12 +67,12 @@ def _components(cluster: Cluster) -> Iterator[ComponentStatus]:
         ("monitoring", cluster.monitoring, ""),
         ("gpu-operator", cluster.gpu_operator, ""),
         ("argo", kube, f"app.kubernetes.io/instance={cluster.lab.name}-argo"),
-        ("jupyter", kube, f"{cluster.ours},{ROLE_LABEL}=jupyter"),
-        ("operator", kube, f"{cluster.ours},{ROLE_LABEL}=operator"),
+        ("jupyter", kube, f"{cluster.selector},{ROLE_LABEL}=jupyter"),
+        ("operator", kube, f"{cluster.selector},{ROLE_LABEL}=operator"),
     ):
         workloads = [each for kind in health.WORKLOADS for each in namespace.find(kind, labels)]
         if not workloads:
-            reason = None if helm.releases(namespace, cluster.ours) else STAGES[name].skip_reason(cluster)
+            reason = None if helm.releases(namespace, cluster.selector) else STAGES[name].skip_reason(cluster)
             yield ComponentStatus(name, bool(reason), f"left out: {reason}" if reason else "not installed")
             continue
         troubles = [f"{name_of(each)}: {cause}" for each in workloads if (cause := _cause(namespace, each))]

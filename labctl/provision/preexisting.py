@@ -42,7 +42,7 @@ def why_no_monitoring(cluster: Cluster) -> str | None:
 def why_no_gpu_operator(cluster: Cluster) -> str | None:
     if cluster.lab.gpu_operator == "none":
         return "disabled in lab.yaml"
-    if helm.releases(cluster.gpu_operator, cluster.ours):
+    if helm.releases(cluster.gpu_operator, cluster.selector):
         return None
     if cluster.kube.find("ClusterPolicy"):
         return "the cluster has a GPU operator"
@@ -54,7 +54,7 @@ def why_no_gpu_operator(cluster: Cluster) -> str | None:
 def back_up_runtime_class(cluster: Cluster) -> None:
     """The GPU operator takes over the class `nvidia`, which is then deleted with the operator."""
     kube = cluster.gpu_operator
-    if not helm.releases(kube, cluster.ours) and (existing := kube.get("RuntimeClass", "nvidia")):
+    if not helm.releases(kube, cluster.selector) and (existing := kube.get("RuntimeClass", "nvidia")):
         existing["metadata"] = {k: v for k, v in existing["metadata"].items() if k in ("name", "labels", "annotations")}
         configmap = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": _BACKUP}}
         cluster.apply(configmap | {"data": {"nvidia.json": json.dumps(existing)}}, kube=kube)

@@ -55,7 +55,7 @@ def storage(cluster: Cluster) -> None:
 
 def _free_volume(cluster: Cluster) -> None:
     """A volume whose claim was deleted binds to a new claim only after the old claim's uid is removed."""
-    for volume in cluster.kube.find("PersistentVolume", cluster.ours):
+    for volume in cluster.kube.find("PersistentVolume", cluster.selector):
         if volume["status"]["phase"] == "Released":
             cluster.kube.patch("PersistentVolume", name_of(volume), {"spec": {"claimRef": {"uid": None}}})
 
@@ -120,7 +120,7 @@ def vllm(cluster: Cluster) -> None:
 def jupyter(cluster: Cluster) -> None:
     cluster.make_login("labctl-jupyter", "token")
     cluster.apply_template("kubernetes/7-jupyter/jupyter")
-    health.wait_for_workloads(cluster.kube, f"{cluster.ours},{ROLE_LABEL}=jupyter", cluster.say)
+    health.wait_for_workloads(cluster.kube, f"{cluster.selector},{ROLE_LABEL}=jupyter", cluster.say)
 
 
 def operator(cluster: Cluster) -> None:
@@ -128,7 +128,7 @@ def operator(cluster: Cluster) -> None:
     charts.install_crds(cluster, crd)
     cluster.apply_template("kubernetes/8-operator/operator")
     cluster.apply_template("workflows/templates")
-    health.wait_for_workloads(cluster.kube, f"{cluster.ours},{ROLE_LABEL}=operator", cluster.say)
+    health.wait_for_workloads(cluster.kube, f"{cluster.selector},{ROLE_LABEL}=operator", cluster.say)
 
 
 def check(cluster: Cluster) -> None:

@@ -9,10 +9,10 @@ from labctl.core.errors import LabError
 from labctl.kube import health, helm
 from labctl.kube.client import Kube, Object, is_leaving, name_of
 from labctl.kube.labels import ROLE_LABEL
-from labctl.kube.share import OWN
+from labctl.kube.share import INTERNAL_FOLDER
 from labctl.lab.charts import api_version_of
 from labctl.lab.cluster import RESULTS_DOWNLOADED, Cluster, Say
-from labctl.lab.download import copy_home
+from labctl.lab.download import download_files
 from labctl.lab.providers.interface import CloudLab, ProviderLab
 from labctl.provision import cloud, installation, preexisting
 from labctl.system import processes
@@ -92,10 +92,10 @@ def _stop_and_download(cluster: Cluster, store: Path | None) -> None:
         usable = claim and claim["status"]["phase"] != "Pending" and not is_leaving(claim)
         if store and usable:
             with cluster.as_installed().share() as share:
-                cluster.say(f"Downloaded {copy_home(share, store)} files to {store}")
+                cluster.say(f"Downloaded {download_files(share, store)} files to {store}")
                 # The user's own share remains after the lab, so remove the cached weights and libraries from it.
                 if not isinstance(cluster.lab, CloudLab):
-                    share.shell("clean up the share", 'rm -rf "$1"', OWN)
+                    share.shell("clean up the share", 'rm -rf "$1"', INTERNAL_FOLDER)
 
 
 def _stop_writers(cluster: Cluster) -> None:
@@ -103,7 +103,7 @@ def _stop_writers(cluster: Cluster) -> None:
     for kind, labels in (("Benchmark", ""), ("Workflow", "workflows.argoproj.io/controller-instanceid=labctl")):
         for obj in kube.find(kind, labels):
             kube.delete(kind, name_of(obj))
-    for obj in kube.find("Deployment", cluster.ours):
+    for obj in kube.find("Deployment", cluster.selector):
         kube.delete("Deployment", name_of(obj))
 
     def check() -> health.Trouble | None:
@@ -124,10 +124,10 @@ def _remove(cluster: Cluster) -> None:
             processes.interrupt()
             raise
     for kind in _CLUSTER_WIDE:
-        for obj in kube.find(kind, cluster.ours):
+        for obj in kube.find(kind, cluster.selector):
             health.remove(kube, kind, name_of(obj))
     another_lab = kube.within("").find("ConfigMap", fields="metadata.name=labctl-lab")
-    for crd in kube.find("CustomResourceDefinition", cluster.ours):
+    for crd in kube.find("CustomResourceDefinition", cluster.selector):
         if another_lab or _has_objects(kube, crd):
             cluster.say(f"Kept the CRD {name_of(crd)}: something else uses it")
         else:
@@ -137,13 +137,13 @@ def _remove(cluster: Cluster) -> None:
 def _clear_namespace(cluster: Cluster, kube: Kube) -> None:
     if not (namespace := kube.get("Namespace", kube.namespace)):
         return
-    for release in helm.releases(kube, cluster.ours):
+    for release in helm.releases(kube, cluster.selector):
         cluster.helm.uninstall(kube, release)
         cluster.say(f"Removed {release}")
     if kube.namespace == cluster.gpu_operator.namespace:
         preexisting.restore_runtime_class(cluster)
     for kind in _NAMESPACED:
-        for obj in kube.find(kind, cluster.ours):
+        for obj in kube.find(kind, cluster.selector):
             health.remove(kube, kind, name_of(obj))
     if not cluster.owns(namespace):
         return

@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 from labctl.cluster import engine_checks, shared_state, workflow_status
-from labctl.cluster.cluster_site import ClusterSite, Step
+from labctl.cluster.cluster_site import ClusterSite
+from labctl.cluster.current_step import Step
 from labctl.cluster.workflow import Branch
 from labctl.core.errors import InputError, LabError
 from labctl.core.notation import short_name
@@ -35,7 +36,7 @@ _PROGRESS_EVERY_S = 2
 
 
 def this_step(say: Say) -> Step:
-    cluster = Cluster.around_this_pod(say)
+    cluster = Cluster.from_pod(say)
     pod = cluster.kube.get("Pod", os.environ["POD_NAME"])
     if not pod or not (workflow := cluster.kube.get("Workflow", labels_of(pod)[BENCHMARK_LABEL])):
         raise LabError("the workflow has been deleted")
@@ -85,8 +86,8 @@ def fetch(step: Step, model: int) -> None:
     narrowed, site = _spec_and_site(step, Branch(model, spec.site))
     tokens = narrowed.request_tokens(site, progress)
     if spec.gpu:
-        checks = engine_checks.Checks(spec, step.cluster.lab, tokens, hub.config_in(Path(folders.base)))
-        if len(misfits := checks.misfits(spec.model[model])) == len(spec.gpu):
+        checks = engine_checks.StartChecks(spec, step.cluster.lab, tokens, hub.config_in(Path(folders.base)))
+        if len(misfits := checks.unusable_gpus(spec.model[model])) == len(spec.gpu):
             raise InputError("\n".join(f"{spec.model[model]} on {gpu}: {reason}" for gpu, reason in misfits.items()))
         source.fetch_weights()
 

@@ -111,8 +111,6 @@ class BackgroundProcess(Process):
         finally:
             self.kill()
 
-    status = property(subprocess.Popen.poll)
-
     def output(self) -> str:
         """The end of what it has logged."""
         with self._log.open("rb") as log:

@@ -6,17 +6,19 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
-from labctl.lab.config import GPU_TOLERATION, Gpu, Gpus, Interval, LoadPods, NodeSelector, Placement
+from labctl.lab.config import GPU_TOLERATION, Gpu, Gpus, Interval, LoadPods, NodeSelector, Placement, Toleration
 from labctl.lab.providers.interface import InitOptions, ProviderLab
 from labctl.spec.value_types import Name
 
 
-class ExistingGpu(Gpu, Placement):
+class ExistingGpu(Gpu):
     node_selector: NodeSelector = Field(min_length=1)
+    tolerations: list[Toleration] = Field(default=[])
 
 
-class ExistingLoadPods(LoadPods, Placement):
-    pass
+class ExistingLoadPods(LoadPods):
+    node_selector: NodeSelector = Field(default={})
+    tolerations: list[Toleration] = Field(default=[])
 
 
 class ExistingLab(ProviderLab):
@@ -52,8 +54,9 @@ class ExistingLab(ProviderLab):
 
     @property
     def load_placement(self) -> Placement:
-        return self.load
+        return Placement(node_selector=self.load.node_selector, tolerations=self.load.tolerations)
 
     @property
     def router_cpu(self) -> str:
+        """A router can use one core, and here it need not share one node with the others."""
         return "1000m"

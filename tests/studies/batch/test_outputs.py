@@ -5,7 +5,7 @@ import pytest
 from labctl.core.errors import InputError
 from labctl.files.atomic import checksum
 from labctl.files.outputs import OutputFile
-from labctl.lab.download import copy_home
+from labctl.lab.download import download_files
 from tests.studies.batch.conftest import table
 
 
@@ -95,9 +95,9 @@ def test_the_copy_from_the_share_keeps_what_was_edited_in_a_run(tmp_path):
     for text in ("old", "new"):
         for name in ("manifest.json", "engine.log", "values.yaml"):
             (remote / name).write_text(text)
-        copy_home(share, tmp_path / "store")
+        download_files(share, tmp_path / "store")
         for each in home.glob("values*"):
             each.write_text("mine")
-    copy_home(share, tmp_path / "store")
+    download_files(share, tmp_path / "store")
     assert [(home / name).read_text() for name in ("manifest.json", "engine.log")] == ["new", "new"]
     assert sorted(each.read_text() for each in home.glob("values*")) == ["mine", "mine", "new"]
