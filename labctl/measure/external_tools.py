@@ -20,14 +20,14 @@ from labctl.measure.loadgen.exchange import Exchange
 from labctl.measure.point_attempt import Measurement, PointAttempt
 from labctl.measure.tools.aiperf import AiPerf
 from labctl.measure.tools.genaiperf import GenAiPerf
-from labctl.measure.tools.tool import AbortedError, Order, Planned, Sent, Tool
+from labctl.measure.tools.tool import ExportedRequest, ExternalTool, PlannedRequest, ToolAbortedError, ToolRun
 from labctl.metrics import stopping
 from labctl.serving.telemetry_sampler import Sampler
 from labctl.spec.load import PointOptions
 from labctl.spec.target import EndpointOptions
 from labctl.system.processes import BackgroundProcess
 from labctl.workload.conversations import Workload
-from labctl.workload.inputs import Files
+from labctl.workload.inputs import WorkloadFiles
 
 # The tools hold every request and every event in memory.
 MAX_REQUESTS = 100_000
@@ -35,7 +35,7 @@ MAX_REQUESTS = 100_000
 _OVERHEAD_S = 120
 
 
-def check(spec: PointOptions, files: Files) -> None:
+def check(spec: PointOptions, files: WorkloadFiles) -> None:
     """Refuses what the spec's tool cannot do."""
     if spec.load_tool == "builtin":
         return
@@ -90,16 +90,16 @@ def _arguments(spec: PointOptions) -> list[str]:
         raise InputError(f"--tool-arg: {error}") from error
 
 
-def install(name: str, say: Callable[[str], None]) -> Tool | None:
+def install(name: str, say: Callable[[str], None]) -> ExternalTool | None:
     kind = {"genai-perf": GenAiPerf, "aiperf": AiPerf}.get(name)
     return kind(say) if kind else None
 
 
-def measure(spec: PointOptions, tester: LoadTester, tool: Tool, load: Load, folder: Path) -> Measurement:
+def measure(spec: PointOptions, tester: LoadTester, tool: ExternalTool, load: Load, folder: Path) -> Measurement:
     """The tool's own files are kept in `folder`. If it gives up, the builtin tool measures the point."""
     try:
         return _measure(spec, tester, tool, load, folder)
-    except AbortedError as aborted:
+    except ToolAbortedError as aborted:
         tester.server.confirm_alive()
         tester.progress.say(f"{tool.name} gave up on {load}: {aborted}")
         measurement = tester.measure(load, spec.length)
@@ -108,7 +108,7 @@ def measure(spec: PointOptions, tester: LoadTester, tool: Tool, load: Load, fold
         return measurement
 
 
-def _measure(spec: PointOptions, tester: LoadTester, tool: Tool, load: Load, folder: Path) -> Measurement:
+def _measure(spec: PointOptions, tester: LoadTester, tool: ExternalTool, load: Load, folder: Path) -> Measurement:
     workload = tester.workload
     warm_up = tester.warm_up(load)
     requests, expected_s = _length(spec, tester, load, warm_up)
@@ -119,7 +119,7 @@ def _measure(spec: PointOptions, tester: LoadTester, tool: Tool, load: Load, fol
     ]
     tester.mark_as_sent(schedule, len(exchanges))
     planned = [
-        Planned(
+        PlannedRequest(
             endpoint.payload(each.conversation.messages, each.conversation.output_tokens, each.conversation.fields),
             None if each.arrival.offset_s is None else round(each.arrival.offset_s * 1000),
         )
@@ -129,7 +129,7 @@ def _measure(spec: PointOptions, tester: LoadTester, tool: Tool, load: Load, fol
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     tokenizer = tester.tokenizer.folder if tester.tokenizer else None
-    order = Order(endpoint, planned, load.concurrency, folder, tokenizer, spec.drain, _arguments(spec))
+    order = ToolRun(endpoint, planned, load.concurrency, folder, tokenizer, spec.drain, _arguments(spec))
 
     attempt, began_s = PointAttempt(load, workers=0, until_steady=spec.length.until_steady), time.monotonic()
     limit_s = expected_s * (5 if load.concurrency else 1) + spec.drain + _OVERHEAD_S
@@ -139,7 +139,7 @@ def _measure(spec: PointOptions, tester: LoadTester, tool: Tool, load: Load, fol
     ):
         while process.poll() is None:
             if (elapsed_s := time.monotonic() - began_s) > limit_s:
-                raise AbortedError(f"it had not finished after {limit_s:.0f} s")
+                raise ToolAbortedError(f"it had not finished after {limit_s:.0f} s")
             tester.progress.advance(f"{load}: {tool.name}", min(1, elapsed_s / (expected_s + 5)), 0, 0, 0)
             tester.server.check()
             tool.watch(order)
@@ -176,12 +176,15 @@ def _length(
 
 
 def _records(
-    tester: LoadTester, exchanges: Sequence[Exchange], planned: Sequence[Planned], export: Iterable[Sent]
+    tester: LoadTester,
+    exchanges: Sequence[Exchange],
+    planned: Sequence[PlannedRequest],
+    export: Iterable[ExportedRequest],
 ) -> tuple[list[Record], float]:
     """The records, and when the point began on the monotonic clock."""
 
     def prompt(payload: dict[str, Any]) -> str:
-        return json.dumps(payload.get("messages") or payload.get("prompt"), sort_keys=True)
+        return json.dumps(payload.get(tester.server.endpoint.kind.prompt_field), sort_keys=True)
 
     waiting: dict[str, deque[tuple[Exchange, int | None]]] = defaultdict(deque)
     for exchange, (payload, due_ms) in zip(exchanges, planned, strict=True):
@@ -189,17 +192,17 @@ def _records(
     try:
         matched = [(sent, *waiting[prompt(sent.payload)].popleft()) for sent in sorted(export, key=lambda s: s.sent_s)]
     except IndexError:
-        raise AbortedError("it sent a request twice, or one that it was not given") from None
+        raise ToolAbortedError("it sent a request twice, or one that it was not given") from None
     except (KeyError, ValueError) as error:
-        raise AbortedError(f"its export cannot be read ({error!r})") from error
+        raise ToolAbortedError(f"its export cannot be read ({error!r})") from error
     if len(matched) < len(planned):
-        raise AbortedError(f"its export holds {len(matched)} of the {len(planned)} requests")
+        raise ToolAbortedError(f"its export holds {len(matched)} of the {len(planned)} requests")
 
     # The tools record no due time. No request goes early, so the most punctual one shows when the schedule began.
     origin_s = min(sent.sent_s - (due_ms or 0) / 1000 for sent, _, due_ms in matched)
     records = []
     for sent, exchange, due_ms in matched:
-        exchange.answer, exchange.start_s = sent.answer, sent.sent_s if due_ms is None else origin_s + due_ms / 1000
+        exchange.response, exchange.start_s = sent.response, sent.sent_s if due_ms is None else origin_s + due_ms / 1000
         exchange.send_lag_s = max(0, sent.sent_s - exchange.start_s)
         finished = exchange.finished(sent.end_s, tester.server.endpoint.forces_length)
         finished.record.move_origin(origin_s)

@@ -34,6 +34,10 @@ class ServerApi(ABC):
     # Only such a server works with genai-perf and AIPerf, and may accept the field `cache_salt`.
     openai_compatible: bool
 
+    def is_served_at(self, endpoint: "Endpoint") -> bool:
+        """For an API without a list of models: whether the server serves the endpoint's model through it."""
+        return False
+
     @abstractmethod
     def path(self, endpoint: "Endpoint") -> str:
         """The path and query to which requests are posted."""
@@ -76,10 +80,6 @@ class Endpoint:
     ca_cert: str | None = None
     # The host's IP address, so that no request waits for a DNS lookup.
     ip: str = ""
-
-    @property
-    def chat(self) -> bool:
-        return self.kind.uses_chat_template
 
     @cached_property
     def parts(self) -> SplitResult:
@@ -160,16 +160,16 @@ class Endpoint:
         } | {name.title(): value for name, value in self.headers.items()}
         return "".join([f"POST {self.path} HTTP/1.1\r\n", *(f"{k}: {v}\r\n" for k, v in headers.items())]).encode()
 
-    def adapted(self, refusal: str) -> tuple["Endpoint", str] | None:
+    def without_rejected_field(self, error_message: str) -> tuple["Endpoint", str] | None:
         """A copy without the field that the server's error names, and a note for the user.
 
         None if the error names no optional field. A field that the user set is never removed.
         """
         for name, note in _OPTIONAL_FIELDS.items():
-            if name in refusal and name not in self.body:
+            if name in error_message and name not in self.body:
                 return replace(self, body={**self.body, name: None}), note
         # OpenAI's reasoning models require the newer name.
-        if "max_completion_tokens" in refusal and self.length_field == "max_tokens":
+        if "max_completion_tokens" in error_message and self.length_field == "max_tokens":
             return replace(self, length_field="max_completion_tokens"), ""
         return None
 

@@ -30,7 +30,8 @@ from labctl.spec.value_types import (
 # Not OPENAI_API_KEY: that one is set on many machines, and must not be sent to whatever server is measured.
 KEY_VARIABLE = "LABCTL_API_KEY"
 _VARIABLE = r"\$\{(\w+)\}"
-_RESERVED_BODY_FIELDS = ("model", "messages", "prompt", "stream", "max_tokens", "max_completion_tokens", "n")
+_PROMPT_FIELDS = tuple(kind.prompt_field for kind in REQUEST_KINDS.values())
+_RESERVED_BODY_FIELDS = ("model", *_PROMPT_FIELDS, "stream", "max_tokens", "max_completion_tokens", "n")
 
 Models = Annotated[list[Name], Check(notation.listed, min_length=1, max_length=1000)]
 

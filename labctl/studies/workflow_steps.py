@@ -23,6 +23,7 @@ from labctl.lab.cluster import Cluster, Say
 from labctl.measure.experiment import Experiment
 from labctl.metrics import caveats
 from labctl.models import hub, lora
+from labctl.models.hub import TOKENIZER_FILES
 from labctl.serving.server import Site
 from labctl.sites.url import UrlSite
 from labctl.spec.load import WorkloadOptions
@@ -30,7 +31,6 @@ from labctl.spec.target import EndpointOptions
 from labctl.store import run_folders
 from labctl.studies import spec_of, spec_of_workflow
 from labctl.studies.base import Study
-from labctl.workload.tokenizer import FILES as TOKENIZER_FILES
 
 _PROGRESS_EVERY_S = 2
 

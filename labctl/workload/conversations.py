@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from labctl.core.messages import Message, plain_text, user, with_prefix  # noqa: F401
+from labctl.core.messages import Message, user, with_prefix
 from labctl.workload.vocabulary import WORDS
 
 # The size of a block that one of a Mooncake trace's `hash_ids` stands for.
@@ -161,6 +161,3 @@ def _random_length(lengths: random.Random, mean: int, stddev: float, minimum: in
     """A normally distributed length, clipped equally on both sides so that the mean does not change."""
     max_deviation = min(_DEVIATIONS * stddev, max(0, mean - minimum))
     return max(minimum, round(mean + max(-max_deviation, min(max_deviation, lengths.gauss(0, stddev)))))
-
-
-with_lead = with_prefix

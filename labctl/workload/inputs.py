@@ -1,4 +1,4 @@
-"""From a spec and its files to the workload, checked against the model's context before anything runs."""
+"""Builds the workload from a spec and its files, and checks before a run that it fits in the model's context."""
 
 import dataclasses
 import random
@@ -10,14 +10,15 @@ from dataclasses import dataclass
 import msgspec
 
 from labctl.core.errors import InputError
-from labctl.core.messages import user
+from labctl.core.messages import user, with_prefix
+from labctl.core.request_kinds import RequestKind
 from labctl.spec.load import CPU_LENGTHS, GPU_LENGTHS, PointOptions, WorkloadOptions
-from labctl.workload.conversations import Prompt, Trace, Workload, with_lead
-from labctl.workload.prompts_file import check_endpoint, read_prompts
+from labctl.workload.conversations import Prompt, Trace, Workload
+from labctl.workload.prompts_file import read_prompts
 from labctl.workload.tokenizer import Tokenizer
 from labctl.workload.trace_file import read_trace
 
-# Room for what a chat template adds to each later turn, and at most to a whole prompt.
+# Upper bounds on the tokens that a chat template adds to each later turn, and to a complete prompt.
 _TURN_TOKENS = 16
 _TEMPLATE_TOKENS = 256
 # Room for the words that may be put before one of the user's prompts, to keep it out of the server's cache.
@@ -25,24 +26,25 @@ _MARK_TOKENS = 4
 
 
 @dataclass(frozen=True)
-class Files:
+class WorkloadFiles:
     prompts: Sequence[Prompt] = ()
     trace: Trace | None = None
-    # For the user: how the file was understood, and what of it is left out.
+    # For the user: how the file was read, and which parts are left out.
     notes: Sequence[str] = ()
     # The duration and rate of a trace that is replayed, as a sentence.
     trace_timing: str = ""
 
 
 @dataclass(frozen=True)
-class Longest:
+class LongestRequest:
     """The conversation that needs the most context."""
 
     tokens: int
-    # False if `tokens` is only a bound, for want of a tokenizer.
+    # False if `tokens` is only an upper bound, because there is no tokenizer.
     counted: bool
-    # A workload of nothing but its first request.
+    # A workload that sends only the first request of that conversation.
     workload: Workload
+    # For an error message: which request it is, and how to shorten it.
     what: str
     remedy: str
 
@@ -54,20 +56,20 @@ class Longest:
             )
 
 
-def read_files(spec: WorkloadOptions, seed: int) -> Files:
+def read_files(spec: WorkloadOptions, seed: int) -> WorkloadFiles:
     notes: list[str] = []
     if spec.trace:
         trace = read_trace(spec.trace, spec.encoding, notes.append)
         if not (isinstance(spec, PointOptions) and spec.replays_trace):
-            return Files(trace=_lengths_of(trace, spec, seed), notes=notes)
+            return WorkloadFiles(trace=_lengths_of(trace, spec, seed), notes=notes)
         trace = _cut(trace, spec, _replayed_rows(trace, spec))
-        return Files(trace=trace, notes=notes, trace_timing=_trace_timing(trace, spec.speed))
+        return WorkloadFiles(trace=trace, notes=notes, trace_timing=_trace_timing(trace, spec.speed))
     if not spec.prompts:
-        return Files()
+        return WorkloadFiles()
     prompts = read_prompts(spec.prompts, spec.turns, spec.encoding, notes.append)
-    if spec.endpoint != "chat":
-        for prompt in prompts:
-            check_endpoint(prompt, spec.endpoint)
+    kind = spec.request_kind
+    for prompt in prompts:
+        kind.check_prompt(prompt.messages, prompt.fields, prompt.where)
     # Files are often sorted by length or topic, and a point may use only their beginning.
     random.Random(seed).shuffle(prompts)
     seen = set()
@@ -75,11 +77,11 @@ def read_files(spec: WorkloadOptions, seed: int) -> Files:
         if (text := hash(msgspec.json.encode([prompt.messages, _tools(prompt)]))) in seen:
             prompts[index] = dataclasses.replace(prompt, duplicate=True)
         seen.add(text)
-    return Files(prompts=prompts, notes=notes)
+    return WorkloadFiles(prompts=prompts, notes=notes)
 
 
-def notes_on(files: Files, workload: Workload) -> list[str]:
-    """What a run says about its files."""
+def notes_on(files: WorkloadFiles, workload: Workload) -> list[str]:
+    """The notes about its files that a run shows to the user."""
     too_long = len(files.prompts) - len(workload.prompts)
     return [*files.notes, *([f"Left out {too_long:,} prompt(s) longer than --max-input-tokens."] if too_long else [])]
 
@@ -102,7 +104,7 @@ def _tools(prompt: Prompt) -> object:
 
 
 def build_workload(
-    spec: WorkloadOptions, files: Files, seed: int, on_cpu: bool, tokenizer: Tokenizer | None
+    spec: WorkloadOptions, files: WorkloadFiles, seed: int, on_cpu: bool, tokenizer: Tokenizer | None
 ) -> Workload:
     input_tokens, output_tokens = CPU_LENGTHS if on_cpu else GPU_LENGTHS
     workload = Workload(
@@ -117,17 +119,17 @@ def build_workload(
         prompts=_short_enough(files.prompts, spec, tokenizer),
         trace=files.trace,
     )
-    return with_tokenizer(workload, tokenizer, spec.endpoint == "chat") if tokenizer else workload
+    return with_tokenizer(workload, tokenizer, spec.request_kind) if tokenizer else workload
 
 
-def with_tokenizer(workload: Workload, tokenizer: Tokenizer, chat: bool) -> Workload:
+def with_tokenizer(workload: Workload, tokenizer: Tokenizer, kind: RequestKind) -> Workload:
     words = workload.words if workload.prompts else tokenizer.single_token_words()
-    template_tokens = tokenizer.count_prompt([user(words[0])], chat) - 1
+    template_tokens = tokenizer.count_prompt([user(words[0])], kind) - 1
     return dataclasses.replace(workload, words=words, template_tokens=template_tokens)
 
 
 def check_room(workload: Workload) -> None:
-    """A synthetic prompt must have room for words of its own, or it could be neither exact nor unique."""
+    """A synthetic prompt must be longer than its template and prefix, or it could not be exact and unique."""
     least = workload.template_tokens + workload.prefix_tokens + 1
     if not (workload.prompts or workload.trace) and workload.input_tokens < least:
         prefix = f" and --prefix-tokens {workload.prefix_tokens}" if workload.prefix_tokens else ""
@@ -137,13 +139,13 @@ def check_room(workload: Workload) -> None:
         )
 
 
-def longest(workload: Workload, tokenizer: Tokenizer | None, chat: bool) -> Longest:
+def longest(workload: Workload, tokenizer: Tokenizer | None, kind: RequestKind) -> LongestRequest:
     if workload.prompts:
-        return _longest_prompt(workload, tokenizer, chat)
+        return _longest_prompt(workload, tokenizer, kind)
     if trace := workload.trace:
         lengths = max(zip(trace.input_tokens, trace.output_tokens, strict=True), key=sum)
         tokens = max(lengths[0], workload.template_tokens + 1) + lengths[1]
-        what, remedy = "the trace's longest request", "cut it with --max-input-tokens and --max-output-tokens"
+        what, remedy = "the trace's longest request", "shorten it with --max-input-tokens and --max-output-tokens"
     else:
         lengths = workload.longest_input, workload.longest_output
         added = workload.follow_up_tokens or lengths[0] - workload.prefix_tokens
@@ -152,11 +154,11 @@ def longest(workload: Workload, tokenizer: Tokenizer | None, chat: bool) -> Long
         remedy = "lower --input-tokens or --output-tokens" + (
             ", --follow-up-tokens or --turns" if workload.turns > 1 else ""
         )
-    return Longest(tokens, True, synthetic(workload, *lengths), what, remedy)
+    return LongestRequest(tokens, True, synthetic(workload, *lengths), what, remedy)
 
 
 def synthetic(workload: Workload, input_tokens: int, output_tokens: int) -> Workload:
-    """Single requests of these lengths, in `workload`'s words."""
+    """A workload of single requests of these lengths, with the same vocabulary as `workload`."""
     return Workload(
         workload.seed,
         input_tokens,
@@ -166,12 +168,15 @@ def synthetic(workload: Workload, input_tokens: int, output_tokens: int) -> Work
     )
 
 
-def _longest_prompt(workload: Workload, tokenizer: Tokenizer | None, chat: bool) -> Longest:
-    def answers(prompt: Prompt) -> int:
+def _longest_prompt(workload: Workload, tokenizer: Tokenizer | None, kind: RequestKind) -> LongestRequest:
+    def output_and_turn_tokens(prompt: Prompt) -> int:
         turns = 1 + len(prompt.followups)
         return (prompt.output_tokens or workload.longest_output) * turns + _TURN_TOKENS * (turns - 1)
 
-    bounds = sorted(((_bound(p) + answers(p), index) for index, p in enumerate(workload.prompts)), reverse=True)
+    bounds = sorted(
+        ((_max_tokens_in(p) + output_and_turn_tokens(p), index) for index, p in enumerate(workload.prompts)),
+        reverse=True,
+    )
     tokens, index = bounds[0]
     if tokenizer:
         tokens = 0
@@ -181,20 +186,23 @@ def _longest_prompt(workload: Workload, tokenizer: Tokenizer | None, chat: bool)
             prompt = workload.prompts[candidate]
             later = sum(tokenizer.count(str(text)) for text in prompt.followups)
             count = (
-                tokenizer.count_prompt(prompt.messages, chat, prompt.fields) + _MARK_TOKENS + later + answers(prompt)
+                tokenizer.count_prompt(prompt.messages, kind, prompt.fields)
+                + _MARK_TOKENS
+                + later
+                + output_and_turn_tokens(prompt)
             )
             tokens, index = max((tokens, index), (count, candidate))
     prompt = workload.prompts[index]
     # A word in front keeps the trial from putting the real prompt in the server's cache.
     first, *rest = prompt.messages
     output_tokens = prompt.output_tokens or workload.longest_output
-    trial = Prompt([with_lead(first, "So"), *rest], output_tokens=output_tokens, fields=prompt.fields)
+    trial = Prompt([with_prefix(first, "So"), *rest], output_tokens=output_tokens, fields=prompt.fields)
     remedy = "leave out long prompts with --max-input-tokens, or lower --output-tokens"
-    return Longest(tokens, bool(tokenizer), dataclasses.replace(workload, prompts=[trial]), prompt.where, remedy)
+    return LongestRequest(tokens, bool(tokenizer), dataclasses.replace(workload, prompts=[trial]), prompt.where, remedy)
 
 
-def _bound(prompt: Prompt) -> int:
-    """No tokenizer makes more tokens of a text than it has bytes."""
+def _max_tokens_in(prompt: Prompt) -> int:
+    """An upper bound that needs no tokenizer: a text never has more tokens than bytes."""
     text_bytes = len(msgspec.json.encode([prompt.messages, prompt.followups]))
     # A template may indent the tools, and adds instructions on how to call them.
     tool_tokens = 2 * len(msgspec.json.encode(tools)) + _TEMPLATE_TOKENS if (tools := _tools(prompt)) else 0
@@ -206,16 +214,16 @@ def _short_enough(prompts: Sequence[Prompt], spec: WorkloadOptions, tokenizer: T
         return prompts
     if not tokenizer:
         raise InputError("--max-input-tokens needs --tokenizer to count the prompts' tokens")
-    chat = spec.endpoint == "chat"
+    kind = spec.request_kind
     if kept := [
-        p for p in prompts if _bound(p) <= limit or tokenizer.count_prompt(p.messages, chat, p.fields) <= limit
+        p for p in prompts if _max_tokens_in(p) <= limit or tokenizer.count_prompt(p.messages, kind, p.fields) <= limit
     ]:
         return kept
     raise InputError(f"every prompt in {spec.prompts} is longer than --max-input-tokens {limit}")
 
 
 def _lengths_of(trace: Trace, spec: WorkloadOptions, seed: int) -> Trace:
-    """In random order, unless they share prefixes, which only their own order keeps in a cache."""
+    """The trace's lengths without its timing. They are shuffled, unless that would change their prefix cache hits."""
     trace = _cut(trace, spec, len(trace.offsets_s))
     rows = list(range(len(trace.offsets_s)))
     if not trace.blocks:
@@ -225,7 +233,7 @@ def _lengths_of(trace: Trace, spec: WorkloadOptions, seed: int) -> Trace:
 
 
 def _replayed_rows(trace: Trace, spec: PointOptions) -> int:
-    """How many rows the run can reach. A later row must not size the engine, or be refused."""
+    """How many rows the run can reach. A later row must not size the engine, or be rejected."""
     count = min(spec.requests or len(trace.offsets_s), len(trace.offsets_s))
     if spec.duration:
         count = min(count, bisect_left(trace.offsets_s, spec.duration * max(spec.speed)))

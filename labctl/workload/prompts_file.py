@@ -27,7 +27,7 @@ from typing import Any
 import msgspec
 
 from labctl.core.errors import InputError
-from labctl.core.messages import Message, is_text_part, user
+from labctl.core.messages import Message, user
 from labctl.core.request_kinds import REQUEST_KINDS, without_route
 from labctl.files import rows
 from labctl.files.headers import ExpectedHeader
@@ -69,19 +69,6 @@ def read_prompts(
     for each in reader.notes():
         note(each)
     return prompts
-
-
-def check_endpoint(prompt: Prompt, endpoint: str) -> None:
-    """Refuse a prompt of which a completions request would lose a part."""
-    if endpoint == "chat":
-        return
-    content = prompt.messages[0]["content"]
-    if len(prompt.messages) > 1:
-        raise InputError(f"{prompt.where} has several messages, which needs --endpoint chat")
-    if isinstance(content, list) and not all(map(is_text_part, content)):
-        raise InputError(f"{prompt.where} has content that is not text, which needs --endpoint chat")
-    if prompt.fields and prompt.fields.keys() & {"tools", "functions"}:
-        raise InputError(f"{prompt.where} has tools, which needs --endpoint chat")
 
 
 class PromptReader:

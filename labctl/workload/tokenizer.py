@@ -13,13 +13,14 @@ import tokenizers
 
 from labctl.core.errors import InputError
 from labctl.core.messages import Message, plain_text, text_of_message
+from labctl.core.request_kinds import RequestKind
 from labctl.models import hub
 from labctl.workload.vocabulary import WORDS
 
 if TYPE_CHECKING:
     import jinja2
 
-FILES = hub.TOKENIZER_FILES
+_VOCABULARY_FILE, _CONFIG_FILE, _TEMPLATE_FILE = hub.TOKENIZER_FILES
 _FEWEST_WORDS = 16
 # transformers' own tag. It marks the assistant's text for training, and changes none of it.
 _GENERATION = re.compile(r"(\{%[-+]?\s*(end)?)generation(?=\s*[-+]?%\})")
@@ -29,38 +30,41 @@ class Tokenizer:
     def __init__(self, name: str, folder: Path) -> None:
         self._name, self.folder = name, folder
         try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / FILES[0])).compile()
-            config = folder / FILES[1]
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / _VOCABULARY_FILE)).compile()
+            config = folder / _CONFIG_FILE
             self._config: dict[str, Any] = json.loads(config.read_bytes()) if config.exists() else {}
         except Exception as error:  # The library raises bare Exceptions.
-            raise InputError(f"cannot read the {FILES[0]} of {name}: {error}") from error
+            raise InputError(f"cannot read the {_VOCABULARY_FILE} of {name}: {error}") from error
 
     @classmethod
     def named(cls, name: str) -> "Tokenizer":
-        return cls(name, hub.find(name).fetch(FILES))
+        return cls(name, hub.find(name).fetch(hub.TOKENIZER_FILES))
 
     @classmethod
-    def of_a_model(cls, name: str, folder: Path, chat: bool) -> "Tokenizer | None":
+    def from_model_folder(cls, name: str, folder: Path, kind: RequestKind) -> "Tokenizer | None":
         """The tokenizer in a model's own folder. None if it is in a format that only the engine can read."""
-        if not (folder / FILES[0]).exists():
-            if not (folder / FILES[1]).exists():
+        if not (folder / _VOCABULARY_FILE).exists():
+            if not (folder / _CONFIG_FILE).exists():
                 raise InputError(
                     f"{name} was saved without its tokenizer; name the one it was trained with as --tokenizer"
                 )
             return None
-        if not (found := cls(name, folder))._template and chat:
+        tokenizer = cls(name, folder)
+        if not tokenizer._template and kind.uses_chat_template:
             raise InputError(f"{name} has no chat template; pass --endpoint completions")
-        return found
+        return tokenizer
 
     def count(self, text: str, special_tokens: bool = False) -> int:
         return len(self._tokenizer.encode(text, add_special_tokens=special_tokens, padding=None, truncation=None))
 
-    def count_prompt(self, messages: Sequence[Message], chat: bool, fields: Mapping[str, Any] | None = None) -> int:
+    def count_prompt(
+        self, messages: Sequence[Message], kind: RequestKind, fields: Mapping[str, Any] | None = None
+    ) -> int:
         """Counts as the server does: with the chat template, or else with the start token.
 
         The `tools` among the request's `fields` count too. Images, audio and video do not.
         """
-        if not chat or not self._template:
+        if not kind.uses_chat_template or not self._template:
             return self.count(plain_text(messages), special_tokens=True)
         fields = fields or {}
         tools = fields.get("tools")
@@ -97,7 +101,7 @@ class Tokenizer:
         from jinja2 import TemplateError
         from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-        file = self.folder / FILES[2]
+        file = self.folder / _TEMPLATE_FILE
         source = file.read_text(encoding="utf-8") if file.exists() else self._config.get("chat_template")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}.get(name)

@@ -89,4 +89,4 @@ def test_an_export_that_is_cut_inside_a_character_is_read_whole(tmp_path):
     export = json.dumps({"experiments": [{"requests": [request | {"response_outputs": reads}]}]}, ensure_ascii=False)
     (tmp_path / "export").write_bytes(export.encode(errors="surrogateescape"))
     (sent,) = genaiperf.read_export(tmp_path / "export")
-    assert (sent.answer.content.decode(), sent.answer.times_s[0] - sent.sent_s) == ("🦙", approx(1))
+    assert (sent.response.content.decode(), sent.response.times_s[0] - sent.sent_s) == ("🦙", approx(1))

@@ -9,6 +9,7 @@ import pytest
 
 from labctl.core.errors import InputError
 from labctl.core.messages import plain_text, user
+from labctl.core.request_kinds import DEFAULT_KIND
 from labctl.files.table_reader import TableFile
 from labctl.files.text import FileLimits
 from labctl.workload import inputs
@@ -246,10 +247,10 @@ def test_tools_count_in_the_length_of_a_prompt(file, tmp_path):
     file(json.dumps(words), "tokenizer.json")
     file("{% for t in tools or [] %}{{ t | tojson }} {% endfor %}{{ '' + messages[0].content }}", "chat_template.jinja")
     tokenizer, parts = Tokenizer("m", tmp_path), [{"role": "user", "content": [{"type": "text", "text": "a b"}]}]
-    assert tokenizer.count_prompt(parts, True) == 2
-    assert tokenizer.count_prompt(parts, True, {"tools": TOOLS}) == 2 + 8
+    assert tokenizer.count_prompt(parts, DEFAULT_KIND) == 2
+    assert tokenizer.count_prompt(parts, DEFAULT_KIND, {"tools": TOOLS}) == 2 + 8
     plain, with_tools = (
-        inputs.longest(Workload(1, 1, 1, prompts=[Prompt(parts, fields=fields)]), tokenizer, True).tokens
+        inputs.longest(Workload(1, 1, 1, prompts=[Prompt(parts, fields=fields)]), tokenizer, DEFAULT_KIND).tokens
         for fields in (None, {"tools": TOOLS})
     )
     assert with_tools - plain == 8

@@ -22,7 +22,7 @@ from labctl.analysis.imports.imported_point import (
 from labctl.core.records import Record
 from labctl.core.request_kinds import DEFAULT_KIND
 from labctl.core.results import Load, Summary
-from labctl.measure.loadgen.exchange import Finished
+from labctl.measure.loadgen.exchange import FinishedRequest
 
 _SUMMARY_SUFFIX = "_aiperf.json"
 _LEVELS = {"mean": "avg", "p50": "p50", "p90": "p90", "p95": "p95", "p99": "p99", "max": "max"}
@@ -127,7 +127,7 @@ def _from_records(file: Path, settings: _AiperfSettings) -> ImportedPoint:
     if len(lines) < (expected := settings.requests or 1):
         raise UnsupportedError(f"it holds only {len(lines)} of its {expected} requests")
     origin_ns = min(line["metadata"]["request_start_ns"] for line in lines)
-    requests = [Finished(_record(line, origin_ns)) for line in lines]
+    requests = [FinishedRequest(_record(line, origin_ns)) for line in lines]
     records = [each.record for each in requests]
     if settings.prompts and not settings.concurrency and most_in_flight(records) > 1:
         settings = settings._replace(is_scheduled=True)  # It follows a trace's timestamps without being told to.

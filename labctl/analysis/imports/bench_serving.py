@@ -16,7 +16,7 @@ from labctl.core.records import Record
 from labctl.core.redaction import clean
 from labctl.core.request_kinds import kind_named_in
 from labctl.core.results import Load, Summary
-from labctl.measure.loadgen.exchange import Finished
+from labctl.measure.loadgen.exchange import FinishedRequest
 from labctl.metrics import point_summary
 from labctl.metrics.columns import Columns
 
@@ -53,7 +53,7 @@ def read_result(result: Result, model: str | None, count: int, ended_s: float, e
     rows = zip(starts_s, *(result[name] for name in _PER_REQUEST), strict=True) if is_detailed else ()
     records = [_record(*row) for row in rows]
     if records and "start_times" in result:
-        imported.requests = [Finished(record) for record in records]
+        imported.requests = [FinishedRequest(record) for record in records]
     imported.note_concurrency_limit(limit)
     if imported.requests:
         return imported

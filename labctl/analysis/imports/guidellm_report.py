@@ -25,7 +25,7 @@ from labctl.analysis.imports.imported_point import (
 from labctl.core.records import Record
 from labctl.core.request_kinds import DEFAULT_KIND, REQUEST_KINDS, RequestKind, kind_named_in
 from labctl.core.results import Load, Point, Summary
-from labctl.measure.loadgen.exchange import Finished
+from labctl.measure.loadgen.exchange import FinishedRequest
 
 Raw = dict[str, Any]
 
@@ -99,7 +99,7 @@ def _read(raw: Raw, lengths: dict[str, int]) -> ImportedPoint:
     if is_sample:
         imported.summary = _summary(raw, load, totals)
     else:
-        imported.requests = [Finished(record) for record in benchmark.records]
+        imported.requests = [FinishedRequest(record) for record in benchmark.records]
     if strategy.get("rampup_duration"):
         imported.warnings.append(RAMP_WARNING)
     if totals.get("incomplete", 0) > 0.05 * totals["successful"]:

@@ -11,7 +11,7 @@ from labctl.core.records import Record
 from labctl.core.redaction import clean
 from labctl.core.results import Load, Point
 from labctl.files.atomic import checksum
-from labctl.measure.loadgen.exchange import Finished
+from labctl.measure.loadgen.exchange import FinishedRequest
 
 NOT_STREAMED = "it was measured without streaming, so it holds no TTFT; run the tool again with streaming on"
 RAMP_WARNING = "the tool raised the load gradually, and the figures include that time"
@@ -29,7 +29,7 @@ class ImportedPoint:
     # In Unix seconds.
     started_s: float
     # Their times may have any origin, as long as all have the same.
-    requests: list[Finished] = field(default_factory=list)
+    requests: list[FinishedRequest] = field(default_factory=list)
     # Set instead of the requests if the file does not say when each was sent.
     summary: Point | None = None
     # The fields of a spec that follow from the tool's settings.

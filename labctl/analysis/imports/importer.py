@@ -21,6 +21,7 @@ from labctl.core import gpus
 from labctl.core.errors import InputError, LabError
 from labctl.core.records import Record
 from labctl.core.redaction import clean
+from labctl.core.request_kinds import REQUEST_KINDS
 from labctl.core.results import Point, Run
 from labctl.core.timestamps import timestamp
 from labctl.metrics import point_summary, validity
@@ -160,7 +161,7 @@ def _count_tokens(imported: ImportedPoint, name: str, load_tokenizer: Callable[[
     try:
         tokenizer = load_tokenizer(name)
         for each in uncounted:
-            each.count(tokenizer, imported.spec["endpoint"] == "chat")
+            each.count(tokenizer, REQUEST_KINDS[imported.spec["endpoint"]])
     except LabError as error:
         raise UnsupportedError(
             f"it holds no token counts, and the tokenizer {name} cannot be used ({error}); pass --tokenizer"

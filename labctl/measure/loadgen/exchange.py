@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from labctl.core.messages import Message, user
 from labctl.core.records import Record
+from labctl.core.request_kinds import RequestKind
 from labctl.measure.loadgen.sse import StreamedResponse
 from labctl.measure.loadgen.usage import Usage
 from labctl.workload.conversations import Conversation
@@ -19,16 +20,16 @@ if TYPE_CHECKING:
     from labctl.workload.tokenizer import Tokenizer
 
 
-class Finished(Struct, array_like=True):
+class FinishedRequest(Struct, array_like=True):
     record: Record
     # The prompt and the generated text, for a tokenizer to count if the server reported no usage.
     uncounted: tuple[list[Message], str] | None = None
     # The fields that came with the prompt. `tools` add to its token count.
     fields: dict[str, Any] | None = None
 
-    def count(self, tokenizer: "Tokenizer", chat: bool) -> None:
+    def count(self, tokenizer: "Tokenizer", kind: RequestKind) -> None:
         if self.uncounted:
-            self.record.input_tokens = tokenizer.count_prompt(self.uncounted[0], chat, self.fields)
+            self.record.input_tokens = tokenizer.count_prompt(self.uncounted[0], kind, self.fields)
             self.record.output_tokens = max(1, tokenizer.count(self.uncounted[1]))
             self.record.tokens_from = "tokenizer"
 
@@ -39,7 +40,7 @@ class Exchange:
     conversation: Conversation
     request: bytes
     turn: int = 0
-    answer: StreamedResponse = field(default_factory=StreamedResponse)
+    response: StreamedResponse = field(default_factory=StreamedResponse)
     start_s: float = 0.0
     sent_s: float = 0.0
     send_lag_s: float = 0.0
@@ -50,51 +51,51 @@ class Exchange:
 
     def continue_conversation(self) -> bool:
         """Adds the answer and the user's next turn to the messages. Returns False if there is no next turn."""
-        if self.answer.cause or self.turn + 1 >= self.arrival.turns:
+        if self.response.cause or self.turn + 1 >= self.arrival.turns:
             return False
-        reply = {"role": "assistant", "content": self.answer.content.decode()}
+        reply = {"role": "assistant", "content": self.response.content.decode()}
         conversation = self.conversation
         conversation.messages = [*conversation.messages, reply, user(conversation.followups[self.turn])]
         return True
 
-    def finished(self, end_s: float, forced_length: bool) -> Finished:
-        answer, times_s = self.answer, self.answer.times_s
+    def finished(self, end_s: float, forced_length: bool) -> FinishedRequest:
+        response, times_s = self.response, self.response.times_s
         record = Record(
             conversation=self.arrival.number,
             turn=self.turn,
             start_s=self.start_s,
             first_s=times_s[0] if times_s else None,
-            first_answer_s=None if answer.answer_chunk is None else times_s[answer.answer_chunk],
+            first_answer_s=None if response.answer_chunk is None else times_s[response.answer_chunk],
             last_s=times_s[-1] if times_s else None,
             end_s=end_s,
             gaps_s=array("f", map(operator.sub, times_s[1:], times_s)).tobytes(),
-            text_bytes=len(answer.reasoning) + len(answer.content) if not answer.tool_calls else None,
-            reasoning_only=bool(times_s) and answer.answer_chunk is None,
+            text_bytes=len(response.reasoning) + len(response.content) if not response.tool_calls else None,
+            reasoning_only=bool(times_s) and response.answer_chunk is None,
             asked_input_tokens=None if self.turn else self.conversation.input_tokens,
             asked_output_tokens=self.conversation.output_tokens if forced_length else None,
             repeated_prompt=self.conversation.repeated and not self.turn,
-            http_status=answer.status,
-            finish_reason=answer.finish_reason,
-            cause=answer.cause,
-            message=answer.message,
+            http_status=response.status,
+            finish_reason=response.finish_reason,
+            cause=response.cause,
+            message=response.message,
             send_lag_s=self.send_lag_s,
             read_lag_s=self.read_lag_s,
             resent=self.resent,
         )
         # Some servers report 0 output tokens as a placeholder.
-        if answer.usage and (answer.usage.completion_tokens or answer.usage.reasoning):
-            self._apply_usage(record, answer.usage)
+        if response.usage and (response.usage.completion_tokens or response.usage.reasoning):
+            self._apply_usage(record, response.usage)
         if record.tokens_from or record.cause:
-            return Finished(record)
-        text = (answer.reasoning + answer.content).decode() + (
-            json.dumps(answer.tool_calls) if answer.tool_calls else ""
+            return FinishedRequest(record)
+        text = (response.reasoning + response.content).decode() + (
+            json.dumps(response.tool_calls) if response.tool_calls else ""
         )
-        return Finished(record, (self.conversation.messages, text), dict(self.conversation.fields))
+        return FinishedRequest(record, (self.conversation.messages, text), dict(self.conversation.fields))
 
     def _apply_usage(self, record: Record, usage: Usage) -> None:
         """Copies the server's token counts into the record, and makes the record's times cover the same tokens."""
-        answer, chunks, completion = self.answer, len(self.answer.times_s), usage.completion_tokens or 0
-        extra = usage.extra_reasoning(bool(answer.reasoning))
+        response, chunks, completion = self.response, len(self.response.times_s), usage.completion_tokens or 0
+        extra = usage.extra_reasoning(bool(response.reasoning))
         record.input_tokens, record.output_tokens = usage.prompt_tokens or None, completion + extra
         record.cached_tokens, record.reasoning_tokens = usage.cached, usage.reasoning or extra or None
         record.tokens_from = "usage"
@@ -102,13 +103,13 @@ class Exchange:
         if limit := self.conversation.output_tokens:
             record.tokens_over_limit = max(0, completion - limit)
 
-        if (reasoning := record.reasoning_tokens) and answer.answer_chunk is not None:
+        if (reasoning := record.reasoning_tokens) and response.answer_chunk is not None:
             # Far fewer chunks than tokens of reasoning means that it was hidden, or that only a summary was streamed.
-            tokens_per_chunk = max(1, (record.output_tokens - reasoning) / (chunks - answer.answer_chunk))
-            if reasoning > 2 * tokens_per_chunk * answer.answer_chunk:
-                record.hidden_tokens, chunks = reasoning, chunks - answer.answer_chunk
-        elif not answer.answer_chunk and 1 < (answer.first_chunk_tokens or 0) < completion:
-            record.hidden_tokens = (answer.first_chunk_tokens or 0) - 1
+            tokens_per_chunk = max(1, (record.output_tokens - reasoning) / (chunks - response.answer_chunk))
+            if reasoning > 2 * tokens_per_chunk * response.answer_chunk:
+                record.hidden_tokens, chunks = reasoning, chunks - response.answer_chunk
+        elif not response.answer_chunk and 1 < (response.first_chunk_tokens or 0) < completion:
+            record.hidden_tokens = (response.first_chunk_tokens or 0) - 1
         # Tokens may follow the last text, such as the end-of-sequence token. The final chunk gives their time.
         if chunks and record.output_tokens - record.hidden_tokens > chunks:
-            record.last_s = max(answer.times_s[-1], record.end_s if answer.finish_s is None else answer.finish_s)
+            record.last_s = max(response.times_s[-1], record.end_s if response.finish_s is None else response.finish_s)

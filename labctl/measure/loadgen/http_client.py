@@ -59,8 +59,8 @@ class HttpClient:
                 connection = Connection(self.endpoint, self._context)
                 self._poller.register(connection.fd, _READ)
         except OSError as error:
-            exchange.answer.fail(*_cause_and_message(error))
-            exchange.answer.release()
+            exchange.response.fail(*_cause_and_message(error))
+            exchange.response.release()
             self.on_done(exchange, self.now_s())
             return
         self._busy[connection.fd] = connection, exchange
@@ -88,7 +88,7 @@ class HttpClient:
                 self._close(self._idle[fd])
                 continue
             connection, exchange = busy[fd]
-            answer = exchange.answer
+            response = exchange.response
             try:
                 if event == _WRITE:
                     exchange.read_lag_s += self._unpolled_s
@@ -102,7 +102,7 @@ class HttpClient:
                     data = connection.decrypt(data)
                     self._flush(connection)
                     if not data:  # Part of the handshake. Any delay in the client delays the request.
-                        exchange.read_lag_s += 0 if answer.status else self._unpolled_s
+                        exchange.read_lag_s += 0 if response.status else self._unpolled_s
                         continue
             except BlockingIOError:
                 continue
@@ -114,27 +114,27 @@ class HttpClient:
                 at_s = seconds - offset_s + nanoseconds * 1e-9
             else:
                 at_s = self.now_s()
-            if answer.times_s and not answer.done:
-                answer.feed(data, at_s)
-                if answer.done:
+            if response.times_s and not response.done:
+                response.feed(data, at_s)
+                if response.done:
                     self._finish(connection, exchange, at_s)
             else:
                 self._on_first_or_last_read(connection, exchange, data, at_s, bool(stamps))
         return len(events)
 
     def in_flight(self) -> list[Exchange]:
-        return [exchange for _, exchange in self._busy.values() if not exchange.answer.done]
+        return [exchange for _, exchange in self._busy.values() if not exchange.response.done]
 
     def fail_requests(self, started_before_s: float, cause: str, message: str) -> None:
         for connection, exchange in list(self._busy.values()):
-            if exchange.sent_s < started_before_s and not exchange.answer.done:
-                exchange.answer.fail(cause, message)
+            if exchange.sent_s < started_before_s and not exchange.response.done:
+                exchange.response.fail(cause, message)
                 self._finish(connection, exchange, self.now_s())
 
     def fail_if_stalled(self, timeout_s: float) -> None:
         """Fails requests only if no stream has received text. Until then they may just be in the server's queue."""
         if (since_s := self.now_s() - timeout_s) > self._latest_text_s:
-            latest = (each.answer.times_s[-1] for each in self.in_flight() if each.answer.times_s)
+            latest = (each.response.times_s[-1] for each in self.in_flight() if each.response.times_s)
             self._latest_text_s = max(self._latest_text_s, max(latest, default=0.0))
         if since_s > self._latest_text_s:
             self.fail_requests(since_s, "stalled", f"no text arrived for {timeout_s:g} s (--timeout)")
@@ -142,7 +142,7 @@ class HttpClient:
     def close_lingering(self) -> None:
         """Closes the connections whose answer is complete but whose HTTP response never ended."""
         for connection, exchange in list(self._busy.values()):
-            if exchange.answer.done and self.now_s() - exchange.answer.times_s[-1] > _LINGER_S:
+            if exchange.response.done and self.now_s() - exchange.response.times_s[-1] > _LINGER_S:
                 self._close(connection)
 
     def close_busy(self) -> None:
@@ -159,16 +159,16 @@ class HttpClient:
         self, connection: Connection, exchange: Exchange, data: bytes, at_s: float, stamped: bool
     ) -> None:
         """Handles the reads up to the first one with text, and those after [DONE]."""
-        answer, was_done = exchange.answer, exchange.answer.done
+        response, was_done = exchange.response, exchange.response.done
         exchange.may_be_stale = False
-        answer.feed(data, at_s)
+        response.feed(data, at_s)
         if was_done:
             self._reuse_or_close(connection, exchange)
             return
         # A read has only the timestamp of its last packet. If the client was late, the first text looks late too.
-        if answer.times_s and (len(answer.times_s) > 1 or answer.finish_reason or not stamped):
+        if response.times_s and (len(response.times_s) > 1 or response.finish_reason or not stamped):
             exchange.read_lag_s += self._unpolled_s + time.monotonic() - self._polled_s
-        if answer.done:
+        if response.done:
             self._finish(connection, exchange, at_s)
 
     def _flush(self, connection: Connection) -> None:
@@ -178,7 +178,7 @@ class HttpClient:
             self._poller.modify(fd, _READ | _WRITE if fd in self._writing else _READ)
 
     def _on_connection_lost(self, connection: Connection, exchange: Exchange, error: OSError | None) -> None:
-        answer, now_s = exchange.answer, self.now_s()
+        response, now_s = exchange.response, self.now_s()
         if exchange.may_be_stale:
             del self._busy[connection.fd]
             self._close(connection)
@@ -187,10 +187,10 @@ class HttpClient:
             exchange.resent = True
             self.send(exchange)
             return
-        was_done = answer.done
-        if error and answer.status is None:
-            answer.fail(*_cause_and_message(error))
-        answer.eof(now_s)
+        was_done = response.done
+        if error and response.status is None:
+            response.fail(*_cause_and_message(error))
+        response.eof(now_s)
         self._close(connection)
         if not was_done:
             self._report(exchange, now_s)
@@ -200,23 +200,23 @@ class HttpClient:
         self._report(exchange, end_s)
 
     def _report(self, exchange: Exchange, end_s: float) -> None:
-        if times_s := exchange.answer.times_s:
+        if times_s := exchange.response.times_s:
             self._latest_text_s = max(self._latest_text_s, times_s[-1])
         self.on_done(exchange, end_s)
 
     def _reuse_or_close(self, connection: Connection, exchange: Exchange) -> None:
-        answer = exchange.answer
-        if answer.reusable and connection.fd not in self._writing:
+        response = exchange.response
+        if response.reusable and connection.fd not in self._writing:
             del self._busy[connection.fd]
             self._idle[connection.fd] = connection
-            answer.release()
-        elif answer.complete or answer.cause:
+            response.release()
+        elif response.complete or response.cause:
             self._close(connection)
 
     def _close(self, connection: Connection) -> None:
         fd = connection.fd
         if fd in self._busy:
-            self._busy.pop(fd)[1].answer.release()
+            self._busy.pop(fd)[1].response.release()
         self._idle.pop(fd, None)
         self._writing.discard(fd)
         self._poller.unregister(fd)

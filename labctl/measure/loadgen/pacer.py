@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 
 from labctl.core.records import CLIENT_LIMIT
-from labctl.measure.loadgen.exchange import Exchange, Finished
+from labctl.measure.loadgen.exchange import Exchange, FinishedRequest
 from labctl.measure.loadgen.http_client import HttpClient
 from labctl.serving.endpoint import Endpoint
 from labctl.workload.conversations import Conversation
@@ -26,7 +26,7 @@ _UNREACHABLE_PAUSE_S = 0.1
 
 
 @dataclass(frozen=True)
-class Job:
+class LoadJob:
     endpoint: Endpoint
     schedule: Schedule
     # A request fails after this long with no text from the server, on its stream or any other.
@@ -38,8 +38,8 @@ class Job:
 class Pacer:
     """One worker's share of a job. Call `run` until `done`, collecting `finished` in between."""
 
-    def __init__(self, client: HttpClient, job: Job, worker: int, workers: int, origin_s: float) -> None:
-        self.finished: list[Finished] = []
+    def __init__(self, client: HttpClient, job: LoadJob, worker: int, workers: int, origin_s: float) -> None:
+        self.finished: list[FinishedRequest] = []
         self.in_flight = 0
         self.conversations = 0
         self._client, self._job = client, job
@@ -125,17 +125,17 @@ class Pacer:
         return bool(self._job.schedule.lead_in_s) and exchange.sent_s < 0
 
     def _on_done(self, exchange: Exchange, end_s: float) -> None:
-        job, answer = self._job, exchange.answer
+        job, response = self._job, exchange.response
         self.in_flight -= 1
-        if answer.message:
-            answer.message = job.endpoint.redact(answer.message)
+        if response.message:
+            response.message = job.endpoint.redact(response.message)
         if not self._is_lead_in(exchange):
             self.finished.append(exchange.finished(end_s, job.endpoint.forces_length))
         if exchange.continue_conversation():
             next_turn = self._exchange(exchange.arrival, exchange.conversation, exchange.turn + 1)
             self._queue(end_s + job.schedule.think_s, next_turn)
         elif self._closed_loop:
-            unreachable = answer.status is None and answer.cause in ("connection", CLIENT_LIMIT)
+            unreachable = response.status is None and response.cause in ("connection", CLIENT_LIMIT)
             self._queue(end_s + (_UNREACHABLE_PAUSE_S if unreachable else 0), None)
 
     def _enforce_deadlines(self) -> None:

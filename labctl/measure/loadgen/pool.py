@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import queue
 import subprocess
 import sys
@@ -16,17 +15,13 @@ import msgspec
 
 from labctl.core.errors import LabError
 from labctl.measure.loadgen import worker
-from labctl.measure.loadgen.pacer import Job
-from labctl.measure.loadgen.worker import Report
+from labctl.measure.loadgen.pacer import LoadJob
+from labctl.measure.loadgen.worker import WorkerReport
 
 # The open files that a worker needs besides its connections.
 _SPARE_FILES = 32
 # Time for the start message to reach every worker before the first request is due.
 _START_DELAY_S = 0.005
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def workers_for(streams: int) -> int:
@@ -57,7 +52,7 @@ class _WorkerProcess:
         inbox.put(None)
 
 
-class Pool:
+class WorkerPool:
     """Runs one job at a time, all against one server. Connections are reused between jobs."""
 
     def __init__(self) -> None:
@@ -77,7 +72,7 @@ class Pool:
             process.reader.join()
             process.pipe.close()
 
-    def run(self, job: Job, workers: int = 1) -> Iterator[Report]:
+    def run(self, job: LoadJob, workers: int = 1) -> Iterator[WorkerReport]:
         """Starts the job and returns the workers' reports. Each worker sends about ten a second."""
         while len(self._processes) < workers:
             self._processes.append(_WorkerProcess(self._inbox))
@@ -97,8 +92,8 @@ class Pool:
         """Cancels the requests in flight. They get no record."""
         self._send_to(self._processes, worker.ABORT)
 
-    def _reports(self, running: int) -> Iterator[Report]:
-        decode = msgspec.msgpack.Decoder(Report).decode
+    def _reports(self, running: int) -> Iterator[WorkerReport]:
+        decode = msgspec.msgpack.Decoder(WorkerReport).decode
         while running:
             report = decode(self._receive())
             if report.done:

@@ -13,18 +13,18 @@ from multiprocessing.connection import Connection
 
 import msgspec
 
-from labctl.measure.loadgen.exchange import Finished
+from labctl.measure.loadgen.exchange import FinishedRequest
 from labctl.measure.loadgen.http_client import HttpClient
-from labctl.measure.loadgen.pacer import Job, Pacer
+from labctl.measure.loadgen.pacer import LoadJob, Pacer
 
 STOP = "stop"
 ABORT = "abort"
 _REPORT_EVERY_S = 0.1
 
 
-class Report(msgspec.Struct, array_like=True):
+class WorkerReport(msgspec.Struct, array_like=True):
     worker: int
-    finished: list[Finished]
+    finished: list[FinishedRequest]
     in_flight: int
     # One more than the highest conversation number used.
     conversations: int
@@ -45,7 +45,7 @@ def raise_open_file_limit() -> int:
     return limit
 
 
-def _run(parent: Connection, client: HttpClient, job: Job, worker: int, workers: int) -> None:
+def _run(parent: Connection, client: HttpClient, job: LoadJob, worker: int, workers: int) -> None:
     gc.collect()
     parent.send_bytes(b"")
     pacer = Pacer(client, job, worker, workers, origin_s=parent.recv())
@@ -58,7 +58,7 @@ def _run(parent: Connection, client: HttpClient, job: Job, worker: int, workers:
             pacer.stop()
         done = pacer.done or message == ABORT
         cpu_share = (time.process_time() - cpu_s) / max(time.monotonic() - wall_s, _REPORT_EVERY_S)
-        report = Report(worker, pacer.finished, pacer.in_flight, pacer.conversations, cpu_share, done)
+        report = WorkerReport(worker, pacer.finished, pacer.in_flight, pacer.conversations, cpu_share, done)
         parent.send_bytes(msgspec.msgpack.encode(report))
         pacer.finished.clear()
     client.close_busy()

@@ -5,34 +5,41 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from labctl.measure.tools.tool import AbortedError, Order, Sent, Tool, parse_response, write_lines
+from labctl.measure.tools.tool import (
+    ExportedRequest,
+    ExternalTool,
+    ToolAbortedError,
+    ToolRun,
+    parse_response,
+    write_lines,
+)
 
 
-class AiPerf(Tool):
+class AiPerf(ExternalTool):
     name = "aiperf"
     requirements = ("aiperf==0.13.0",)
 
-    def command(self, order: Order) -> list[str]:
-        inputs = write_lines(order.folder / "requests.jsonl", order, lambda payload: {"payload": payload})
+    def command(self, run: ToolRun) -> list[str]:
+        inputs = write_lines(run.folder / "requests.jsonl", run, lambda payload: {"payload": payload})
         return [
-            *self._shared_options(order),
-            *(f"--input-file={inputs}", "--custom-dataset-type=mooncake_trace", f"--endpoint={order.endpoint.path}"),
-            f"--request-count={len(order.requests)}" if order.concurrency else "--fixed-schedule",
-            *(f"--request-timeout-seconds={order.timeout_s}", "--export-level=raw", "--use-server-token-count"),
+            *self._shared_options(run),
+            *(f"--input-file={inputs}", "--custom-dataset-type=mooncake_trace", f"--endpoint={run.endpoint.path}"),
+            f"--request-count={len(run.requests)}" if run.concurrency else "--fixed-schedule",
+            *(f"--request-timeout-seconds={run.timeout_s}", "--export-level=raw", "--use-server-token-count"),
             # By default it looks for DCGM on this machine.
             *("--no-gpu-telemetry", "--no-server-metrics", "--ui-type=none"),
-            *order.arguments,
+            *run.arguments,
         ]
 
-    def read(self, order: Order) -> Iterator[Sent]:
-        if not (export := order.folder / "profile_export_raw.jsonl").exists():
-            log = order.log.read_text(errors="replace")
+    def read(self, run: ToolRun) -> Iterator[ExportedRequest]:
+        if not (export := run.folder / "profile_export_raw.jsonl").exists():
+            log = run.log.read_text(errors="replace")
             words = " ".join(re.sub(r"[\u2500-\u257f]", " ", log).split())  # Removes the box around the error.
-            raise AbortedError(words.partition("Reason: ")[2].partition(" •")[0][:300] or words[-300:])
+            raise ToolAbortedError(words.partition("Reason: ")[2].partition(" •")[0][:300] or words[-300:])
         return read_export(export)
 
 
-def read_export(path: Path) -> Iterator[Sent]:
+def read_export(path: Path) -> Iterator[ExportedRequest]:
     with path.open("rb") as lines:
         for request in map(json.loads, lines):
             metadata, error = request["metadata"], request.get("error")
@@ -50,8 +57,8 @@ def read_export(path: Path) -> Iterator[Sent]:
             status = request.get("status") or 200
             if status != 200:
                 reads = [(error["message"] if error else "", end_s * 1e9)]
-            answer = parse_response([(text.encode(), ns / 1e9) for text, ns in reads], end_s, status)
+            response = parse_response([(text.encode(), ns / 1e9) for text, ns in reads], end_s, status)
             if error and status == 200:
-                answer.cause = "stream_error" if request.get("status") else "connection"
-                answer.message = error["message"][:500]
-            yield Sent(request["payload"], sent_s, end_s, answer)
+                response.cause = "stream_error" if request.get("status") else "connection"
+                response.message = error["message"][:500]
+            yield ExportedRequest(request["payload"], sent_s, end_s, response)

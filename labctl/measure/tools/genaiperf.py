@@ -11,47 +11,54 @@ from typing import Any
 
 import msgspec
 
-from labctl.measure.tools.tool import AbortedError, Order, Sent, Tool, parse_response, write_lines
+from labctl.measure.tools.tool import (
+    ExportedRequest,
+    ExternalTool,
+    ToolAbortedError,
+    ToolRun,
+    parse_response,
+    write_lines,
+)
 from labctl.system import processes, programs
 
 _GLIBC = (2, 38)
 
 
-class GenAiPerf(Tool):
+class GenAiPerf(ExternalTool):
     name = "genai-perf"
     requirements = ("genai-perf==0.0.16", "transformers==5.27.1")
 
-    def command(self, order: Order) -> list[str]:
+    def command(self, run: ToolRun) -> list[str]:
         # The fields of a `payload:` file override those of genai-perf's own request.
-        inputs = write_lines(order.folder / "requests.jsonl", order, lambda payload: payload | {"text": "-"})
-        separator = order.arguments.index("--") if "--" in order.arguments else len(order.arguments)
+        inputs = write_lines(run.folder / "requests.jsonl", run, lambda payload: payload | {"text": "-"})
+        separator = run.arguments.index("--") if "--" in run.arguments else len(run.arguments)
         return [
-            *self._shared_options(order),
+            *self._shared_options(run),
             f"--input-file=payload:{inputs}",
-            f"--endpoint={order.endpoint.path.lstrip('/')}",
+            f"--endpoint={run.endpoint.path.lstrip('/')}",
             # Without an address, it looks for DCGM on this machine.
-            f"--server-metrics-url={order.endpoint.origin}/no-dcgm",
-            *order.arguments[:separator],
+            f"--server-metrics-url={run.endpoint.origin}/no-dcgm",
+            *run.arguments[:separator],
             "--",
             # Its default arrivals are evenly spaced, and its Poisson arrivals can miss the rate by 20%.
-            f"--request-count={len(order.requests)}" if order.concurrency else "--fixed-schedule",
-            *order.arguments[separator + 1 :],
+            f"--request-count={len(run.requests)}" if run.concurrency else "--fixed-schedule",
+            *run.arguments[separator + 1 :],
         ]
 
-    def watch(self, order: Order) -> None:
+    def watch(self, run: ToolRun) -> None:
         """After a failed request perf_analyzer sometimes never exits."""
-        if failure := re.search(r"had error: (.+)\n", order.log.read_text(errors="replace")):
-            raise AbortedError(failure[1][:300])
+        if failure := re.search(r"had error: (.+)\n", run.log.read_text(errors="replace")):
+            raise ToolAbortedError(failure[1][:300])
 
-    def read(self, order: Order) -> Iterator[Sent]:
+    def read(self, run: ToolRun) -> Iterator[ExportedRequest]:
         """Ignores the exit status, because genai-perf's final summary fails on the chunk that holds the usage."""
-        if not order.tokenizer:  # Without a tokenizer, the token counts in its summary are wrong.
-            for summary in order.folder.glob("*/*_genai_perf.*"):
+        if not run.tokenizer:  # Without a tokenizer, the token counts in its summary are wrong.
+            for summary in run.folder.glob("*/*_genai_perf.*"):
                 summary.unlink()
-        if not (export := next(order.folder.glob("*/profile_export.json"), None)):
-            self.watch(order)
-            cause = re.search(r"error: (.+)", log := order.log.read_text(errors="replace"))
-            raise AbortedError(cause[1][:300] if cause else processes.last_lines(log, 1))
+        if not (export := next(run.folder.glob("*/profile_export.json"), None)):
+            self.watch(run)
+            cause = re.search(r"error: (.+)", log := run.log.read_text(errors="replace"))
+            raise ToolAbortedError(cause[1][:300] if cause else processes.last_lines(log, 1))
         return read_export(export)
 
     def _install(self, prefix: Path) -> None:
@@ -105,15 +112,15 @@ def experiments(path: Path) -> list[PerfAnalyzerExperiment]:
     return export.experiments
 
 
-def read_export(path: Path) -> Iterator[Sent]:
+def read_export(path: Path) -> Iterator[ExportedRequest]:
     yield from requests_of(experiments(path)[0])
 
 
-def requests_of(experiment: PerfAnalyzerExperiment) -> Iterator[Sent]:
+def requests_of(experiment: PerfAnalyzerExperiment) -> Iterator[ExportedRequest]:
     origin_ns = time.time_ns() - time.monotonic_ns()  # Its timestamps use the wall clock.
     for request in experiment.requests:
         sent_s, *times_s = [(ns - origin_ns) / 1e9 for ns in (request.timestamp, *request.response_timestamps)]
         bodies = [read.response.encode("utf-8", "surrogateescape") for read in request.response_outputs]
         end_s = max(times_s, default=sent_s)
-        answer = parse_response(zip(bodies, times_s, strict=False), end_s)
-        yield Sent(json.loads(request.request_inputs["payload"]), sent_s, end_s, answer)
+        response = parse_response(zip(bodies, times_s, strict=False), end_s)
+        yield ExportedRequest(json.loads(request.request_inputs["payload"]), sent_s, end_s, response)

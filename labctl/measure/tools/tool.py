@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from labctl.core.request_kinds import kind_of_body
-from labctl.measure.loadgen.exchange import Exchange, Finished
+from labctl.measure.loadgen.exchange import Exchange, FinishedRequest
 from labctl.measure.loadgen.sse import StreamedResponse
 from labctl.serving.endpoint import Endpoint
 from labctl.system import processes, programs
@@ -18,34 +18,34 @@ from labctl.workload.conversations import Conversation
 from labctl.workload.schedule import Arrival
 
 
-class Planned(NamedTuple):
+class PlannedRequest(NamedTuple):
     payload: dict[str, Any]
     # None if the load is a concurrency.
     due_ms: int | None
 
 
-class Sent(NamedTuple):
+class ExportedRequest(NamedTuple):
     """A request from a tool's export. Times are seconds on this machine's monotonic clock."""
 
     payload: dict[str, Any]
     sent_s: float
     end_s: float
-    answer: StreamedResponse
+    response: StreamedResponse
 
-    def finished(self) -> Finished:
+    def finished(self) -> FinishedRequest:
         """For a request that labctl did not schedule, whose latency therefore starts when it was sent."""
         kind = kind_of_body(self.payload)
         conversation = Conversation(kind.messages(self.payload[kind.prompt_field]), (), 0)
-        exchange = Exchange(Arrival(0, None, 1), conversation, b"", answer=self.answer, start_s=self.sent_s)
+        exchange = Exchange(Arrival(0, None, 1), conversation, b"", response=self.response, start_s=self.sent_s)
         return exchange.finished(self.end_s, forced_length=False)
 
 
 @dataclass(frozen=True)
-class Order:
+class ToolRun:
     """What a tool needs to send one point."""
 
     endpoint: Endpoint
-    requests: Sequence[Planned]
+    requests: Sequence[PlannedRequest]
     concurrency: int | None
     folder: Path
     tokenizer: Path | None
@@ -57,11 +57,11 @@ class Order:
         return self.folder / "output.log"
 
 
-class AbortedError(Exception):
+class ToolAbortedError(Exception):
     """The tool stopped without writing an export. The message says why."""
 
 
-class Tool:
+class ExternalTool:
     name: str
     # The pip requirements. The first is the tool itself.
     requirements: Sequence[str]
@@ -76,16 +76,16 @@ class Tool:
         name = f"{self.name}-{self.version}-{sys.implementation.cache_tag}"
         self.program = programs.once(name, self._install, self.name, "with pip", say) / "bin" / self.name
 
-    def command(self, order: Order) -> list[str]:
+    def command(self, run: ToolRun) -> list[str]:
         """Writes the tool's input file into the run's folder, and returns the command line."""
         raise NotImplementedError
 
-    def read(self, order: Order) -> Iterator[Sent]:
-        """Reads the tool's export. Raises `AbortedError` if there is none."""
+    def read(self, run: ToolRun) -> Iterator[ExportedRequest]:
+        """Reads the tool's export. Raises `ToolAbortedError` if there is none."""
         raise NotImplementedError
 
-    def watch(self, order: Order) -> None:
-        """Raises `AbortedError` if the tool has failed but its process has not exited."""
+    def watch(self, run: ToolRun) -> None:
+        """Raises `ToolAbortedError` if the tool has failed but its process has not exited."""
 
     def environment(self) -> dict[str, str]:
         # In offline mode AIPerf mistakes a tokenizer's folder for a hub id. Neither tool needs a hub token.
@@ -98,33 +98,33 @@ class Tool:
         processes.run([sys.executable, "-m", "venv", prefix], "create a virtual environment")
         programs.pip(prefix / "bin" / "python", *self.requirements)
 
-    def _shared_options(self, order: Order) -> list[str]:
-        endpoint = order.endpoint
+    def _shared_options(self, run: ToolRun) -> list[str]:
+        endpoint = run.endpoint
         return [
             *(str(self.program), "profile", "--streaming", f"--model={endpoint.model}", f"--url={endpoint.origin}"),
             f"--endpoint-type={endpoint.kind.tool_endpoint_type}",
-            f"--tokenizer={order.tokenizer or _blank_tokenizer(order.folder)}",
-            f"--artifact-dir={order.folder}",
-            *([f"--concurrency={order.concurrency}"] if order.concurrency else []),
+            f"--tokenizer={run.tokenizer or _blank_tokenizer(run.folder)}",
+            f"--artifact-dir={run.folder}",
+            *([f"--concurrency={run.concurrency}"] if run.concurrency else []),
         ]
 
 
-def write_lines(path: Path, order: Order, line: Callable[[dict[str, Any]], dict[str, Any]]) -> Path:
+def write_lines(path: Path, run: ToolRun, line: Callable[[dict[str, Any]], dict[str, Any]]) -> Path:
     with path.open("w", encoding="utf-8") as file:
-        for payload, due_ms in order.requests:
+        for payload, due_ms in run.requests:
             print(json.dumps(line(payload) | ({} if due_ms is None else {"timestamp": due_ms})), file=file)
     return path
 
 
 def parse_response(reads: Iterable[tuple[bytes, float]], end_s: float, status: int = 200) -> StreamedResponse:
     """Parses the body of a response with the same parser as the builtin load generator."""
-    answer = StreamedResponse()
-    answer.skip_http(status)
+    response = StreamedResponse()
+    response.skip_http(status)
     for data, at_s in reads:
-        answer.feed(data, at_s)
-    answer.eof(end_s)
-    answer.release()
-    return answer
+        response.feed(data, at_s)
+    response.eof(end_s)
+    response.release()
+    return response
 
 
 def _blank_tokenizer(folder: Path) -> Path:

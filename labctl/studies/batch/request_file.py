@@ -8,10 +8,10 @@ import msgspec
 
 from labctl.core.messages import user
 from labctl.core.notation import flag
+from labctl.core.request_kinds import DEFAULT_KIND
 from labctl.studies.batch import Batch
 from labctl.studies.batch.replies import Request
 from labctl.workload.conversations import Prompt
-from labctl.workload.prompts_file import check_endpoint
 
 _decode = msgspec.json.Decoder(str | Request).decode
 SAMPLING = ("temperature", "top_p", "top_k", "seed")
@@ -24,7 +24,7 @@ class Encoder:
     """
 
     def __init__(self, spec: Batch | None = None) -> None:
-        self._endpoint = spec.endpoint if spec else "chat"
+        self._kind = spec.request_kind if spec else DEFAULT_KIND
         options = spec.explicit & {*SAMPLING, "max_tokens", "system"} if spec else frozenset()
         self._options = {name: flag(name) for name in options} | dict.fromkeys(spec.body if spec else (), "--body")
         self._overridden: Counter[str] = Counter()
@@ -37,7 +37,7 @@ class Encoder:
             del messages[0]
         if limit and self._overrides("max_tokens"):
             limit = None
-        check_endpoint(prompt, self._endpoint)
+        self._kind.check_prompt(prompt.messages, prompt.fields, prompt.where)
         fields = {name: value for name, value in (prompt.fields or {}).items() if not self._overrides(name)}
         text = messages[0]["content"]
         is_only_text = not (fields or limit) and isinstance(text, str) and messages == [user(text)]

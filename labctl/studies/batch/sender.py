@@ -74,7 +74,7 @@ class Sender:
             client.poll(0.005)
         if self._fatal:
             raise LabError(self._fatal)
-        if len(self.in_flight) >= self._window.limit and all(each.answer.times_s for each in client.in_flight()):
+        if len(self.in_flight) >= self._window.limit and all(each.response.times_s for each in client.in_flight()):
             self._window.all_are_served()
         client.close_lingering()
         client.fail_if_stalled(self._timeout_s)
@@ -99,7 +99,7 @@ class Sender:
         self._client.send(exchange)
 
     def _on_done(self, exchange: Exchange, end_s: float) -> None:
-        row, answer = self.in_flight.pop(exchange.arrival.number), exchange.answer
+        row, answer = self.in_flight.pop(exchange.arrival.number), exchange.response
         # A model may rightly end its answer before any text.
         if answer.cause and not (answer.cause == "empty" and answer.finish_reason):
             self._on_failure(row, exchange, end_s)
@@ -113,7 +113,7 @@ class Sender:
         self._keep(reply)
 
     def _on_failure(self, row: _Row, exchange: Exchange, now_s: float) -> None:
-        answer, status = exchange.answer, exchange.answer.status or 0
+        answer, status = exchange.response, exchange.response.status or 0
         reason = f"{answer.cause}: {self._endpoint.redact(answer.message or '')[:500]}"
         if 300 <= status < 400 or status in (404, 405):  # The path is the likely cause.
             reason += f" (POST {self._endpoint.address})"
@@ -143,7 +143,7 @@ class Sender:
                 )
 
     def _on_refusal(self, row: _Row, status: int, reason: str) -> None:
-        if row.endpoint is self._endpoint and (adapted := self._endpoint.adapted(reason)):
+        if row.endpoint is self._endpoint and (adapted := self._endpoint.without_rejected_field(reason)):
             self._endpoint = adapted[0]
         if row.endpoint is not self._endpoint:
             heapq.heappush(self._waiting, row)
