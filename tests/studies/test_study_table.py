@@ -31,7 +31,7 @@ OLD_RUNS = sorted((Path(__file__).parents[1] / "data" / "stores" / "1").glob("*/
 SIZE = {"study": "size", "model": "m", "gpu": "l4", "slo": "ttft=1s", "rate": 20}
 
 
-@pytest.mark.parametrize("name", studies.STUDIES.keys() & main.commands.keys())
+@pytest.mark.parametrize("name", sorted(studies.STUDIES.keys() & main.commands.keys()))
 def test_a_command_has_an_option_for_each_field(name):
     flags = {each for parameter in main.commands[name].params for each in parameter.opts}
     assert set(map(flag, studies.STUDIES[name].options())) <= flags

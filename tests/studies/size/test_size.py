@@ -87,7 +87,7 @@ def test_a_trace_gives_its_lengths(labctl, serve):
     ("line", "message"),
     [
         ("size --model m --gpu l4", "needs --slo"),
-        ("size --model m --gpu l4 --slo ttft=1s --rate 1,2", "the one load"),
+        ("size --model m --gpu l4 --slo ttft=1s --rate 1,2", "size takes one --rate"),
         ("size --model m --gpu l4 --slo ttft=1s --tool aiperf", "--tool builtin"),
         ("tune --model m --gpu local --slo ttft=1s --budget 1", "--price local="),
         (

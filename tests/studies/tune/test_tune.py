@@ -35,7 +35,7 @@ def test_each_setting_is_tried_once_and_the_gain_is_measured_again(tmp_path):
     found = tuned(tuner := tuner_of(tmp_path), trials=50)
     outcomes = {trial.settings.get("slots"): trial.outcome for trial in found.trials}
     assert outcomes == {None: "measured", 2: "pruned", 4: "pruned", 16: "measured", 64: "crashed"}
-    assert (tuner.bench.started[0], tuner.bench.started[5:]) == ({}, [{}, {"slots": 16}])
+    assert (tuner.runner.started[0], tuner.runner.started[5:]) == ({}, [{}, {"slots": 16}])
     assert found.best_settings == {"slots": 16}
     assert found.gain_interval[0] < 1.14 < found.gain_interval[1]
 
@@ -74,10 +74,10 @@ def test_workers_never_hold_the_same_settings(tmp_path):
 
 
 @pytest.mark.parametrize("limit", ["gpu_seconds", pytest.param("seconds", marks=pytest.mark.slow)])
-def test_a_budget_covers_the_rematch(tmp_path, limit):
+def test_a_budget_covers_the_final_measurements(tmp_path, limit):
     found = tuned(tuner := tuner_of(tmp_path, space={"slots": Dimension(low=1, high=40)}), **{limit: 900})
     assert len(found.trials) > 3
-    assert tuner.bench.now_s <= 900
+    assert tuner.runner.now_s <= 900
 
 
 def test_an_engine_is_tuned_across_a_kill(labctl, local_model):
@@ -90,7 +90,7 @@ def test_an_engine_is_tuned_across_a_kill(labctl, local_model):
     process.wait()
     labctl.draws_plots = True
     result = labctl(line)
-    assert "Going on after 1 trial" in result.stderr
+    assert "Resuming after 1 trial" in result.stderr
     (run,) = json.loads(result.stdout)["runs"]
     assert (run["status"], len(run["tuning"]["trials"])) == ("complete", 3)
     assert json.loads(Path(run["path"], "best.json").read_text()) == run["spec"]["set"] | run["tuning"]["best_settings"]
