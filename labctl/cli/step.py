@@ -49,7 +49,7 @@ def _as_a_step() -> Iterator["Step"]:
         sys.exit(128 + signal.SIGTERM)
     except LabError as error:
         Path("/dev/termination-log").write_text(str(error)[:1500])
-        if isinstance(error, ApiError) and error.passing:
+        if isinstance(error, ApiError) and error.transient:
             raise PreemptedError(str(error)) from error
         raise
 

@@ -92,7 +92,7 @@ def _poll(cluster: Cluster, name: str, show: ShowStates) -> Iterator[tuple[Objec
                 return
             pods = cluster.kube.find("Pod", f"{BENCHMARK_LABEL}={name},workflows.argoproj.io/completed!=true")
         except ApiError as error:
-            if not error.passing or (failures := failures + 1) > _MOST_FAILED_POLLS:
+            if not error.transient or (failures := failures + 1) > _MOST_FAILED_POLLS:
                 raise LabError(
                     f"{error}. The benchmark continues; follow it with `labctl jobs attach {name}`"
                 ) from error

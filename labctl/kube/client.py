@@ -44,7 +44,7 @@ class ApiError(LabError):
         self.status = status
 
     @property
-    def passing(self) -> bool:
+    def transient(self) -> bool:
         """Whether the same request may succeed later."""
         return self.status is None or self.status == 429 or self.status >= 500
 
@@ -216,7 +216,7 @@ def annotations_of(obj: Object) -> dict[str, str]:
     return dict(obj["metadata"].get("annotations") or {})
 
 
-def is_leaving(obj: Object) -> bool:
+def is_terminating(obj: Object) -> bool:
     return "deletionTimestamp" in obj["metadata"]
 
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from labctl.core.errors import LabError
-from labctl.kube.client import ApiError, Kube, Object, is_leaving, labels_of, name_of
+from labctl.kube.client import ApiError, Kube, Object, is_terminating, labels_of, name_of
 from labctl.kube.labels import GPU_LABEL, GPU_RESOURCE
 from labctl.system import crash_logs, processes
 from labctl.system.crash_patterns import CrashPatterns
@@ -22,7 +22,7 @@ _CONTAINER_SETUP_S = 120
 _NEW_NODE_S = 900
 
 
-class Trouble(NamedTuple):
+class NotReady(NamedTuple):
     cause: str
     # Whether waiting longer cannot help.
     final: bool = False
@@ -30,7 +30,7 @@ class Trouble(NamedTuple):
     quiet: bool = False
 
 
-STARTING = Trouble("starting", quiet=True)
+STARTING = NotReady("starting", quiet=True)
 
 
 def age_s(timestamp: str) -> float:
@@ -54,7 +54,7 @@ def containers(pod: Object) -> list[Object]:
     return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
 
 
-def last_end(container: Object) -> Object | None:
+def last_termination(container: Object) -> Object | None:
     ended: Object | None = container["state"].get("terminated") or container.get("lastState", {}).get("terminated")
     return ended
 
@@ -66,27 +66,27 @@ def events(kube: Kube, obj: Object) -> dict[str, str]:
     return {event["reason"]: event.get("message", "") for event in listed}
 
 
-def of_pod(kube: Kube, pod: Object) -> Trouble | None:
+def of_pod(kube: Kube, pod: Object) -> NotReady | None:
     if is_ready(pod) or pod["status"].get("phase") == "Succeeded":
         return None
     waited_s = age_s(pod["metadata"]["creationTimestamp"])
     for container in containers(pod):
         waiting = container["state"].get("waiting", {})
-        ended = last_end(container)
+        ended = last_termination(container)
         if ended and (ended["exitCode"] or container["restartCount"]):
             final = waiting.get("reason") in _FATAL_REASONS or pod["status"]["phase"] == "Failed"
-            return Trouble(death(kube, pod, container, ended), final)
+            return NotReady(exit_report(kube, pod, container, ended), final)
         if (reason := waiting.get("reason")) not in (None, "ContainerCreating", "PodInitializing"):
             cause = f"{reason} ({container['image']}): {waiting.get('message', '')}"
-            return Trouble(cause, reason in _FATAL_REASONS or waited_s > _CONTAINER_SETUP_S)
+            return NotReady(cause, reason in _FATAL_REASONS or waited_s > _CONTAINER_SETUP_S)
     if pod["status"].get("phase") == "Failed":
-        return Trouble(f"{pod['status'].get('reason')}: {pod['status'].get('message')}", final=True)
+        return NotReady(f"{pod['status'].get('reason')}: {pod['status'].get('message')}", final=True)
     reported = events(kube, pod)
     if (scheduled := condition(pod, "PodScheduled")).get("status") == "False":
         return _unscheduled(kube, pod, scheduled.get("message", ""), reported)
     if "FailedMount" in reported and not reported.keys() & {"Pulling", "Pulled"}:
-        return Trouble(reported["FailedMount"], age_s(scheduled["lastTransitionTime"]) > _CONTAINER_SETUP_S)
-    return Trouble("pulling its image") if "Pulling" in reported and "Pulled" not in reported else STARTING
+        return NotReady(reported["FailedMount"], age_s(scheduled["lastTransitionTime"]) > _CONTAINER_SETUP_S)
+    return NotReady("pulling its image") if "Pulling" in reported and "Pulled" not in reported else STARTING
 
 
 def death(
@@ -97,21 +97,21 @@ def death(
     return crash_logs.explained(f"{container['name']} {how}", log or ended.get("message", ""), patterns)
 
 
-def _unscheduled(kube: Kube, pod: Object, message: str, reported: dict[str, str]) -> Trouble:
+def _unscheduled(kube: Kube, pod: Object, message: str, reported: dict[str, str]) -> NotReady:
     if "FailedScaleUp" in reported:
-        return Trouble(f"the cloud could not add a node: {reported['FailedScaleUp']}", final=True)
+        return NotReady(f"the cloud could not add a node: {reported['FailedScaleUp']}", final=True)
     waited_s = age_s(pod["metadata"]["creationTimestamp"])
     if "TriggeredScaleUp" in reported or any(map(_is_starting, kube.find("Node"))):
-        return Trouble("waiting for a new node", waited_s > 2 * _NEW_NODE_S)
+        return NotReady("waiting for a new node", waited_s > 2 * _NEW_NODE_S)
     for volume in pod["spec"].get("volumes", []):
         claim = "persistentVolumeClaim" in volume and volume["persistentVolumeClaim"]["claimName"]
         if claim and (pvc := kube.get("PersistentVolumeClaim", claim)) and pvc["status"]["phase"] == "Pending":
             claim_events = events(kube, pvc)
             # A cloud takes many minutes to create a file share.
             cause = f"the claim {claim} has no volume: {next(reversed(claim_events.values()), 'no volume matches it')}"
-            return Trouble(cause, waited_s > (_SCHEDULING_S if "ProvisioningFailed" in claim_events else _NEW_NODE_S))
+            return NotReady(cause, waited_s > (_SCHEDULING_S if "ProvisioningFailed" in claim_events else _NEW_NODE_S))
     cause = f"no node can run it: {message.partition(' preemption:')[0]} {reported.get('NotTriggerScaleUp', '')}"
-    return Trouble(cause.strip(), waited_s > _SCHEDULING_S)
+    return NotReady(cause.strip(), waited_s > _SCHEDULING_S)
 
 
 def _is_starting(node: Object) -> bool:
@@ -121,10 +121,10 @@ def _is_starting(node: Object) -> bool:
 
 def pods_of(kube: Kube, workload: Object) -> list[Object]:
     selector = ",".join(map("=".join, workload["spec"]["selector"].get("matchLabels", {}).items()))
-    return [pod for pod in kube.find("Pod", selector) if not is_leaving(pod)]
+    return [pod for pod in kube.find("Pod", selector) if not is_terminating(pod)]
 
 
-def of_workload(kube: Kube, workload: Object) -> Trouble | None:
+def of_workload(kube: Kube, workload: Object) -> NotReady | None:
     status = workload.get("status", {})
     wanted = status.get("desiredNumberScheduled", workload["spec"].get("replicas", 0))
     ready = status.get("numberReady", status.get("readyReplicas", 0))
@@ -134,38 +134,38 @@ def of_workload(kube: Kube, workload: Object) -> Trouble | None:
     if ready == updated == status.get("replicas", wanted) == wanted:
         return None
     if refused := condition(workload, "ReplicaFailure"):  # A quota or Pod Security rejects its pods.
-        return Trouble(refused["message"], age_s(refused["lastTransitionTime"]) > 15)
+        return NotReady(refused["message"], age_s(refused["lastTransitionTime"]) > 15)
     pods = sorted(pods_of(kube, workload), key=lambda pod: pod["metadata"]["creationTimestamp"])
     if workload["kind"] == "Deployment":  # Ignore the pods of an older revision, which are being replaced.
         pods = pods[-wanted:] if updated == wanted else []
-    troubles = [trouble for pod in pods if (trouble := of_pod(kube, pod))]
-    return max(troubles, key=lambda trouble: trouble.final, default=STARTING)
+    problems = [problem for pod in pods if (problem := of_pod(kube, pod))]
+    return max(problems, key=lambda problem: problem.final, default=STARTING)
 
 
-def wait(what: str, check: Callable[[], Trouble | None], say: Callable[[str], None], timeout_s: float = 1200) -> None:
+def wait(what: str, check: Callable[[], NotReady | None], say: Callable[[str], None], timeout_s: float = 1200) -> None:
     """Waits until `check` returns None. It keeps waiting while the API server is temporarily unreachable."""
     deadline_s, last, delay_s = time.monotonic() + timeout_s, "", 0.1
     while True:
         try:
-            trouble = check()
+            problem = check()
         except ApiError as error:
-            trouble = Trouble(str(error), not error.passing)
-        if not trouble:
+            problem = NotReady(str(error), not error.transient)
+        if not problem:
             return
-        if trouble.final:
-            raise LabError(f"{what}: {trouble.cause}")
+        if problem.final:
+            raise LabError(f"{what}: {problem.cause}")
         if time.monotonic() > deadline_s:
-            raise LabError(f"{what} timed out after {timeout_s:.0f} s: {trouble.cause}")
-        if (brief := trouble.cause.partition("\n")[0]) != last and not trouble.quiet:
+            raise LabError(f"{what} timed out after {timeout_s:.0f} s: {problem.cause}")
+        if (brief := problem.cause.partition("\n")[0]) != last and not problem.quiet:
             say(f"{what}: {(last := brief)}")
         processes.pause(delay_s := min(1.0, delay_s * 1.3))
 
 
 def wait_for_workloads(kube: Kube, labels: str, say: Callable[[str], None], kinds: tuple[str, ...] = WORKLOADS) -> None:
-    def check() -> Trouble | None:
+    def check() -> NotReady | None:
         states = [(name_of(each), of_workload(kube, each)) for kind in kinds for each in kube.find(kind, labels)]
-        troubles = [trouble._replace(cause=f"{name}: {trouble.cause}") for name, trouble in states if trouble]
-        return max(troubles, key=lambda trouble: trouble.final, default=None)
+        problems = [problem._replace(cause=f"{name}: {problem.cause}") for name, problem in states if problem]
+        return max(problems, key=lambda problem: problem.final, default=None)
 
     wait(f"namespace {kube.namespace}", check, say)
 
@@ -173,10 +173,10 @@ def wait_for_workloads(kube: Kube, labels: str, say: Callable[[str], None], kind
 def remove(kube: Kube, kind: str, name: str) -> None:
     """Deletes the object, and waits until it is gone."""
 
-    def check() -> Trouble | None:
+    def check() -> NotReady | None:
         if not (obj := kube.get(kind, name)):
             return None
-        return Trouble(f"waiting for {', '.join(obj['metadata'].get('finalizers', ['its contents to be deleted']))}")
+        return NotReady(f"waiting for {', '.join(obj['metadata'].get('finalizers', ['its contents to be deleted']))}")
 
     kube.delete(kind, name)
     wait(f"deleting {kind} {name}", check, lambda _: None, timeout_s=600)

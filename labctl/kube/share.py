@@ -90,9 +90,9 @@ def open_share(kube: Kube, pod: Object, say: Callable[[str], None]) -> Iterator[
     kubectl = programs.find("kubectl", say)
     name = name_of(kube.create(pod))
 
-    def check() -> health.Trouble | None:
+    def check() -> health.NotReady | None:
         current = kube.get("Pod", name)
-        return health.of_pod(kube, current) if current else health.Trouble("it was deleted", final=True)
+        return health.of_pod(kube, current) if current else health.NotReady("it was deleted", final=True)
 
     try:
         health.wait("the pod that mounts the share", check, say)

@@ -12,7 +12,7 @@ from labctl.core import gpus, notation
 from labctl.core.errors import suggestion
 from labctl.core.validation import Check
 from labctl.kube.labels import GPU_LABEL, GPU_RESOURCE, POOL_LABEL
-from labctl.spec.value_types import Choice, Name, Number, Quantity, Url
+from labctl.spec.value_types import Choice, Name, Number, Positive, Quantity, Url, whole_number
 
 # What Kubernetes and the lab's own pods leave free of the 4 vCPUs of a cloud's system node.
 _SPARE_SYSTEM_MILLICORES = 2000
@@ -51,15 +51,15 @@ def _with_catalog_names(given: Any) -> Any:
 
 
 _LabName = Annotated[
-    str, _matching(r"[a-z]([a-z0-9-]{0,22}[a-z0-9])?", "lower-case letters, digits and hyphens, at most 24")
+    str,
+    _matching(r"[a-z]([a-z0-9-]{0,22}[a-z0-9])?", "at most 24 lower-case letters, digits and hyphens"),
 ]
-_Count = Annotated[Number[int], Check(gt=0, le=1024)]
-_Positive = Annotated[Number[float], Check(gt=0)]
+_Count = Annotated[int, whole_number(1, 1024)]
 _Image = Annotated[Name, _matching(r"\w[\w.:/-]*:\w[\w.-]*(@sha256:\w+)?", "an image with its tag")]
 _Registry = Annotated[
     Name, _matching(r"\w[\w.:/-]*\w", "a registry such as registry.example.org/mirror, with no scheme")
 ]
-Interval = Annotated[Number[float], Check(notation.seconds, ge=0)]
+Interval = Annotated[Number[float], Field(ge=0), Check(notation.seconds)]
 GpuOperatorMode = Choice[Literal["full", "metrics", "none"]]
 NodeSelector = Annotated[dict[str, str], Check(_booleans_as_text)]
 Toleration = dict[Literal["key", "operator", "value", "effect"], str]
@@ -100,7 +100,7 @@ class Gpu(_Section):
     # The most GPUs, not nodes, that benchmarks may use at the same time.
     max_count: _Count = 1
     # The price of one GPU for one hour.
-    price: _Positive | None = None
+    price: Positive | None = None
 
     @property
     def max_nodes(self) -> int:
@@ -110,11 +110,11 @@ class Gpu(_Section):
 class CardFields(_Section):
     """A card that is not in the catalog, or the figures that differ from the catalog's."""
 
-    memory_mib: Annotated[Number[int], Check(ge=256, le=10**8)] | None = None
-    bandwidth_gb_s: _Positive | None = None
-    tflops: _Positive | None = None
-    fp8_tflops: _Positive | None = None
-    fp4_tflops: _Positive | None = None
+    memory_mib: Annotated[int, whole_number(256, 10**8)] | None = None
+    bandwidth_gb_s: Positive | None = None
+    tflops: Positive | None = None
+    fp8_tflops: Positive | None = None
+    fp4_tflops: Positive | None = None
 
 
 class Catalog(_Section):
@@ -144,7 +144,7 @@ class LoadPods(_Section):
 class Storage(_Section):
     nfs: Annotated[Name, _matching(r"[\w.:\[\]-]+:/.*", "host:/path")] | None = None
     storage_class: Name | None = None
-    size_gb: Annotated[Number[int], Check(gt=0, le=1_000_000)] = 200
+    size_gb: Annotated[int, whole_number(1, 1_000_000)] = 200
 
 
 class Images(_Section):
@@ -155,7 +155,7 @@ class Images(_Section):
     router: _Image = "docker.io/lmcache/lmstack-router:v0.1.12"
 
     @property
-    def has_usual_vllm(self) -> bool:
+    def has_default_vllm(self) -> bool:
         return self.vllm == Images().vllm
 
 

@@ -5,7 +5,7 @@ from labctl.core import gpus
 from labctl.core.errors import InputError
 from labctl.core.notation import flag
 from labctl.files.atomic import digest
-from labctl.kube.client import ApiError, Object, annotations_of, is_leaving, name_of, owned_by
+from labctl.kube.client import ApiError, Object, annotations_of, is_terminating, name_of, owned_by
 from labctl.kube.share import MOUNT
 from labctl.lab.cluster import Cluster, installed_lab
 from labctl.studies import parse_resource
@@ -13,7 +13,7 @@ from labctl.studies import parse_resource
 
 def reconcile(cluster: Cluster, benchmark: Object) -> None:
     """Safe to repeat. A changed spec is a new benchmark, and ends the old one."""
-    if is_leaving(benchmark):
+    if is_terminating(benchmark):
         return
     kube, old = cluster.kube, benchmark.get("status", {})
     generation = benchmark["metadata"]["generation"]

@@ -8,7 +8,7 @@ import time
 from labctl.cluster import releases, workflow_status
 from labctl.core.errors import LabError
 from labctl.kube import health
-from labctl.kube.client import Object, is_leaving, labels_of, name_of
+from labctl.kube.client import Object, is_terminating, labels_of, name_of
 from labctl.kube.labels import BENCHMARK_LABEL, ROLE_LABEL
 from labctl.lab.cluster import Cluster
 
@@ -37,9 +37,9 @@ def clean_up(cluster: Cluster) -> None:
 
 
 def _why_remove(labels: dict[str, str], owner: Object | None, workflow: Object | None) -> str | None:
-    if not workflow or is_leaving(workflow) or workflow_status.has_ended(workflow):
+    if not workflow or is_terminating(workflow) or workflow_status.has_ended(workflow):
         return "its workflow has ended or was deleted"
-    if not owner or is_leaving(owner) or owner["status"]["phase"] in ("Succeeded", "Failed"):
+    if not owner or is_terminating(owner) or owner["status"]["phase"] in ("Succeeded", "Failed"):
         return "the pod that measured it has ended or was deleted"
     return "it is past its deadline" if time.time() > int(labels[releases.DEADLINE_LABEL]) else None
 
@@ -49,7 +49,7 @@ def _end_stuck_workflows(cluster: Cluster, steps: list[Object]) -> None:
     placed = (pod for pod in steps if pod["spec"].get("nodeName") and pod["status"]["phase"] in ("Pending", "Running"))
     busy = any(workflow_status.MEASURING_LABEL in labels_of(pod).items() for pod in placed)
     for pod in steps:
-        if pod["status"]["phase"] != "Pending" or is_leaving(pod) or (busy and not pod["spec"].get("nodeName")):
+        if pod["status"]["phase"] != "Pending" or is_terminating(pod) or (busy and not pod["spec"].get("nodeName")):
             continue
         if (trouble := health.of_pod(cluster.kube, pod)) and trouble.final:
             reason = f"the pod {name_of(pod)} cannot start: {trouble.cause}"

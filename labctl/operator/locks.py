@@ -6,7 +6,7 @@ alone, and on starting counts only those of workflows that still run.
 """
 
 from labctl.cluster import workflow_status
-from labctl.kube.client import Object, is_leaving, name_of
+from labctl.kube.client import Object, is_terminating, name_of
 from labctl.lab.cluster import Cluster
 
 
@@ -23,7 +23,7 @@ def recover(cluster: Cluster) -> None:
             continue
         own = f"app.kubernetes.io/instance={cluster.lab.name}-argo,app.kubernetes.io/component=workflow-controller"
         for pod in kube.find("Pod", own):
-            if pod["metadata"]["creationTimestamp"] < holder["status"]["finishedAt"] and not is_leaving(pod):
+            if pod["metadata"]["creationTimestamp"] < holder["status"]["finishedAt"] and not is_terminating(pod):
                 cluster.say(f"Restarting Argo's controller, which still holds a GPU slot for {name}")
                 kube.delete("Pod", name_of(pod))
 

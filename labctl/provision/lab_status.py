@@ -75,14 +75,14 @@ def _components(cluster: Cluster) -> Iterator[ComponentStatus]:
             reason = None if helm.releases(namespace, cluster.selector) else STAGES[name].skip_reason(cluster)
             yield ComponentStatus(name, bool(reason), f"left out: {reason}" if reason else "not installed")
             continue
-        troubles = [f"{name_of(each)}: {cause}" for each in workloads if (cause := _cause(namespace, each))]
-        yield ComponentStatus(name, not troubles, "\n".join(troubles) or "ready")
+        problems = [f"{name_of(each)}: {cause}" for each in workloads if (cause := _cause(namespace, each))]
+        yield ComponentStatus(name, not problems, "\n".join(problems) or "ready")
 
 
 def _cause(kube: Kube, workload: Object) -> str | None:
     if workload["spec"].get("replicas") == 0:
         return "scaled to zero"
-    return trouble.cause if (trouble := health.of_workload(kube, workload)) else None
+    return problem.cause if (problem := health.of_workload(kube, workload)) else None
 
 
 def _node(lab: Lab, node: Object) -> NodeStatus | None:
@@ -98,7 +98,7 @@ def _node(lab: Lab, node: Object) -> NodeStatus | None:
 
 
 def _engine(kube: Kube, pod: Object) -> EngineStatus:
-    labels, trouble = labels_of(pod), health.of_pod(kube, pod)
+    labels, problem = labels_of(pod), health.of_pod(kube, pod)
     limits = pod["spec"]["containers"][0]["resources"].get("limits", {})
     return EngineStatus(
         name=labels.get("helm-release-name", name_of(pod)),
@@ -106,5 +106,5 @@ def _engine(kube: Kube, pod: Object) -> EngineStatus:
         count=int(limits.get(GPU_RESOURCE, 0)),
         benchmark=labels.get(BENCHMARK_LABEL),
         age_s=round(health.age_s(pod["metadata"]["creationTimestamp"])),
-        state=trouble.cause if trouble else "ready",
+        state=problem.cause if problem else "ready",
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from labctl.core.errors import LabError
 from labctl.files.atomic import checksum
 from labctl.kube import health, helm
-from labctl.kube.client import Kube, Object, is_leaving, name_of
+from labctl.kube.client import Kube, Object, is_terminating, name_of
 from labctl.kube.labels import GPU_RESOURCE, ROLE_LABEL
 from labctl.lab import charts, runtime
 from labctl.lab.cluster import Cluster, render
@@ -40,14 +40,14 @@ def storage(cluster: Cluster) -> None:
     health.remove(kube, "Job", "labctl-handover")
     cluster.apply_template("kubernetes/2-storage/handover")
 
-    def check_job() -> health.Trouble | None:
+    def check_job() -> health.NotReady | None:
         job = kube.get("Job", "labctl-handover") or {}
         if job["status"].get("succeeded"):
             return None
         if refusal := health.events(kube, job).get("FailedCreate"):
-            return health.Trouble(refusal, final=True)
-        troubles = (health.of_pod(kube, pod) for pod in health.pods_of(kube, job))
-        return next(filter(None, troubles), health.STARTING)
+            return health.NotReady(refusal, final=True)
+        problems = (health.of_pod(kube, pod) for pod in health.pods_of(kube, job))
+        return next(filter(None, problems), health.STARTING)
 
     health.wait("setting the share's owner", check_job, cluster.say)
     kube.delete("Job", "labctl-handover")
@@ -141,7 +141,7 @@ def check(cluster: Cluster) -> None:
 
 def _namespace(cluster: Cluster, kube: Kube, security: str) -> None:
     existing = kube.get("Namespace", kube.namespace)
-    if existing and is_leaving(existing):
+    if existing and is_terminating(existing):
         health.remove(kube, "Namespace", kube.namespace)
     elif existing and not cluster.owns(existing):
         return

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from labctl.core.errors import LabError
 from labctl.kube import health, helm
-from labctl.kube.client import Kube, Object, is_leaving, name_of
+from labctl.kube.client import Kube, Object, is_terminating, name_of
 from labctl.kube.labels import ROLE_LABEL
 from labctl.kube.share import INTERNAL_FOLDER
 from labctl.lab.charts import api_version_of
@@ -89,7 +89,7 @@ def _stop_and_download(cluster: Cluster, store: Path | None) -> None:
     with _explaining_download_failure():
         _stop_writers(cluster)
         claim = cluster.kube.get("PersistentVolumeClaim", "labctl-work")
-        usable = claim and claim["status"]["phase"] != "Pending" and not is_leaving(claim)
+        usable = claim and claim["status"]["phase"] != "Pending" and not is_terminating(claim)
         if store and usable:
             with cluster.as_installed().share() as share:
                 cluster.say(f"Downloaded {download_files(share, store)} files to {store}")
@@ -106,11 +106,11 @@ def _stop_writers(cluster: Cluster) -> None:
     for obj in kube.find("Deployment", cluster.selector):
         kube.delete("Deployment", name_of(obj))
 
-    def check() -> health.Trouble | None:
+    def check() -> health.NotReady | None:
         pods = kube.find("Pod", ROLE_LABEL)
         for pod in pods:
             kube.delete("Pod", name_of(pod))
-        return health.Trouble("waiting for pods to end") if pods else None
+        return health.NotReady("waiting for pods to end") if pods else None
 
     health.wait("stopping the lab's work", check, cluster.say, timeout_s=300)
 
@@ -154,7 +154,7 @@ def _clear_namespace(cluster: Cluster, kube: Kube) -> None:
 
 
 def _belongs_to_user(obj: Object) -> bool:
-    temporary = obj["metadata"].get("ownerReferences") or is_leaving(obj)
+    temporary = obj["metadata"].get("ownerReferences") or is_terminating(obj)
     # Kubernetes and service meshes put their certificates in every namespace.
     return not temporary and not name_of(obj).endswith(("root-ca.crt", "ca-root-cert", "service-ca.crt"))
 
