@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from labctl.cli import on_cluster
-from labctl.cli.connection import connect
+from labctl.cli.lab_connection import connect
 from labctl.cli.options import detach_option, dry_run_option, json_option, lab_option, spec_from, study_command
 from labctl.cli.terminal import complain, force_option, print_fields, print_json, printable
 from labctl.studies.batch import Batch

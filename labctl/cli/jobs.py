@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from labctl.cli import on_cluster
-from labctl.cli.connection import connect
+from labctl.cli.lab_connection import connect
 from labctl.cli.options import detach_option, json_option, lab_option, results_option
 from labctl.cli.terminal import complain, print_json, printable
 from labctl.core.errors import InputError

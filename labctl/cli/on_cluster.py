@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from labctl.cli.connection import connect
+from labctl.cli.lab_connection import connect
 from labctl.cli.terminal import complain, print_json
 from labctl.studies.base import LoadStudy, Study
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from labctl.cli.connection import connect
+from labctl.cli.lab_connection import connect
 from labctl.cli.options import lab_option, results_option
 from labctl.cli.terminal import complain, print_fields
 from labctl.core.errors import InputError

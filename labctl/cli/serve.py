@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from labctl.cli.connection import connect
+from labctl.cli.lab_connection import connect
 from labctl.cli.on_cluster import lab_or_any, print_workflow
 from labctl.cli.options import detach_option, json_option, lab_option, spec_from, study_command
 from labctl.cli.terminal import complain, print_json

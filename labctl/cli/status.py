@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from labctl.cli.connection import connect
+from labctl.cli.lab_connection import connect
 from labctl.cli.options import json_option, lab_option
 from labctl.cli.terminal import print_json
 

@@ -89,7 +89,7 @@ def of_pod(kube: Kube, pod: Object) -> NotReady | None:
     return NotReady("pulling its image") if "Pulling" in reported and "Pulled" not in reported else STARTING
 
 
-def death(
+def exit_report(
     kube: Kube, pod: Object, container: Object, ended: Object, patterns: CrashPatterns = crash_logs.ANY_PROGRAM
 ) -> str:
     log = kube.log(name_of(pod), container["name"], LOG_LINES, previous="running" in container["state"])
