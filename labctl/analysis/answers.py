@@ -9,11 +9,14 @@ import msgspec
 
 from labctl.analysis import conclusions
 from labctl.analysis.comparisons import Comparison
-from labctl.analysis.evidence import RunPoint
-from labctl.core.formatting import Table, figure, share, verdict
+from labctl.analysis.loaded_runs import RunPoint
+from labctl.core.formatting import TextTable, figure, share, verdict
 from labctl.core.notation import flag, listed
 from labctl.core.results import Run
 from labctl.studies import STUDIES, spec_of
+
+# On the cluster, a spec names the copies of the user's files, which are in this folder.
+_UPLOADS = "/work/.labctl/inputs/"
 
 
 def answer(comparison: Comparison) -> list[str]:
@@ -21,7 +24,7 @@ def answer(comparison: Comparison) -> list[str]:
     return [conclusions.headline(comparison), *conclusions.qualifications(comparison)]
 
 
-def ranking(comparison: Comparison) -> Table:
+def ranking(comparison: Comparison) -> TextTable:
     names = _latencies(comparison)
     header = ["GPU", "carries", "req/s", "tok/s", *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
     if comparison.rate:
@@ -32,7 +35,7 @@ def ranking(comparison: Comparison) -> Table:
         if serving := comparison.serving(best):
             cells = [*cells[:2], *cells[3:-1], str(serving.replicas), figure(serving.cost_per_month)]
         rows.append([series.label, *cells, *["-"] * (len(header) - 1 - len(cells))])
-    return Table(header, rows, (0, 1))
+    return TextTable(header, rows, (0, 1))
 
 
 def _latencies(comparison: Comparison) -> list[str]:
@@ -53,7 +56,7 @@ def _cells(entry: RunPoint, names: list[str]) -> list[str]:
     return [str(point.load), *rates, *latencies, cost]
 
 
-def points(comparison: Comparison) -> Table:
+def points(comparison: Comparison) -> TextTable:
     """Lists every point, including those that a later run has replaced."""
     rows, names = [], _latencies(comparison)
     for series in comparison.series:
@@ -71,10 +74,10 @@ def points(comparison: Comparison) -> Table:
             rows.append([series.label, *cells, share(point.slo_attainment), str(point.failed), status, entry.run.id])
     header = ["GPU", "load", "req/s", "tok/s", *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
     header += ["in SLO", "failed", "verdict", "run"]
-    return Table(header, rows, (0, 1, len(header) - 2, len(header) - 1))
+    return TextTable(header, rows, (0, 1, len(header) - 2, len(header) - 1))
 
 
-def remarks_table(comparison: Comparison) -> Table:
+def remarks_table(comparison: Comparison) -> TextTable:
     """Lists the failures, problems and warnings of every point."""
     rows = []
     for series in comparison.series:
@@ -82,20 +85,21 @@ def remarks_table(comparison: Comparison) -> Table:
             remarks = [(f"{each.count} failed: {cause}", each.message) for cause, each in point.failures.items()]
             remarks += [("not valid", each) for each in point.problems] + [("warning", each) for each in point.warnings]
             rows += [[series.label, str(point.load), *each] for each in remarks]
-    return Table(["GPU", "load", "what", "message"], rows, (0, 1, 2, 3))
+    return TextTable(["GPU", "load", "what", "message"], rows, (0, 1, 2, 3))
 
 
 def command(run: Run) -> str:
     """Returns the command that reproduces the run. With the seed, it sends exactly the same prompts."""
     if run.imported_from:
         return shlex.join(["labctl", "import", run.imported_from, f"--gpu={run.gpu}"])
-    study = STUDIES[spec_of(run).command]
+    spec = spec_of(run)
+    study = STUDIES[spec.command]
     words, defaults = ["labctl", study.name], study.defaults()
-    fields: dict[str, Any] = {"model": [run.model], **run.spec, "seed": run.seed}
-    for name, value in fields.items():
-        if name not in study.options() or value == defaults.get(name) or value in (None, [], {}):
+    fields: dict[str, Any] = {"model": spec.model or [run.model]} | spec.as_file(study.options().keys() - {"model"})
+    for name, value in (fields | {"seed": run.seed}).items():
+        if value in (defaults[name], None, [], {}):
             continue
-        if name in ("prompts", "trace", "ca_cert") and value.startswith("/work/.labctl/inputs/"):
+        if name in ("prompts", "trace", "ca_cert") and value.startswith(_UPLOADS):
             value = PurePosixPath(value).name
         if value is True:
             words.append(flag(name))

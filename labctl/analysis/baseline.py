@@ -5,12 +5,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from labctl.analysis.evidence import RunPoint, conditions_of, differing, workload_of
+from labctl.analysis.evidence import differing
+from labctl.analysis.loaded_runs import LoadedRun
 from labctl.analysis.regression import Difference, differences, lacks_throughput
 from labctl.core.errors import InputError
-from labctl.core.formatting import Table, figure
+from labctl.core.formatting import TextTable, figure
 from labctl.core.results import Point, Run
 from labctl.metrics import caveats
+from labctl.studies import study_of
 
 _VERDICT_LABELS = {"worse": "WORSE", "too few requests": "too few"}
 
@@ -32,17 +34,17 @@ class BaselineVerdict(Struct):
 
 def judge(baseline: Run, candidates: Sequence[Run], tolerance: float) -> BaselineVerdict:
     """Judges the latest candidate that has the baseline's workload. It prefers one on the same GPU."""
-    if baseline.study != "bench":
+    if not study_of(baseline).has_chosen_loads:
         raise InputError(f"--baseline compares benchmarks, but {baseline.id} is a run of {baseline.study}")
-    others = [run for run in candidates if run.id != baseline.id and run.study == "bench"]
-    if not (comparable := [run for run in others if workload_of(run) == workload_of(baseline)]):
-        why = (
-            f": {others[-1].id} differs in {', '.join(differing([workload_of(baseline), workload_of(others[-1])]))}"
-            if others
-            else ""
-        )
+    reference = LoadedRun(baseline)
+    others = [LoadedRun(run) for run in candidates if run.id != baseline.id and study_of(run).has_chosen_loads]
+    if not (comparable := [each for each in others if each.workload == reference.workload]):
+        why = ""
+        if others:
+            why = f": {others[-1].run.id} differs in {', '.join(differing([reference.workload, others[-1].workload]))}"
         raise InputError(f"no other run has the model and the workload of {baseline.id}{why}")
-    run = ([run for run in comparable if run.gpu == baseline.gpu] or comparable)[-1]
+    latest = ([each for each in comparable if each.run.gpu == baseline.gpu] or comparable)[-1]
+    run = latest.run
     old, new = ({point.load: point for point in each.points} for each in (baseline, run))
     problems = [f"the run is {run.status}"] if run.status != "complete" else []
     problems += [caveats.NONSENSE] if run.output_check_failed else []
@@ -50,9 +52,7 @@ def judge(baseline: Run, candidates: Sequence[Run], tolerance: float) -> Baselin
     pairs = [(old[load], new[load]) for load in old if load in new and old[load].valid and new[load].valid]
     if not pairs and not problems:
         raise InputError(f"{baseline.id} and {run.id} have no load at which both are valid")
-    conditions = [
-        conditions_of(RunPoint(each, 0, each.points[0])) | {"gpu": each.gpu} for each in (baseline, run) if each.points
-    ]
+    conditions = [each.entries[0].conditions | {"gpu": each.run.gpu} for each in (reference, latest) if each.entries]
     changes = differences(pairs, tolerance)
     regression = any(each.verdict == "worse" for each in changes)
     reasons = _inconclusive_reasons(pairs, changes)
@@ -95,7 +95,7 @@ def _warnings(baseline: Run, run: Run, pairs: Sequence[tuple[Point, Point]]) -> 
     return caveats.lines({"the baseline": caveats.of_run(baseline, [old for old, _ in pairs]), "the run": warnings})
 
 
-def table(verdict: BaselineVerdict) -> Table:
+def table(verdict: BaselineVerdict) -> TextTable:
     def change(each: Difference, amount: float | None) -> str:
         return "?" if amount is None else f"{amount / each.baseline:+.0%}" if each.baseline else f"{amount:+.2g}"
 
@@ -107,4 +107,4 @@ def table(verdict: BaselineVerdict) -> Table:
         ]
         for each in verdict.differences
     ]
-    return Table(["load", "figure", "baseline", "run", "change", "interval", ""], rows, (1, 6))
+    return TextTable(["load", "figure", "baseline", "run", "change", "interval", ""], rows, (1, 6))

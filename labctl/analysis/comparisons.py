@@ -1,19 +1,21 @@
 """Groups the runs that can be compared, and ranks them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from labctl.analysis import evidence
-from labctl.analysis.evidence import Miss, Outcome, RunPoint, as_key, conditions_of, differing, workload_of
-from labctl.core.results import Run
+from labctl.analysis.evidence import Miss, differing
+from labctl.analysis.loaded_runs import LoadedRun, PointOutcome, RunPoint, as_key
+from labctl.spec.load import Targets
 from labctl.studies.size.recommendation import HOURS_A_MONTH, replicas_for
 
 # A point whose throughput is at least this share of its requested rate counts as carrying that rate. The rest of the
 # difference comes from random arrivals.
 _KEPT_UP = 0.9
+_NO_TARGETS = Targets()
 
 
 @dataclass
@@ -72,13 +74,13 @@ class Comparison:
     # The requests a second to serve. Without it, each series is ranked at the highest load that it carries.
     rate: float | None = None
     # The runs of `size` with this workload, whose capacities can contradict a benchmark.
-    searches: Sequence[Run] = field(default_factory=list)
+    searches: Sequence[LoadedRun] = ()
 
     @property
     def entries(self) -> list[RunPoint]:
         return [entry for series in self.series for entry in series.entries]
 
-    def outcome(self, entry: RunPoint) -> Outcome:
+    def outcome(self, entry: RunPoint) -> PointOutcome:
         return entry.outcome(has_slo=bool(self.slo))
 
     @property
@@ -94,20 +96,21 @@ class Comparison:
         return ", ".join([model, *lengths, *(f"{name.replace('_', ' ')} {value}" for name, value in rest.items())])
 
     @cached_property
-    def targets(self) -> list[tuple[dict[str, str], float]]:
-        """The different SLOs of its runs, each with its percentile."""
-        specs = [entry.run.spec for entry in self.entries]
-        found = [(spec.get("slo") or {}, spec.get("percentile", 95) if spec.get("slo") else 95) for spec in specs]
-        return [target for index, target in enumerate(found) if target not in found[:index]]
+    def has_mixed_slos(self) -> bool:
+        specs = [entry.loaded.spec for entry in self.entries]
+        first = specs[0]
+        return any(spec.slo != first.slo or (spec.slo and spec.percentile != first.percentile) for spec in specs)
+
+    @cached_property
+    def targets(self) -> Targets:
+        """The SLO and its percentile. There is no SLO unless all the runs have the same."""
+        spec = self.series[0].entries[0].loaded.spec
+        return spec if spec.slo and not self.has_mixed_slos else _NO_TARGETS
 
     @property
-    def slo(self) -> dict[str, str]:
-        """Empty unless all its runs have the same."""
-        return self.targets[0][0] if len(self.targets) == 1 else {}
-
-    @property
-    def percentile(self) -> float:
-        return self.targets[0][1] if self.slo else 95
+    def slo(self) -> dict[str, float]:
+        """The limits, in seconds."""
+        return self.targets.slo
 
     @cached_property
     def by_cost(self) -> bool:
@@ -120,19 +123,19 @@ class Comparison:
         """Keyed by the label of a series."""
         deployments: dict[str, list[RunPoint]] = defaultdict(list)
         for series in self.series:
-            deployments[evidence.deployment_of(series.entries[0].run)] += series.entries
+            deployments[series.entries[0].loaded.deployment] += series.entries
         standings = {}
         for series in self.series:
-            key = evidence.deployment_of(series.entries[0].run)
-            searches = [run for run in self.searches if evidence.deployment_of(run) == key]
+            key = series.entries[0].loaded.deployment
+            searches = [each for each in self.searches if each.deployment == key]
             standings[series.label] = self._standing(series, deployments[key], searches)
         return standings
 
-    def _standing(self, series: Series, same_deployment: list[RunPoint], searches: list[Run]) -> SeriesEvidence:
+    def _standing(self, series: Series, same_deployment: list[RunPoint], searches: list[LoadedRun]) -> SeriesEvidence:
         if series.output_check_failed:
             return SeriesEvidence(None, None, [], [])
         has_slo = bool(self.slo)
-        limits = list(evidence.search_misses(searches, self.slo, self.percentile))
+        limits = list(evidence.search_misses(searches, self.targets))
         judged = [each for each in same_deployment if each.outcome(has_slo) in ("carried", "missed")]
         current = evidence.benchmark_misses(evidence.latest_at_each_load(judged), has_slo) + limits
 
@@ -159,7 +162,7 @@ class Comparison:
         asked, run = entry.point.load.rate, entry.run
         copies = replicas_for(self.rate, asked if asked and measured >= _KEPT_UP * asked else measured)
         cost = copies * run.price_per_hour * HOURS_A_MONTH if run.price_per_hour else None
-        return ServingPlan(copies, copies * (run.spec.get("replicas") or 1), copies * run.gpu_count, cost)
+        return ServingPlan(copies, copies * entry.loaded.spec.replicas, copies * run.gpu_count, cost)
 
     def score(self, entry: RunPoint | None) -> tuple[float, float]:
         """Lower is better. The second figure breaks ties."""
@@ -177,24 +180,25 @@ class Comparison:
         return sorted(bests, key=lambda pair: self.score(pair[1]))
 
 
-def compare(entries: Iterable[RunPoint], rate: float | None = None, searches: Sequence[Run] = ()) -> list[Comparison]:
-    """Takes entries with the oldest first. Returns one comparison for each workload, the latest first."""
+def compare(runs: Sequence[LoadedRun], rate: float | None = None) -> list[Comparison]:
+    """Takes runs with the oldest first. Returns one comparison for each workload, the latest first."""
     groups: dict[str, list[RunPoint]] = {}
-    for entry in entries:
-        key = as_key(workload_of(entry.run))
-        groups[key] = groups.pop(key, [])
-        groups[key].append(entry)
-    return [
-        _comparison(group, rate, [run for run in searches if as_key(workload_of(run)) == key])
-        for key, group in reversed(groups.items())
-    ]
+    searches = defaultdict(list)
+    for each in runs:
+        key = as_key(each.workload)
+        if each.entries:
+            groups[key] = groups.pop(key, [])
+            groups[key] += each.entries
+        elif each.run.capacity:
+            searches[key].append(each)
+    return [_comparison(group, rate, searches[key]) for key, group in reversed(groups.items())]
 
 
-def _comparison(entries: list[RunPoint], rate: float | None, searches: Sequence[Run]) -> Comparison:
+def _comparison(entries: list[RunPoint], rate: float | None, searches: Sequence[LoadedRun]) -> Comparison:
     groups = defaultdict(list)
     for entry in entries:
-        groups[entry.run.gpu, as_key(conditions_of(entry))].append(entry)
-    conditions = {key: conditions_of(group[0]) for key, group in groups.items()}
+        groups[entry.run.gpu, as_key(entry.conditions)].append(entry)
+    conditions = {key: group[0].conditions for key, group in groups.items()}
     differences = differing(list(conditions.values()))
     # Different GPUs are always different devices. The device is worth showing only if one GPU name covers two.
     if len({(gpu, each.get("device")) for (gpu, _), each in conditions.items()}) == len({gpu for gpu, _ in groups}):
@@ -207,4 +211,4 @@ def _comparison(entries: list[RunPoint], rate: float | None, searches: Sequence[
             label += f" ({len(series) + 1})"
         series.append(Series(label, key[0], group))
     series.sort(key=lambda each: each.label)
-    return Comparison(workload_of(entries[0].run), series, differences, rate, searches)
+    return Comparison(entries[0].loaded.workload, series, differences, rate, searches)

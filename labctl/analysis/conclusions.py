@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from labctl.analysis import evidence
 from labctl.analysis.comparisons import Comparison, Series
-from labctl.analysis.evidence import Outcome, RunPoint
+from labctl.analysis.loaded_runs import PointOutcome, RunPoint
 from labctl.core.formatting import figure
 from labctl.metrics import caveats
+from labctl.studies.summary import slo_text
 
 # The outcomes of points that do not show whether the deployment can carry their load.
-_UNDECIDED: dict[Outcome, str] = {
+_UNDECIDED: dict[PointOutcome, str] = {
     "slo_unknown": (
         "The SLO cannot be judged for {}: the results lack the per-request timings that it needs, and their "
         "percentiles do not decide it."
@@ -23,8 +24,7 @@ _UNDECIDED: dict[Outcome, str] = {
 
 def headline(comparison: Comparison) -> str:
     series, best = comparison.ranking[0]
-    limits = ", ".join(f"{name} ≤ {limit}" for name, limit in comparison.slo.items())
-    conditions = f"With {comparison.percentile:g}% of requests within {limits}" if limits else "With no SLO"
+    conditions = f"With {slo_text(comparison.targets)}" if comparison.slo else "With no SLO"
     if not best:
         return f"{conditions}, {_why_no_winner(comparison)}."
     has_rivals = any(entry or _carries_nothing(comparison, each) for each, entry in comparison.ranking[1:])
@@ -55,7 +55,7 @@ def _carries_nothing(comparison: Comparison, series: Series) -> bool:
     return "missed" in outcomes and not outcomes & _UNDECIDED.keys()
 
 
-def _outcomes(comparison: Comparison, series: Series) -> set[Outcome]:
+def _outcomes(comparison: Comparison, series: Series) -> set[PointOutcome]:
     outcomes = set(map(comparison.outcome, series.curve))
     return outcomes | {"missed"} if comparison.standings[series.label].overruled else outcomes
 
@@ -83,7 +83,7 @@ def qualifications(comparison: Comparison) -> Iterator[str]:
     yield from caveats.lines({each.label: _warnings(comparison, each, best) for each, best in comparison.ranking})
     yield from _excluded_points(comparison)
     yield from _ranking_limits(comparison)
-    if len(comparison.targets) > 1:
+    if comparison.has_mixed_slos:
         yield "These runs had different SLOs, so none was applied: pass --slo."
     if comparison.differences:
         yield f"These runs differ in {', '.join(comparison.differences)}."
@@ -154,7 +154,7 @@ def _ranking_limits(comparison: Comparison) -> Iterator[str]:
         yield "Not every GPU has a price, so cost was not compared: pass --price GPU=AMOUNT."
     if comparison.slo and not (attainment := best.point.intervals.get("slo_attainment")):
         yield "It was judged by the percentiles of a summary, because it has no per-request records."
-    elif comparison.slo and attainment and (attainment[0] or 0) * 100 < comparison.percentile:
+    elif comparison.slo and attainment and (attainment[0] or 0) * 100 < comparison.targets.percentile:
         yield f"Its {best.point.ok + best.point.failed} requests are too few to be sure that it meets the SLO there."
     if len(ranked) > 1:
         label, second = ranked[1][0].label, ranked[1][1]

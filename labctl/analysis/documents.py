@@ -104,7 +104,7 @@ def _comparison_plots(results: Results, comparison: Comparison) -> Iterator[tupl
     if any(entry.records.exists() for series in comparison.series for entry in series.curve):
         figures["Latency distributions"] = plots.distributions(results, comparison)
     for series, best in comparison.ranking[:_TIMELINES]:
-        if results.timings(entry := best or series.entries[-1]):
+        if (entry := best or series.entries[-1]).timings():
             figures[f"Requests over time: {series.label}, {entry.point.load}"] = plots.timeline(results, entry)
     for caption, figure in figures.items():
         yield caption, _base64_png(figure)

@@ -1,26 +1,24 @@
 """Loads runs as pandas data frames, judged by the SLO and the prices that the reader chooses."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from labctl.analysis import answers, sizings
 from labctl.analysis.comparisons import Comparison, compare
-from labctl.analysis.evidence import RunPoint
+from labctl.analysis.loaded_runs import LoadedRun, RunPoint
 from labctl.core import gpus, notation
 from labctl.core.errors import InputError
 from labctl.core.results import ModelEstimate, Run, Summary
 from labctl.metrics import point_summary
-from labctl.metrics.columns import Timings
-from labctl.metrics.telemetry import Sample
 from labctl.spec.load import Targets
 from labctl.store import estimates, record_files, run_folders
 from labctl.store.selection import DateFilter, Names, select
+from labctl.studies import study_of
 from labctl.studies.estimate.estimate_summary import summarise_estimate
 from labctl.studies.size.recommendation import Sizing
 from labctl.studies.size.size_summary import summarise_sizing
@@ -30,7 +28,6 @@ from labctl.studies.tune.tune_summary import summarise_tuning
 if TYPE_CHECKING:
     import pandas as pd
 
-T = TypeVar("T")
 _LISTS = ("problems", "warnings", "unsupported")
 
 
@@ -56,7 +53,8 @@ def load(
     """
     if rate is not None and not 0 < rate < math.inf:
         raise InputError(f"--rate must be a number of requests per second above 0, not {rate}")
-    targets = _targets({"slo": slo, "percentile": percentile, "price": price})
+    options = {"slo": slo, "percentile": percentile, "price": price}
+    targets = Targets.parse({name: value for name, value in options.items() if value})
     results = Results(*select(path, ids, model, gpu, tag, since, until), targets, rate)
     if not (ids or tag or since or until):
         stored, errors = estimates.read_all(run_folders.root(path))
@@ -66,25 +64,20 @@ def load(
     return results
 
 
-def _targets(options: Mapping[str, Any]) -> Targets:
-    return Targets.parse({name: value for name, value in options.items() if value})
-
-
 class Results:
     def __init__(self, runs: list[Run], skipped: list[str], targets: Targets, rate: float | None = None) -> None:
         self.runs, self.rate = runs, rate
         # A message for each file that could not be read.
         self.skipped = skipped
-        # A search's probes are left out, because a short and lucky one would look like a load that the GPU carries.
-        benchmarks = [run for run in runs if run.study == "bench"]
-        self.entries = [RunPoint(run, number, point) for run in benchmarks for number, point in enumerate(run.points)]
+        self._loaded = [LoadedRun(run, skipped) for run in runs]
+        self.entries = [entry for each in self._loaded for entry in each.entries]
         self.tunings = [run for run in reversed(runs) if run.tuning]
         self.estimates: list[ModelEstimate] = []
         known = {run.gpu for run in runs}
         if runs and (unknown := [name for name in targets.price if not gpus.named(name, known)]):
             raise InputError(f"--price names {unknown[0]}, but these runs are on {', '.join(sorted(known))}")
-        for run in runs:
-            self._apply_targets(run, targets)
+        for each in self._loaded:
+            _apply_targets(each, targets)
 
     def __repr__(self) -> str:
         return f"<Results: {len(self.runs)} runs, {len(self.entries)} points>"
@@ -92,22 +85,15 @@ class Results:
     @cached_property
     def comparisons(self) -> list[Comparison]:
         """One for each model and workload, the latest first."""
-        return compare(self.entries, self.rate, [run for run in self.runs if run.capacity])
+        return compare(self._loaded, self.rate)
 
     @cached_property
     def sizings(self) -> list[Sizing]:
-        """One for each model, workload, SLO and rate, the latest first. Of each GPU, its latest search counts."""
-
-        def rejudge(entry: RunPoint, search: Run) -> RunPoint:
-            entry = entry._replace(point=msgspec.structs.replace(entry.point))
-            self._judge(entry, search.spec)
-            return entry
-
-        return sizings.sizings(self.runs, self.rate, rejudge)
+        return sizings.sizings(self._loaded, self.rate)
 
     @cached_property
     def findings(self) -> list[StudySummary]:
-        """What `size`, `tune` and `estimate` found. Of estimates for one model and workload, the latest."""
+        """The results of `size`, `tune` and `estimate`. For each model and workload, only the latest estimate."""
         return [
             *map(summarise_sizing, self.sizings),
             *map(summarise_tuning, self.tunings),
@@ -126,79 +112,50 @@ class Results:
     @cached_property
     def requests(self) -> "pd.DataFrame":
         """A row for each request. The latencies of one that failed are NaN."""
-
-        def read(entry: RunPoint) -> "pd.DataFrame":
-            table = record_files.read_table(entry.records)
-            timings = record_files.timings(table)
-            frame: pd.DataFrame = table.to_pandas()
-            return frame.assign(
-                ok=timings.ok, **{f"{name}_ms": each * 1000 for name, each in timings.latencies_s.items()}
-            )
-
-        return self._concatenate(read, lambda entry: entry.records)
+        return _concatenate([(each, each.loaded.read(each.records, _read_requests)) for each in self.entries])
 
     @cached_property
     def telemetry(self) -> "pd.DataFrame":
-        """A row for each reading of the engine or the GPU."""
-        return self._concatenate(
-            lambda entry: record_files.read_table(entry.telemetry).to_pandas(), lambda entry: entry.telemetry
-        )
+        """A row for each sample of the engine's or the GPU's metrics."""
+        return _concatenate([(each, each.loaded.read(each.telemetry, _read_telemetry)) for each in self.entries])
 
-    def timings(self, entry: RunPoint) -> Timings | None:
-        """None for a point that has no records, or whose records are damaged."""
-        return self._read(
-            entry.records, lambda: record_files.timings(record_files.read_table(entry.records, Timings.FIELDS))
-        )
 
-    def samples(self, entry: RunPoint) -> list[Sample]:
-        return self._read(entry.telemetry, lambda: record_files.read_samples(entry.telemetry)) or []
+def _apply_targets(loaded: LoadedRun, targets: Targets) -> None:
+    """Call it before `loaded.spec` is first used."""
+    run = loaded.run
+    if name := gpus.named(run.gpu, targets.price):
+        run.price_per_hour = targets.price[name] * run.gpu_count
+        for point in run.points:
+            point_summary.apply_price(point, run.price_per_hour)
+    # A capacity holds only for the SLO that its search used.
+    if study_of(run).has_chosen_loads and (changed := targets.explicit - {"price"}):
+        run.spec |= targets.as_file(changed)
+        for entry in loaded.entries:
+            entry.apply_slo(loaded.spec)
 
-    def _read(self, path: Path, read: Callable[[], T]) -> T | None:
-        try:
-            return read() if path.exists() else None
-        except (OSError, ValueError, KeyError) as error:
-            if (message := f"cannot read {path}: {error}") not in self.skipped:
-                self.skipped.append(message)
-            return None
 
-    def _concatenate(
-        self, read: Callable[[RunPoint], "pd.DataFrame"], path: Callable[[RunPoint], Path]
-    ) -> "pd.DataFrame":
-        import pandas as pd
+def _read_requests(path: Path) -> "pd.DataFrame":
+    table = record_files.read_table(path)
+    timings = record_files.timings(table)
+    frame: pd.DataFrame = table.to_pandas()
+    return frame.assign(ok=timings.ok, **{f"{name}_ms": each * 1000 for name, each in timings.latencies_s.items()})
 
-        frames = [(entry, self._read(path(entry), functools.partial(read, entry))) for entry in self.entries]
-        if not (frames := [(entry, frame) for entry, frame in frames if frame is not None]):
-            return pd.DataFrame(columns=["run", "model", "gpu", "point", "load"])
-        keys = pd.DataFrame([_keys(entry) for entry, _ in frames]).astype(
-            dict.fromkeys(("run", "model", "gpu", "load"), "category")
-        )
-        repeated = keys.loc[keys.index.repeat([len(frame) for _, frame in frames])].reset_index(drop=True)
-        return pd.concat([repeated, pd.concat([frame for _, frame in frames], ignore_index=True)], axis=1)
 
-    def _apply_targets(self, run: Run, targets: Targets) -> None:
-        if name := gpus.named(run.gpu, targets.price):
-            run.price_per_hour = targets.price[name] * run.gpu_count
-            for point in run.points:
-                point_summary.apply_price(point, run.price_per_hour)
-        # A capacity holds only for the SLO that its search used.
-        if run.study != "bench" or not (changed := targets.explicit - {"price"}):
-            return
-        given = targets.as_file()
-        run.spec = run.spec | {name: given[name] for name in changed}
-        for number, point in enumerate(run.points):
-            self._judge(RunPoint(run, number, point), run.spec)
+def _read_telemetry(path: Path) -> "pd.DataFrame":
+    frame: pd.DataFrame = record_files.read_table(path).to_pandas()
+    return frame
 
-    def _judge(self, entry: RunPoint, spec: Mapping[str, Any]) -> None:
-        """Judges the point by the SLO of `spec`: from its records, or else from its percentiles."""
-        point, targets = entry.point, _targets({name: spec.get(name) for name in ("slo", "percentile")})
-        point.slo_attainment = point.slo_met = point.goodput_per_s = None
-        point.intervals = {k: v for k, v in point.intervals.items() if k not in ("slo_attainment", "goodput_per_s")}
-        if not targets.slo:
-            return
-        if timings := self.timings(entry):
-            point_summary.apply_slo(point, timings, targets.slo, targets.percentile)
-        else:
-            point.slo_met = point_summary.slo_met_by_summary(point, targets.slo, targets.percentile)
+
+def _concatenate(parts: list[tuple[RunPoint, "pd.DataFrame | None"]]) -> "pd.DataFrame":
+    """Joins the points' frames, and adds the columns that say which point each row belongs to."""
+    import pandas as pd
+
+    if not (frames := [(entry, frame) for entry, frame in parts if frame is not None]):
+        return pd.DataFrame(columns=["run", "model", "gpu", "point", "load"])
+    keys = pd.DataFrame([_keys(entry) for entry, _ in frames])
+    keys = keys.astype(dict.fromkeys(("run", "model", "gpu", "load"), "category"))
+    repeated = keys.loc[keys.index.repeat([len(frame) for _, frame in frames])].reset_index(drop=True)
+    return pd.concat([repeated, pd.concat([frame for _, frame in frames], ignore_index=True)], axis=1)
 
 
 def _conclusion_columns(comparison: Comparison) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -227,7 +184,7 @@ def _row(entry: RunPoint) -> dict[str, Any]:
     run, point = entry.run, entry.point
     row = _keys(entry) | {"rate": point.load.rate, "concurrency": point.load.concurrency, "speed": point.load.speed}
     row |= {"engine": run.engine, "tool": point.tool or run.tool, "gpu_count": run.gpu_count}
-    row |= {"price_per_hour": run.price_per_hour, "tags": ",".join(run.spec.get("tag", ())), "status": run.status}
+    row |= {"price_per_hour": run.price_per_hour, "tags": ",".join(run.tags), "status": run.status}
     for name, value in msgspec.structs.asdict(point).items():
         if isinstance(value, Summary):
             row |= {f"{name}_{level}": figure for level, figure in msgspec.structs.asdict(value).items()}

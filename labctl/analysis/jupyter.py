@@ -21,7 +21,7 @@ _OPTIONS = (
 )
 
 
-def prepared(store: Path, address: str, port: int) -> tuple[list[str], dict[str, str]]:
+def prepare(store: Path, address: str, port: int) -> tuple[list[str], dict[str, str]]:
     """Copies any missing notebooks into the store, and returns JupyterLab's command and environment."""
     (folder := store / "notebooks").mkdir(parents=True, exist_ok=True)
     for notebook in (bundle.ROOT / "notebooks").glob("*.ipynb"):
@@ -40,7 +40,7 @@ def serve(store: Path, port: int | None) -> Iterator[dict[str, str]]:
     """Yields the address and the token once JupyterLab is ready, and then blocks until it exits."""
     port, token = port or free_port(), secrets.token_hex(24)
     try:
-        command, environment = prepared(store, "127.0.0.1", port)
+        command, environment = prepare(store, "127.0.0.1", port)
     except OSError as error:
         raise InputError(f"cannot write {error.filename}: {error.strerror}") from error
     environment["JUPYTER_TOKEN"] = token

@@ -15,9 +15,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from labctl.analysis.comparisons import Comparison, Series
-from labctl.analysis.evidence import RunPoint
 from labctl.analysis.frames import Results
-from labctl.core import notation
+from labctl.analysis.loaded_runs import RunPoint
 from labctl.core.errors import InputError
 from labctl.metrics.columns import known
 from labctl.store import run_plots
@@ -41,7 +40,7 @@ def latency(results: Results, comparison: Comparison | None = None) -> Figure:
     If no point has a throughput, it is drawn against the load.
     """
     comparison = _comparison_to_draw(results, comparison)
-    level = f"p{min((50, 90, 95, 99), key=lambda level: abs(level - comparison.percentile))}"
+    level = f"p{min((50, 90, 95, 99), key=lambda level: abs(level - comparison.targets.percentile))}"
     latencies = _latencies(comparison)
     steady = any(map(_throughput, comparison.entries))
     kinds = " or ".join(dict.fromkeys(entry.point.load.kind for entry in comparison.entries))
@@ -55,7 +54,7 @@ def latency(results: Results, comparison: Comparison | None = None) -> Figure:
         if not _draw_curves(axes, results, comparison, _throughput if steady else _load, value, f"{name}_ms.{level}"):
             run_plots.show_message(axes, "Not measured")
         if name in comparison.slo:
-            limit_ms = notation.seconds(comparison.slo[name]) * 1000
+            limit_ms = comparison.slo[name] * 1000
             axes.axhline(limit_ms, color="black", linestyle="--", linewidth=1)
             axes.annotate("SLO", (0.01, limit_ms), xycoords=("axes fraction", "data"), va="bottom")
         axes.set(title=title, xlabel=x_label, ylabel=f"{level} (ms)")
@@ -114,7 +113,7 @@ def distributions(results: Results, comparison: Comparison | None = None) -> Fig
     latencies = _latencies(comparison)
     figure, panels = _figure(results, comparison, len(latencies), suffixes=labels)
     for series, style in _styles(results, comparison):
-        if (entry := shown[series.label]) and (timings := results.timings(entry)):
+        if (entry := shown[series.label]) and (timings := entry.timings()):
             for axes, values_s in zip(panels, (known(timings.latencies_s[n]) for n in latencies), strict=True):
                 if len(values_s):
                     axes.plot(np.quantile(values_s, _SHARES) * 1000, _SHARES * 100, **style, markevery=[100])
@@ -127,9 +126,9 @@ def distributions(results: Results, comparison: Comparison | None = None) -> Fig
 def timeline(results: Results, entry: RunPoint | None = None) -> Figure:
     """Each request, the queue and the GPU utilization during one of `results.entries`; by default the last."""
     entry = entry or next(reversed(results.entries), None)
-    if not entry or not (timings := results.timings(entry)):
+    if not entry or not (timings := entry.timings()):
         raise InputError("there are no per-request records to draw")
-    return run_plots.timeline(entry.run, entry.point, timings, results.samples(entry))
+    return run_plots.timeline(entry.run, entry.point, timings, entry.samples())
 
 
 def _comparison_to_draw(results: Results, comparison: Comparison | None) -> Comparison:

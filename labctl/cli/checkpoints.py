@@ -41,7 +41,7 @@ def list_checkpoints(folder: Path, as_json: bool) -> None:
     from labctl.checkpoints import folders, metric_direction
     from labctl.checkpoints.selectors import metric_names
     from labctl.cli.tables import print_table
-    from labctl.core.formatting import Table
+    from labctl.core.formatting import TextTable
 
     checkpoints = folders.find(folder)
     rankings = [metric_direction.infer(name, checkpoints) for name in metric_names(checkpoints)]
@@ -55,7 +55,7 @@ def list_checkpoints(folder: Path, as_json: bool) -> None:
     if as_json:
         print_json({"checkpoints": checkpoints, "metrics": rankings})
     elif checkpoints:
-        print_table(Table(["checkpoint", "round", "step", "metrics"], rows, (0, 3)))
+        print_table(TextTable(["checkpoint", "round", "step", "metrics"], rows, (0, 3)))
         for ranking in rankings:
             click.echo(printable(f"{ranking}."))
     else:

@@ -9,9 +9,11 @@ from typing import TYPE_CHECKING
 import click
 
 from labctl.cli.terminal import printable
-from labctl.core.formatting import Table, figure, share, verdict
-from labctl.core.notation import short_name
+from labctl.core.formatting import TextTable, figure, share, verdict
+from labctl.core.notation import milliseconds, short_name
 from labctl.core.results import Load, Point, Run
+from labctl.spec.load import PointOptions, WorkloadOptions
+from labctl.studies import spec_of, study_of
 
 if TYPE_CHECKING:
     from labctl.analysis.baseline import BaselineVerdict
@@ -23,9 +25,10 @@ _LATENCIES = (("ttft_ms", "TTFT"), ("tpot_ms", "TPOT"), ("e2e_ms", "e2e"))
 
 
 def print_run(run: Run) -> None:
+    spec = spec_of(run)
     click.echo()
-    _paragraph(f"{run.model} on {run.hardware.get('device') or run.spec.get('url') or run.gpu}", bold=True)
-    _paragraph(_conditions(run))
+    _paragraph(f"{run.model} on {run.hardware.get('device') or spec.url or run.gpu}", bold=True)
+    _paragraph(_conditions(run, spec))
     if run.points:
         click.echo()
         _print_latencies(run.points, _LATENCIES)
@@ -34,7 +37,7 @@ def print_run(run: Run) -> None:
             _print_latencies(run.points, [("ttfat_ms", "TTFAT")])
             _paragraph("TTFAT is the time to the first answer token, after the model's reasoning.")
             click.echo()
-        _print_throughput(run)
+        _print_throughput(run, spec)
         click.echo()
         _print_remarks(run.points)
     for note in run.notes:
@@ -50,7 +53,7 @@ def print_finding(finding: "StudySummary") -> None:
     print_table(finding.table)
 
 
-def print_table(table: Table) -> None:
+def print_table(table: TextTable) -> None:
     _table([table.header], table.rows, table.text_columns)
 
 
@@ -59,7 +62,7 @@ def print_listing(runs: Sequence[Run]) -> None:
     for run in runs:
         status = "not valid" if run.status == "complete" and run.problems else run.status
         points = _loads_text([point.load for point in run.points], ",") or "none"
-        points = points if run.study in ("bench", "confirm") else run.study
+        points = points if issubclass(study_of(run), PointOptions) else run.study
         rows.append([run.id, short_name(run.model), run.gpu, status, points])
     _table([["run", "model", "GPU", "status", "points"]], rows, left=range(5), may_wrap=False)
 
@@ -77,7 +80,7 @@ def print_comparisons(comparisons: Sequence["Comparison"]) -> None:
     _paragraph("Latencies are in ms; * marks too few requests. --output report.html shows every point, with plots.")
 
 
-def print_verdict(result: "BaselineVerdict", table: Table) -> None:
+def print_verdict(result: "BaselineVerdict", table: TextTable) -> None:
     _paragraph(f"Run {result.run} against baseline {result.baseline}", bold=True)
     if result.changed:
         _paragraph(f"They differ in: {', '.join(result.changed)}.")
@@ -117,7 +120,7 @@ def print_status(status: "LabStatus") -> None:
         click.echo("No engine is running.")
 
 
-def _conditions(run: Run) -> str:
+def _conditions(run: Run, spec: WorkloadOptions) -> str:
     measured = next((point for point in run.points if point.ok), None)
     parts = [" ".join(filter(None, (run.engine, run.engine_settings.get("quantization"))))]
     if adapter := run.engine_settings.get("adapter"):
@@ -133,11 +136,11 @@ def _conditions(run: Run) -> str:
             parts.append(f"input grows from {by_turn[0]:.0f} tokens in the first turn to {by_turn[-1]:.0f} in the last")
     if run.tool != "builtin":
         parts.append(f"sent by {run.tool}")
-    if run.spec["rate"]:
-        parts.append(f"{run.spec['arrivals']} arrivals")
-    if slo := run.spec["slo"]:
-        limits = ", ".join(f"{name} {limit}" for name, limit in slo.items())
-        parts.append(f"SLO {limits} for {run.spec['percentile']:g}%")
+    if isinstance(spec, PointOptions) and spec.rate:
+        parts.append(f"{spec.arrivals} arrivals")
+    if spec.slo:
+        limits = ", ".join(f"{name} {milliseconds(limit_s)}" for name, limit_s in spec.slo.items())
+        parts.append(f"SLO {limits} for {spec.percentile:g}%")
     return "; ".join(filter(None, parts))
 
 
@@ -159,7 +162,7 @@ def _print_latencies(points: Sequence[Point], latencies: Sequence[tuple[str, str
     _table(headers, rows, gap=" ")
 
 
-def _print_throughput(run: Run) -> None:
+def _print_throughput(run: Run, spec: WorkloadOptions) -> None:
     columns = {
         _load_header(run.points): [_load_cell(point, run.points) for point in run.points],
         "ok": [str(point.ok) for point in run.points],
@@ -167,16 +170,16 @@ def _print_throughput(run: Run) -> None:
         "req/s": [figure(point.requests_per_s) for point in run.points],
         "tok/s": [figure(point.output_tokens_per_s) for point in run.points],
     }
-    if run.spec["slo"]:
+    if spec.slo:
         columns["in SLO"] = [share(point.slo_attainment) for point in run.points]
         columns["good/s"] = [figure(point.goodput_per_s) for point in run.points]
     if run.price_per_hour:
         columns["cost/Mtok"] = [figure(point.cost_per_mtok) for point in run.points]
-    if any(run.spec[name] for name in ("prompts", "prefix_tokens", "trace")) or run.spec["turns"] > 1:
+    if spec.prompts or spec.prefix_tokens or spec.trace or spec.turns > 1:
         columns["cached"] = [share(point.cache_hit_rate) for point in run.points]
     if any("joules_per_token" in point.telemetry for point in run.points):
         columns["J/tok"] = [figure(point.telemetry.get("joules_per_token")) for point in run.points]
-    columns["verdict"] = [verdict(point, bool(run.spec["slo"])) for point in run.points]
+    columns["verdict"] = [verdict(point, bool(spec.slo)) for point in run.points]
     _table([list(columns)], list(zip(*columns.values(), strict=True)), left=[len(columns) - 1])
 
 

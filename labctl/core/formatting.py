@@ -5,7 +5,7 @@ from typing import NamedTuple
 from labctl.core.results import Point
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     header: list[str]
     rows: list[list[str]]
     # The indexes of the columns that hold text, which are aligned left.

@@ -30,7 +30,7 @@ _PRODUCTS = {
 CATALOG = tuple(_PRODUCTS)
 
 
-class Card(NamedTuple):
+class GpuSpecs(NamedTuple):
     """Memory is as the driver reports it. TFLOPS are for dense tensor operations; `tflops` is for 16 bits."""
 
     memory_mib: int
@@ -42,21 +42,21 @@ class Card(NamedTuple):
 
 # From NVIDIA's aiconfigurator and from quotations of its datasheets. The A100s are the PCIe ones.
 CARDS = {
-    "t4": Card(15360, 320, 65),
-    "a2": Card(15356, 200, 18),
-    "l4": Card(23034, 300, 121, 242),
-    "a10": Card(23028, 600, 125),
-    "a30": Card(24576, 933, 165),
-    "a5000": Card(24564, 768, 111),
-    "rtx4090": Card(24564, 1008, 165.2, 330.3),
-    "rtx6000-ada": Card(49140, 960, 364, 728.5),
-    "l40s": Card(46068, 864, 362, 733),
-    "a100-40": Card(40960, 1555, 312),
-    "a100-80": Card(81920, 1935, 312),
-    "h100-pcie": Card(81559, 2000, 756.5, 1513),
-    "h100-sxm": Card(81559, 3350, 989, 1979),
-    "h200-sxm": Card(143771, 4800, 989, 1979),
-    "b200": Card(183359, 7700, 2250, 4500, 9000),
+    "t4": GpuSpecs(15360, 320, 65),
+    "a2": GpuSpecs(15356, 200, 18),
+    "l4": GpuSpecs(23034, 300, 121, 242),
+    "a10": GpuSpecs(23028, 600, 125),
+    "a30": GpuSpecs(24576, 933, 165),
+    "a5000": GpuSpecs(24564, 768, 111),
+    "rtx4090": GpuSpecs(24564, 1008, 165.2, 330.3),
+    "rtx6000-ada": GpuSpecs(49140, 960, 364, 728.5),
+    "l40s": GpuSpecs(46068, 864, 362, 733),
+    "a100-40": GpuSpecs(40960, 1555, 312),
+    "a100-80": GpuSpecs(81920, 1935, 312),
+    "h100-pcie": GpuSpecs(81559, 2000, 756.5, 1513),
+    "h100-sxm": GpuSpecs(81559, 3350, 989, 1979),
+    "h200-sxm": GpuSpecs(143771, 4800, 989, 1979),
+    "b200": GpuSpecs(183359, 7700, 2250, 4500, 9000),
 }
 
 

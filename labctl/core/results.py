@@ -50,7 +50,7 @@ class Failures(Struct):
     message: str
 
 
-class Window(Struct):
+class ThroughputWindow(Struct):
     """The span over which throughput is counted, in seconds from the point's start."""
 
     start_s: float
@@ -76,7 +76,7 @@ class Point(Struct, kw_only=True):
     e2e_ms: Summary
     input_tokens: Summary
     output_tokens: Summary
-    # Of conversations: the mean input length of each turn, with its history.
+    # For conversations: the mean input length of each turn, including its history.
     input_tokens_by_turn: list[float] = []
     requests_per_s: float | None = None
     output_tokens_per_s: float | None = None
@@ -88,17 +88,17 @@ class Point(Struct, kw_only=True):
     intervals: dict[str, Interval] = {}
     unsupported: list[str] = []
     failures: dict[str, Failures] = {}
-    window: Window | None = None
+    window: ThroughputWindow | None = None
     tokens_from: str | None = None
     cache_hit_rate: float | None = None
     repeated_prompts: int = 0
     client_lag_ms: Summary
-    # What sent the load, if not the run's tool.
+    # The tool that sent the load, if it was not the run's tool.
     tool: str | None = None
     workers: int | None = None
     started: str | None = None
     telemetry: dict[str, float] = {}
-    # Of an imported point: a digest of its file.
+    # For an imported point: a digest of its file.
     source: str | None = None
 
     @property
@@ -112,9 +112,9 @@ class Point(Struct, kw_only=True):
         return self.ttfat_ms.mean not in (None, self.ttft_ms.mean)
 
     def figure(self, name: str) -> float | None:
-        """By a name such as `ttft_ms.p95`."""
-        found: float | None = attrgetter(name)(self)
-        return found
+        """Returns a figure by its name, such as `ttft_ms.p95`."""
+        value: float | None = attrgetter(name)(self)
+        return value
 
 
 class Capacity(Struct, kw_only=True):
@@ -122,14 +122,14 @@ class Capacity(Struct, kw_only=True):
 
     per_s: float | None
     interval: Interval
-    # ttft, tpot or e2e; or saturation, or failures.
+    # What limits the capacity: ttft, tpot, e2e, saturation or failures.
     binding: str | None
     # Why the search ended.
     ended: str
     seconds: float
     requests: int = 0
     problems: list[str] = []
-    # In a tuning: all that the engine ran with.
+    # In a tuning: all the settings that the engine ran with.
     engine_settings: dict[str, Any] = {}
     # In a tuning: whether the search stopped early, because it could not beat the best trial.
     pruned: bool = False
@@ -137,7 +137,7 @@ class Capacity(Struct, kw_only=True):
 
 class Trial(Struct, kw_only=True):
     number: int = 0
-    # Over the defaults.
+    # The settings that differ from the defaults.
     settings: dict[str, Any]
     gpus: int = 1
     outcome: Literal["measured", "pruned", "crashed", "invalid", "skipped"] = "measured"
@@ -157,9 +157,9 @@ class Tuning(Struct, kw_only=True):
     defaults: Capacity | None = None
     gain: float | None = None
     gain_interval: Interval = (None, None)
-    # Whether the gain is beyond the noise.
+    # Whether the gain is statistically significant.
     improved: bool = False
-    # The winner's, unless the defaults did as well when measured again.
+    # The winner's settings, unless the defaults did as well when measured again.
     best_settings: dict[str, Any] = {}
     # Why no settings can be recommended, not even the defaults.
     problem: str | None = None
@@ -177,7 +177,7 @@ class GpuEstimate(Struct, kw_only=True):
 
 
 class ModelEstimate(Struct, kw_only=True):
-    """Arithmetic on a model's config. Nothing in it was measured."""
+    """Computed from a model's config. Nothing in it was measured."""
 
     model: str
     input_tokens: int
@@ -195,7 +195,7 @@ class Checkpoint(Struct, kw_only=True):
     step: int
     round: int | None = None
     metrics: dict[str, float] = {}
-    # Why it is taken to be half-written.
+    # Why it is considered half-written.
     incomplete: str | None = None
     # Why labctl cannot load it or tell whether it is complete.
     unknown_layout: str | None = None
@@ -221,16 +221,16 @@ class Run(Struct, kw_only=True):
     seed: int
     spec: dict[str, Any]
     model_revision: str | None = None
-    # If the adapter, or else the model, is one.
+    # Set if the adapter or the model is a training checkpoint.
     checkpoint: Checkpoint | None = None
     engine_settings: dict[str, Any] = {}
     versions: dict[str, str] = {}
     hardware: dict[str, Any] = {}
     price_per_hour: float | None = None
-    # On the cluster: the workflow, and what the GPUs' time went on.
+    # On the cluster: the workflow's name, and how the GPUs' time was spent.
     benchmark: str | None = None
     gpu_seconds: dict[str, float] = {}
-    # Digests of the files of prompts or of the trace, by which two runs are known to have had the same.
+    # Digests of the prompts file or the trace file. They show whether two runs used the same input.
     inputs: dict[str, str] = {}
     imported_from: str | None = None
     # For the benchmark that checks a sizing: the id of that search.
@@ -242,6 +242,10 @@ class Run(Struct, kw_only=True):
     points: list[Point] = []
     capacity: Capacity | None = None
     tuning: Tuning | None = None
+
+    @property
+    def tags(self) -> list[str]:
+        return list(self.spec.get("tag", ()))
 
     @property
     def gpu_count(self) -> int:

@@ -57,7 +57,7 @@ class Timings:
         return np.where(self["reasoning_only"] == 1, np.inf, values_s) if name == "ttfat" else values_s
 
 
-class Columns(Timings):
+class RecordColumns(Timings):
     """Timings that also keep the records that they came from."""
 
     def __init__(self, records: Iterable[Record]) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from labctl.core.results import Load
-from labctl.metrics.columns import Columns, Floats, known
+from labctl.metrics.columns import Floats, RecordColumns, known
 
 _HISTOGRAMS = ("e2e", "ttft", "tpot", "queue", "prefill", "decode")
 COUNTERS = tuple(f"engine_{name}_{part}" for name in _HISTOGRAMS for part in ("sum_s", "count"))
@@ -34,7 +34,7 @@ class LatencyGap(NamedTuple):
     engine_s: float
 
 
-def matching_start_s(counts: Sequence[tuple[float, float]], columns: Columns) -> float | None:
+def matching_start_s(counts: Sequence[tuple[float, float]], columns: RecordColumns) -> float | None:
     """The time of the first reading after which the engine finished the point's requests and no others.
 
     `counts` are the times and values of its count of finished requests. The first reading fits, unless it was missed
@@ -49,7 +49,7 @@ def matching_start_s(counts: Sequence[tuple[float, float]], columns: Columns) ->
     return None
 
 
-def means_s(growth: Mapping[str, float], columns: Columns) -> dict[str, float]:
+def means_s(growth: Mapping[str, float], columns: RecordColumns) -> dict[str, float]:
     """Returns the mean of each histogram that counted exactly the point's requests.
 
     `growth` holds the increase of each of `COUNTERS`.
@@ -71,7 +71,9 @@ def means_s(growth: Mapping[str, float], columns: Columns) -> dict[str, float]:
     return means
 
 
-def find_gap(engine_s: Mapping[str, float], columns: Columns, load: Load, remote: bool = False) -> LatencyGap | None:
+def find_gap(
+    engine_s: Mapping[str, float], columns: RecordColumns, load: Load, remote: bool = False
+) -> LatencyGap | None:
     """Compares the client's latencies with `engine_s`, from `means_s`. It ignores constant network delay."""
     if columns.ok.sum() < FEWEST_REQUESTS:
         return None
@@ -106,7 +108,7 @@ def find_gap(engine_s: Mapping[str, float], columns: Columns, load: Load, remote
     return None
 
 
-def _step_s(prefill_s: float, columns: Columns) -> float:
+def _step_s(prefill_s: float, columns: RecordColumns) -> float:
     """A high estimate of the engine step that is running when a request arrives. vLLM's queue time starts after it.
 
     A request is more likely to arrive during a long step than a short one, so the means are weighted by length.

@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 from labctl.core.results import Failures, Load, Point, Summary
 from labctl.metrics import intervals, throughput
-from labctl.metrics.columns import Columns, Flags, Floats, Timings, known
+from labctl.metrics.columns import Flags, Floats, RecordColumns, Timings, known
 
 _LEVELS = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
 
 
 def summarise(
-    columns: Columns,
+    columns: RecordColumns,
     load: Load,
     slo_s: Mapping[str, float] | None = None,
     percentile: float = 95,
@@ -127,7 +127,7 @@ def _add_intervals(point: Point, metric: str, values: Floats) -> None:
             point.unsupported.append(f"{metric}.{name}")
 
 
-def _add_rates(point: Point, columns: Columns) -> None:
+def _add_rates(point: Point, columns: RecordColumns) -> None:
     point.window = window = throughput.steady_window(columns, point.load, point.saturated)
     if not window.steady:  # Ramp-up and drain alone would give a throughput that is too low.
         return
@@ -137,7 +137,7 @@ def _add_rates(point: Point, columns: Columns) -> None:
         point.output_tokens_per_s, point.intervals["output_tokens_per_s"] = rate
 
 
-def _input_tokens_by_turn(columns: Columns) -> list[float]:
+def _input_tokens_by_turn(columns: RecordColumns) -> list[float]:
     turn = columns["turn"]
     if not turn.any():
         return []
@@ -146,7 +146,7 @@ def _input_tokens_by_turn(columns: Columns) -> list[float]:
     return [float(each.mean()) for each in by_turn if len(each)]
 
 
-def _failures(columns: Columns) -> dict[str, Failures]:
+def _failures(columns: RecordColumns) -> dict[str, Failures]:
     failures: dict[str, Failures] = {}
     for record in columns.records:
         if record.cause:
@@ -154,7 +154,7 @@ def _failures(columns: Columns) -> dict[str, Failures]:
     return failures
 
 
-def _cache_hit_rate(columns: Columns) -> float | None:
+def _cache_hit_rate(columns: RecordColumns) -> float | None:
     cached = columns.of_ok("cached_tokens")
     # vLLM omits the field when a request had no cache hit. So if any request reports it, a missing value means 0.
     total = np.nansum(columns.of_ok("input_tokens"))

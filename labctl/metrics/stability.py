@@ -6,7 +6,7 @@ import numpy as np
 
 from labctl.core.results import Point
 from labctl.metrics import intervals
-from labctl.metrics.columns import Columns, Floats, known
+from labctl.metrics.columns import Floats, RecordColumns, known
 
 # A stall is a time with no output that lasts at least this long, and this many times the usual TTFT and the usual gap
 # between chunks.
@@ -27,7 +27,7 @@ class Drift(NamedTuple):
     at_s: float
 
 
-def stalls_s(columns: Columns) -> Floats:
+def stalls_s(columns: RecordColumns) -> Floats:
     """The length of each unusually long time in which requests were waiting and no stream received any text."""
     if columns.ok.sum() < _MIN_REQUESTS or np.nansum(columns["hidden_tokens"]):  # Hidden reasoning looks the same.
         return np.array([])
@@ -48,7 +48,7 @@ def stalls_s(columns: Columns) -> Floats:
     return np.asarray(silences_s[silences_s > limit_s])
 
 
-def _streaming_spans(columns: Columns, longest_gap_s: float) -> tuple[Floats, Floats]:
+def _streaming_spans(columns: RecordColumns, longest_gap_s: float) -> tuple[Floats, Floats]:
     """Splits the streams at gaps over `longest_gap_s`. Returns the parts' start and end times, in order of start."""
     ok = [record for record in columns.records if record.cause is None]
     begins_s, ends_s = list(columns["first_s"][columns.ok]), list(columns["last_s"][columns.ok])
@@ -65,7 +65,7 @@ def _streaming_spans(columns: Columns, longest_gap_s: float) -> tuple[Floats, Fl
     return np.array(begins_s)[order], np.array(ends_s)[order]
 
 
-def drift(point: Point, columns: Columns) -> Drift | None:
+def drift(point: Point, columns: RecordColumns) -> Drift | None:
     """Returns a large and statistically significant change in TPOT or TTFT between parts of the steady window."""
     window = point.window
     if not window or not window.steady or point.saturated or point.load.trace:  # Then the load itself changes.

@@ -4,7 +4,7 @@ import numpy as np
 
 from labctl.core.results import Interval, Point
 from labctl.metrics import point_summary, stability
-from labctl.metrics.columns import Columns, known
+from labctl.metrics.columns import RecordColumns, known
 from labctl.spec.load import DEFAULT_MAX_DURATION_S
 from labctl.workload.schedule import Schedule
 
@@ -47,7 +47,7 @@ class StoppingRule:
     def is_due(self, elapsed_s: float) -> bool:
         return elapsed_s >= (self._next_check_s if self._schedule.duration_s else min(self._next_check_s, self.limit_s))
 
-    def should_stop(self, columns: Columns, elapsed_s: float, in_flight: int) -> bool:
+    def should_stop(self, columns: RecordColumns, elapsed_s: float, in_flight: int) -> bool:
         self._next_check_s = 1.2 * elapsed_s if elapsed_s >= SHORTEST_S else min(1.2 * elapsed_s, SHORTEST_S)
         if not len(columns):  # The requests take longer than the point has run so far.
             return self._is_time_up(elapsed_s, request_s=elapsed_s)
@@ -72,7 +72,7 @@ class StoppingRule:
         return elapsed_s >= self.limit_s
 
 
-def is_steady(point: Point, columns: Columns) -> bool:
+def is_steady(point: Point, columns: RecordColumns) -> bool:
     """Whether a longer run would change little: p95 has enough samples, the means are precise, and nothing drifts."""
     if not point.window or not point.window.steady or point.e2e_ms.mean is None:
         return False

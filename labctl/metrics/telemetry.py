@@ -5,22 +5,22 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import NamedTuple
 
-from labctl.core.results import Window
+from labctl.core.results import ThroughputWindow
 from labctl.metrics import engine_timings
 
 # These only increase, so a point reports how much they grew.
 COUNTERS = ("prefix_cache_queries", "prefix_cache_hits", "preemptions", "gpu_energy_j", *engine_timings.COUNTERS)
 
 
-class Sample(NamedTuple):
+class TelemetrySample(NamedTuple):
     time_s: float
     metric: str
     value: float
 
 
-def digest(samples: Iterable[Sample], window: Window | None) -> dict[str, float]:
+def summarise(samples: Iterable[TelemetrySample], window: ThroughputWindow | None) -> dict[str, float]:
     """Returns each counter's increase over the point, and each gauge's maximum and its mean in the window."""
-    series: dict[str, list[Sample]] = defaultdict(list)
+    series: dict[str, list[TelemetrySample]] = defaultdict(list)
     for sample in samples:
         series[sample.metric].append(sample)
     figures = {}

@@ -4,14 +4,14 @@ import itertools
 
 import numpy as np
 
-from labctl.core.results import Interval, Load, Window
+from labctl.core.results import Interval, Load, ThroughputWindow
 from labctl.metrics import intervals
 from labctl.metrics.columns import Floats, Timings, known
 
 _SLICES = 10
 
 
-def steady_window(timings: Timings, load: Load, saturated: bool) -> Window:
+def steady_window(timings: Timings, load: Load, saturated: bool) -> ThroughputWindow:
     """The time during which the server was under full load. At least one request must have succeeded."""
     begin_s, end_s = _service_spans(timings)
     service_s, first_s = end_s - begin_s, float(timings.start_s[0])
@@ -25,8 +25,8 @@ def steady_window(timings: Timings, load: Load, saturated: bool) -> Window:
             spans_s.append((float(end_s.min()), float(begin_s.max())))
     for start_s, until_s in spans_s:
         if until_s - start_s > np.median(service_s) / 2:
-            return Window(start_s, until_s, steady=True)
-    return Window(first_s, float(end_s.max()), steady=False)
+            return ThroughputWindow(start_s, until_s, steady=True)
+    return ThroughputWindow(first_s, float(end_s.max()), steady=False)
 
 
 def _while_all_streams_run(timings: Timings) -> tuple[float, float]:
@@ -49,7 +49,7 @@ def _service_spans(timings: Timings) -> tuple[Floats, Floats]:
     return begin_s[timings.ok], timings.end_s[timings.ok]
 
 
-def per_s(timings: Timings, window: Window, amounts: Floats) -> tuple[float, Interval]:
+def per_s(timings: Timings, window: ThroughputWindow, amounts: Floats) -> tuple[float, Interval]:
     """Returns the rate of `amounts`, one for each request, in the window. Slices of the window give its interval.
 
     A request that crosses an edge of the window counts by the share of its service time that is inside. Counting only

@@ -12,7 +12,7 @@ from labctl.core.formatting import figure
 from labctl.core.records import CLIENT_LIMIT, Record
 from labctl.core.results import Point
 from labctl.metrics import stability
-from labctl.metrics.columns import Columns, known
+from labctl.metrics.columns import RecordColumns, known
 
 # The client's lag matters when it moves a TTFT percentile by more than both a time and a share.
 _LAG_LIMITS = {50: (0.003, 0.05), 99: (0.020, 0.10)}
@@ -29,14 +29,14 @@ _MIN_BYTES_PER_TOKEN = 1.5
 _MIN_RATE_SHARE = 0.85
 
 
-def judge(point: Point, columns: Columns, problems: Sequence[str] = (), warnings: Sequence[str] = ()) -> None:
+def judge(point: Point, columns: RecordColumns, problems: Sequence[str] = (), warnings: Sequence[str] = ()) -> None:
     """Sets the point's problems and warnings: those that the records show, and those that the caller passes in."""
     point.problems = [*problems, *_problems(point, columns)]
     point.valid = not point.problems
     point.warnings = [*warnings, *_warnings(point, columns)]
 
 
-def _problems(point: Point, columns: Columns) -> Iterator[str]:
+def _problems(point: Point, columns: RecordColumns) -> Iterator[str]:
     if limit := point.failures.get(CLIENT_LIMIT):
         yield f"{limit.count} requests hit a limit of this machine, not of the server: {limit.message}"
     if not point.ok:
@@ -53,7 +53,7 @@ def _problems(point: Point, columns: Columns) -> Iterator[str]:
     yield from _buffering(columns)
 
 
-def _client_lag(point: Point, columns: Columns) -> Iterator[str]:
+def _client_lag(point: Point, columns: RecordColumns) -> Iterator[str]:
     advice = ("give it more --workers" if point.workers else "use --tool builtin") + ", or a machine with idle cores"
     send_lag_s = columns["send_lag_s"]
     lag_s = columns["read_lag_s"] + (0 if point.load.concurrency else send_lag_s)
@@ -68,7 +68,7 @@ def _client_lag(point: Point, columns: Columns) -> Iterator[str]:
         yield f"the client lagged, leaving the streams idle {idle:.0%} of the time; {advice}"
 
 
-def _usage_problems(columns: Columns) -> Iterator[str]:
+def _usage_problems(columns: RecordColumns) -> Iterator[str]:
     """Finds token counts from the server that cannot match the tokens that were timed."""
     advice = "so TPOT and throughput would be wrong; measure the engine directly, or another route with --endpoint"
     output, count = np.nansum(columns.output_tokens), columns.ok.sum()
@@ -101,13 +101,13 @@ def _tokens_while_streaming(record: Record) -> float:
     return ((record.output_tokens or 0) - record.hidden_tokens) * streaming_s / decode_s if decode_s else 0
 
 
-def _sample_of_successes(columns: Columns) -> list[Record]:
+def _sample_of_successes(columns: RecordColumns) -> list[Record]:
     """A few hundred requests are enough for these checks."""
     ok = [record for record in columns.records if record.cause is None]
     return ok[:: max(1, len(ok) // 200)]
 
 
-def _low_rate(point: Point, columns: Columns) -> Iterator[str]:
+def _low_rate(point: Point, columns: RecordColumns) -> Iterator[str]:
     """A later turn waits for the answer before it, so conversations can fall behind the rate."""
     turns, rate = len(point.input_tokens_by_turn), point.load.rate
     if not (turns and rate and point.offered_per_s) or point.saturated or point.failed:
@@ -119,7 +119,7 @@ def _low_rate(point: Point, columns: Columns) -> Iterator[str]:
         )
 
 
-def _length_problems(point: Point, columns: Columns) -> Iterator[str]:
+def _length_problems(point: Point, columns: RecordColumns) -> Iterator[str]:
     advice = {
         "input": "pass the model's own --tokenizer, and check that the server does not cut prompts",
         "output": "the server ignores ignore_eos or ran out of context; "
@@ -136,7 +136,7 @@ def _length_problems(point: Point, columns: Columns) -> Iterator[str]:
             )
 
 
-def _buffering(columns: Columns) -> Iterator[str]:
+def _buffering(columns: RecordColumns) -> Iterator[str]:
     sample = _sample_of_successes(columns)
     if any(each.last_s != each.first_s and not each.gaps_s and not each.text_bytes for each in sample):
         return  # The load tool did not record the gaps between chunks.
@@ -153,7 +153,7 @@ def _buffering(columns: Columns) -> Iterator[str]:
         )
 
 
-def _warnings(point: Point, columns: Columns) -> Iterator[str]:
+def _warnings(point: Point, columns: RecordColumns) -> Iterator[str]:
     if point.window and not point.window.steady:
         yield (
             "no throughput or cost is given, because the point was too short to reach a steady state; "
@@ -182,7 +182,7 @@ def _warnings(point: Point, columns: Columns) -> Iterator[str]:
     yield from _stability_warnings(point, columns)
 
 
-def _stability_warnings(point: Point, columns: Columns) -> Iterator[str]:
+def _stability_warnings(point: Point, columns: RecordColumns) -> Iterator[str]:
     if len(stalls_s := stability.stalls_s(columns)):
         times = "once" if len(stalls_s) == 1 else f"{len(stalls_s)} times"
         yield (

@@ -25,7 +25,7 @@ _IMPLICIT_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """The dimensions of a model. `dense` and `experts` are numbers of parameters, summed over all layers."""
 
     layers: int
@@ -76,7 +76,7 @@ def context_of(full_config: Mapping[str, Any]) -> int | None:
     return tokens if type(tokens) is int and tokens > 0 else None
 
 
-def shape_of(full_config: Mapping[str, Any]) -> Shape:
+def shape_of(full_config: Mapping[str, Any]) -> ModelShape:
     config = language_model(full_config)
 
     def number(*names: str, default: int | None = None) -> int:
@@ -111,7 +111,7 @@ def shape_of(full_config: Mapping[str, Any]) -> Shape:
     shared = number("shared_expert_intermediate_size", default=expert_width * number("n_shared_experts", default=0))
     if config.get("model_type") in ("llama4_text", "gemma4_text"):  # These have a dense MLP as well as experts.
         shared, width = width, number("intermediate_size_mlp", default=width)
-    return Shape(
+    return ModelShape(
         layers=layers,
         hidden=hidden,
         heads=heads,

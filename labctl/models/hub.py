@@ -23,7 +23,7 @@ _MODELOPT = "hf_quant_config.json"
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelFiles:
     """A model's files, listed but not necessarily downloaded."""
 
     name: str
@@ -72,13 +72,13 @@ class Source:
         return [f for f in self.files for p in patterns if f == p or ("/" not in f and fnmatch(f, p))]
 
 
-def find(name: str) -> Source:
+def find(name: str) -> ModelFiles:
     """Looks up a folder, a file or a hub repository. If the hub cannot be reached, it uses the latest cached copy."""
     path = Path(name).expanduser()
     if path.is_dir():
         return _files_in(name, path.resolve())
     if path.is_file():
-        return Source(name, [path.name], folder=path.parent.resolve())
+        return ModelFiles(name, [path.name], folder=path.parent.resolve())
     if _is_a_path(name):
         raise InputError(f"there is no file or folder {name}")
 
@@ -94,7 +94,7 @@ def find(name: str) -> Source:
         if not (snapshots := sorted(cache.glob("snapshots/*"), key=lambda folder: folder.stat().st_mtime)):
             raise
         return replace(_files_in(name, snapshots[-1]), revision=snapshots[-1].name, failure=error)
-    return Source(name, [sibling.rfilename for sibling in info.siblings or []], info.sha)
+    return ModelFiles(name, [sibling.rfilename for sibling in info.siblings or []], info.sha)
 
 
 def local_config(name: str) -> Path | None:
@@ -153,9 +153,9 @@ def _cache_folder(name: str, caches: str) -> Path:
     return Path(caches) / f"models--{name.replace('/', '--')}"
 
 
-def _files_in(name: str, folder: Path) -> Source:
+def _files_in(name: str, folder: Path) -> ModelFiles:
     files = [*folder.glob("*"), *folder.glob("*/*.gguf")]
-    return Source(name, sorted(str(f.relative_to(folder)) for f in files if f.is_file()), folder=folder)
+    return ModelFiles(name, sorted(str(f.relative_to(folder)) for f in files if f.is_file()), folder=folder)
 
 
 @contextlib.contextmanager

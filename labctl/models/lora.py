@@ -7,18 +7,18 @@ from typing import Any
 
 import msgspec
 
+from labctl.checkpoints.checkpoint_layout import ADAPTER_CONFIG
 from labctl.core.errors import InputError
 from labctl.files.atomic import digest
 from labctl.models import hub
 from labctl.models.hub import TOKENIZER_FILES
 
-CONFIG = "adapter_config.json"
 _SMALL_FILES = ("*.json", "*.model", "*.txt", "*.jinja", "*.tiktoken", "*.py")
 _WEIGHTS = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin")
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
-class Folders(msgspec.Struct):
+class ModelFolders(msgspec.Struct):
     """The local folders of a model's files."""
 
     base_name: str
@@ -30,25 +30,25 @@ class Folders(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Model:
-    base: hub.Source
-    adapter: hub.Source | None
+class ModelWithAdapter:
+    base: hub.ModelFiles
+    adapter: hub.ModelFiles | None
 
     @property
     def fingerprint(self) -> str:
         return digest(self.base.fingerprint, self.adapter.fingerprint) if self.adapter else self.base.fingerprint
 
-    def folders(self, other_tokenizer: Path | None = None) -> Folders:
+    def folders(self, other_tokenizer: Path | None = None) -> ModelFolders:
         """Downloads everything except the weights. It prefers the adapter's tokenizer, which may have added tokens."""
         if "config.json" not in self.base.files:
             raise InputError(
                 f"{self.base.name} has no config.json; a GGUF model runs only on llama.cpp, with --gpu local"
             )
-        if self.adapter and CONFIG not in self.adapter.files:
-            raise InputError(f"{self.adapter.name} has no {CONFIG}; a GGUF adapter runs only on llama.cpp")
+        if self.adapter and ADAPTER_CONFIG not in self.adapter.files:
+            raise InputError(f"{self.adapter.name} has no {ADAPTER_CONFIG}; a GGUF adapter runs only on llama.cpp")
         base, adapter = self.base.fetch(_SMALL_FILES), self.adapter and self.adapter.fetch(_SMALL_FILES)
         default_tokenizer = adapter if adapter and (adapter / TOKENIZER_FILES[1]).exists() else base
-        return Folders(
+        return ModelFolders(
             self.base.name,
             str(base),
             str(adapter) if adapter else None,
@@ -63,29 +63,31 @@ class Model:
             self.adapter.fetch_weights(_ADAPTER_WEIGHTS)
 
 
-def is_adapter(source: hub.Source) -> bool:
+def is_adapter(source: hub.ModelFiles) -> bool:
     """A merged model may keep the config of the adapter that went into it."""
-    return CONFIG in source.files and not any(file.startswith(("model", "pytorch_model")) for file in source.files)
+    return ADAPTER_CONFIG in source.files and not any(
+        file.startswith(("model", "pytorch_model")) for file in source.files
+    )
 
 
-def resolve(model: str, adapter: str | None, find: Callable[[str], hub.Source] = hub.find) -> Model:
+def resolve(model: str, adapter: str | None, find: Callable[[str], hub.ModelFiles] = hub.find) -> ModelWithAdapter:
     if not is_adapter(source := find(model)):
-        return Model(source, find(adapter) if adapter else None)
+        return ModelWithAdapter(source, find(adapter) if adapter else None)
     if adapter:
         raise InputError(f"{model} is an adapter itself; pass its base model as --model")
     try:
-        return Model(find(base_of(source)), source)
+        return ModelWithAdapter(find(base_of(source)), source)
     except InputError as error:
         raise InputError(f"the base of {model}: {error}; or pass it as --model, with --adapter {model}") from error
 
 
-def base_of(adapter: hub.Source) -> str:
-    base = str(config_of(adapter.fetch([CONFIG])).get("base_model_name_or_path") or "")
+def base_of(adapter: hub.ModelFiles) -> str:
+    base = str(config_of(adapter.fetch([ADAPTER_CONFIG])).get("base_model_name_or_path") or "")
     # An adapter from the hub must not be able to point at this machine's files.
     if not base or (adapter.revision and not hub.is_only_an_id(base)):
-        raise InputError(f"its {CONFIG} names no model on the hub")
+        raise InputError(f"its {ADAPTER_CONFIG} names no model on the hub")
     return base
 
 
 def config_of(folder: Path) -> Mapping[str, Any]:
-    return hub.read_json(folder / CONFIG)
+    return hub.read_json(folder / ADAPTER_CONFIG)

@@ -5,7 +5,7 @@ from typing import Any
 
 from labctl.core.errors import InputError, LabError
 from labctl.models import hub, lora
-from labctl.models.architecture import Shape, shape_of
+from labctl.models.architecture import ModelShape, shape_of
 
 
 def read_config(model: str) -> dict[str, Any]:
@@ -19,7 +19,7 @@ def read_config(model: str) -> dict[str, Any]:
             raise error from None
 
 
-def shape_of_model(model: str, config: Mapping[str, Any]) -> Shape:
+def shape_of_model(model: str, config: Mapping[str, Any]) -> ModelShape:
     try:
         return shape_of(config)
     except InputError as error:

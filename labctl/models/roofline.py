@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from labctl.core.gpus import Card
-from labctl.models.architecture import Shape, bits_of
+from labctl.core.gpus import GpuSpecs
+from labctl.models.architecture import ModelShape, bits_of
 
 # The memory that vLLM uses on each GPU for activations and CUDA graphs. The KV cache gets the rest.
 _WORKING_BYTES = 1.5 * 2**30
@@ -17,7 +17,7 @@ MEMORY_SETTINGS = (
 )  # fmt: skip
 
 
-class Calibration(NamedTuple):
+class RooflineFit(NamedTuple):
     """Fitted by `benchmarks.estimate`."""
 
     # The share of peak performance reached when reading weights, reading the KV cache, and computing.
@@ -35,13 +35,13 @@ class Calibration(NamedTuple):
     crowding: float = 0.49
 
 
-FITTED = Calibration()
+FITTED = RooflineFit()
 
 
 @dataclass(frozen=True)
-class Deployment:
-    shape: Shape
-    card: Card
+class RooflineModel:
+    shape: ModelShape
+    card: GpuSpecs
     settings: Mapping[str, Any]
 
     @property
@@ -84,11 +84,11 @@ class Deployment:
         return self.gpus * self.card.memory_mib * 2**20 * float(self.settings.get("gpu_memory_utilization", 0.9))
 
     @property
-    def room_bytes(self) -> float:
+    def free_cache_bytes(self) -> float:
         """The memory that is left for the KV cache."""
         return max(0, self.usable_bytes - self.weight_bytes - self.gpus * _WORKING_BYTES)
 
-    def obstacle(self, tokens: int, surely: bool = False) -> str | None:
+    def why_it_cannot_serve(self, tokens: int, surely: bool = False) -> str | None:
         """Returns why a request of `tokens` cannot be served, or None if it can.
 
         With `surely`, it reports only what is certain. Use that when the answer causes a measurement to be skipped.
@@ -102,10 +102,10 @@ class Deployment:
         return f"it needs about {needed / 2**30:.1f} GiB, and {self.gpus} GPU(s) offer {self.usable_bytes / 2**30:.1f}"
 
     def max_concurrency(self, tokens: int) -> int:
-        return int(self.room_bytes // self.cache_bytes(tokens))
+        return int(self.free_cache_bytes // self.cache_bytes(tokens))
 
     def latencies_s(
-        self, inputs: int, outputs: int, concurrency: int, fitted: Calibration = FITTED
+        self, inputs: int, outputs: int, concurrency: int, fitted: RooflineFit = FITTED
     ) -> tuple[float, float] | None:
         """TTFT and TPOT with this many requests in flight. None for a card whose speed is not known."""
         shape, card, parallel = self.shape, self.card, self.tensor_parallel
@@ -117,7 +117,9 @@ class Deployment:
             (each for name, each in low_precision_tflops.items() if name in self.quantization and each), card.tflops
         )
         cache_bytes = self.cache_bytes(inputs + outputs / 2)
-        running = max(1, min(concurrency, self.room_bytes / cache_bytes, self.settings.get("max_num_seqs", math.inf)))
+        running = max(
+            1, min(concurrency, self.free_cache_bytes / cache_bytes, self.settings.get("max_num_seqs", math.inf))
+        )
 
         token_s = 2 * (shape.dense + shape.active_share * shape.experts) / (flops * tflops)
         moving_s = fitted.activation_bytes * parallel / bytes_per_s + (1 - 1 / parallel) * fitted.exchange_ps * 1e-12

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from labctl.core.records import Record
 from labctl.files.atomic import replacing
 from labctl.metrics.columns import Floats, Timings
-from labctl.metrics.telemetry import Sample
+from labctl.metrics.telemetry import TelemetrySample
 
 _TYPES = {
     float: pa.float64(),
@@ -25,7 +25,7 @@ _TYPES = {
 _RECORDS = pa.schema(
     (name, _TYPES[getattr(kind, "__args__", [kind])[0]]) for name, kind in Record.__annotations__.items()
 )
-_SAMPLES = pa.schema((name, _TYPES[kind]) for name, kind in Sample.__annotations__.items())
+_SAMPLES = pa.schema((name, _TYPES[kind]) for name, kind in TelemetrySample.__annotations__.items())
 # Records are written in groups of this size, to limit the memory that a large point needs.
 _GROUP_ROWS = 2048
 
@@ -46,7 +46,7 @@ def write_records(path: Path, records: Sequence[Record]) -> None:
             writer.write_table(_table(rows, _RECORDS.remove(index)).add_column(index, _RECORDS.field(index), gaps))
 
 
-def write_samples(path: Path, samples: Sequence[Sample]) -> None:
+def write_samples(path: Path, samples: Sequence[TelemetrySample]) -> None:
     with replacing(path) as temporary, _writer(temporary, _SAMPLES) as writer:
         writer.write_table(_table([sample._asdict() for sample in samples], _SAMPLES))
 
@@ -67,8 +67,12 @@ def timings(table: pa.Table) -> Timings:
     return Timings(table["cause"].is_null().to_numpy(), column)
 
 
-def read_samples(path: Path) -> list[Sample]:
-    return [Sample(**row) for row in read_table(path).to_pylist() if row["value"] is not None]
+def read_timings(path: Path) -> Timings:
+    return timings(read_table(path, Timings.FIELDS))
+
+
+def read_samples(path: Path) -> list[TelemetrySample]:
+    return [TelemetrySample(**row) for row in read_table(path).to_pylist() if row["value"] is not None]
 
 
 def _writer(path: Path, schema: pa.Schema) -> pq.ParquetWriter:

@@ -96,7 +96,7 @@ def read_run(folder: Path) -> Run:
     except (TypeError, AttributeError) as error:
         raise ValueError(f"its spec is damaged: {error}") from error
     run.path = str(folder)
-    for tag in run.spec.get("tag", ()) if run.study == "confirm" else ():
+    for tag in run.tags if run.study == "confirm" else ():
         if tag.startswith("confirms-"):  # Release 0.2 linked a confirmation to its search with this tag.
             run.confirms = tag.removeprefix("confirms-")
     run.output_check_failed |= any(note.startswith(_OUTPUT_CHECK_NOTE_0_2) for note in run.notes)

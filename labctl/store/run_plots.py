@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from labctl.core.results import Point, Run
 from labctl.files.atomic import replacing
 from labctl.metrics.columns import Timings, known
-from labctl.metrics.telemetry import Sample
+from labctl.metrics.telemetry import TelemetrySample
 
 _LOAD_LABELS = {
     "rate": "Requested rate (requests/s)",
@@ -86,7 +86,7 @@ def plot_run(run: Run, slo_s: dict[str, float], path: Path) -> None:
 
 
 @matplotlib.rc_context(STYLE)
-def timeline(run: Run, point: Point, columns: Timings, samples: Sequence[Sample]) -> Figure:
+def timeline(run: Run, point: Point, columns: Timings, samples: Sequence[TelemetrySample]) -> Figure:
     """Plots each request's latency, the queue length and the GPU utilization over the time of one point."""
     gpu_use = [(sample.time_s, 100 * sample.value) for sample in samples if sample.metric == "gpu_use"]
     figure = Figure(figsize=(11, 6.5 if gpu_use else 5.5))

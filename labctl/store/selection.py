@@ -42,7 +42,7 @@ def select(
         if (not ids or any(id_ in run.id for id_ in ids))
         and (not models or any(_matches_model(name, run.model.lower()) for name in models))
         and (not gpu_names or gpus.named(run.gpu, gpu_names))
-        and all(each in run.spec.get("tag", ()) for each in tags)
+        and all(each in run.tags for each in tags)
         and first <= run.started < last
     ], errors
 

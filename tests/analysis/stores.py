@@ -2,7 +2,7 @@
 
 from labctl.core.results import Capacity, GpuEstimate, Load, ModelEstimate, Run, Trial, Tuning
 from labctl.metrics import point_summary
-from labctl.metrics.telemetry import Sample
+from labctl.metrics.telemetry import TelemetrySample
 from labctl.store import estimates, record_files, run_folders
 from tests.metrics.queues import poisson_queue
 from tests.specs import parse_spec
@@ -23,7 +23,9 @@ def add_run(
             point.telemetry["joules_per_token"] = 50 * slots / point.output_tokens_per_s
             run.points.append(point)
             record_files.write_records(record_files.records_path(folder.path, number), columns.records)
-            samples = [Sample(time_s, "gpu_use", min(1, rate / slots / 5)) for time_s in range(int(count / rate) + 1)]
+            samples = [
+                TelemetrySample(time_s, "gpu_use", min(1, rate / slots / 5)) for time_s in range(int(count / rate) + 1)
+            ]
             record_files.write_samples(record_files.telemetry_path(folder.path, number), samples)
         if change:
             change(run)

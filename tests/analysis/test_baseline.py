@@ -55,7 +55,7 @@ def test_new_failures_are_a_regression(labctl, serve):
     assert [each["verdict"] for each in found if each["figure"] == "failed_share"] == ["worse"]
 
 
-def test_only_like_is_compared_and_an_unfinished_run_cannot_pass(labctl, tmp_path):
+def test_only_equal_workloads_are_compared_and_an_unfinished_run_cannot_pass(labctl, tmp_path):
     baseline = add_run(tmp_path / "results")
     add_run(tmp_path / "results", input_tokens=99)
     assert "differs in input_tokens" in labctl.refusal(f"report --baseline {baseline.id}")

@@ -10,9 +10,9 @@ import pytest
 import labctl as api
 from labctl.analysis import answers, baseline, documents, plots
 from labctl.core.errors import InputError
-from labctl.core.results import Capacity, Load, Summary, Window
+from labctl.core.results import Capacity, Load, Summary, ThroughputWindow
 from labctl.metrics import point_summary
-from labctl.metrics.columns import Columns
+from labctl.metrics.columns import RecordColumns
 from labctl.store import run_folders
 from tests.analysis.stores import add_run
 from tests.metrics.queues import record
@@ -103,7 +103,7 @@ def test_a_model_that_produced_nonsense_never_wins(store):
     assert api.load(store).sizings[0].recommended == "l4"
 
 
-def test_warnings_stand_beside_the_conclusion_in_every_format(labctl, tmp_path, monkeypatch):
+def test_warnings_appear_with_the_conclusion_in_every_format(labctl, tmp_path, monkeypatch):
     def change(run):
         run.notes, run.points[0].warnings = ["This ran on the CPU."], ["the server stalled once"]
 
@@ -129,7 +129,7 @@ def test_a_sizing_names_the_option_that_a_warning_is_about(tmp_path):
     ]
 
 
-def test_an_easier_job_than_a_rivals_is_pointed_out(tmp_path):
+def test_less_work_than_another_option_is_pointed_out(tmp_path):
     add_run(tmp_path, "l4", rates=[6], change=setting_points(output_tokens=Summary(4), cache_hit_rate=0.9))
     add_run(tmp_path, "t4", rates=[2], change=setting_points(cache_hit_rate=0))
     shorter, cached = answer(tmp_path)[1:3]
@@ -154,8 +154,8 @@ def test_an_easier_job_than_a_rivals_is_pointed_out(tmp_path):
         ({"ttft": 60}, 95, 15, None),
     ],
 )
-def test_a_summary_settles_an_slo_only_where_its_percentiles_prove_it(slo_s, percentile, failed, met):
-    point = point_summary.summarise(Columns([record(0)]), Load(rate=5))
+def test_a_summary_decides_an_slo_only_where_its_percentiles_prove_it(slo_s, percentile, failed, met):
+    point = point_summary.summarise(RecordColumns([record(0)]), Load(rate=5))
     point.ok, point.failed, point.e2e_ms = 300, failed, Summary()
     point.ttft_ms, point.tpot_ms = Summary(p50=53, p99=100), Summary(p50=14, p99=16)
     assert point_summary.slo_met_by_summary(point, slo_s, percentile) is met
@@ -172,7 +172,7 @@ def test_an_slo_that_cannot_be_judged_is_not_missed(tmp_path):
 
 @pytest.mark.parametrize("stored", [{}, {"requests_per_s": None, "output_tokens_per_s": None}], ids=["0.2", "null"])
 def test_a_point_with_no_steady_window_is_unmeasured_and_not_a_miss(tmp_path, stored):
-    add_run(tmp_path, rates=[2], count=20, change=setting_points(window=Window(0, 1, steady=False), **stored))
+    add_run(tmp_path, rates=[2], count=20, change=setting_points(window=ThroughputWindow(0, 1, steady=False), **stored))
     results = api.load(tmp_path)
     assert answer(tmp_path)[0] == "With no SLO, no GPU can be recommended, because throughput was not measured."
     assert answers.ranking(results.comparisons[0]).rows[0][:2] == ["l4", "unknown"]
@@ -209,7 +209,7 @@ def measured(store, count, ttft_s=0.1, gap_s=0.01):
     for number in range(count):
         records.append(record(start_s, ttft_s * (1 + number * 7 % 5 / 100), gap_s))
         start_s = records[-1].end_s
-    point = point_summary.summarise(Columns(records), Load(concurrency=1))
+    point = point_summary.summarise(RecordColumns(records), Load(concurrency=1))
     return add_run(store, rates=[2], count=20, change=setting(points=[point]))
 
 

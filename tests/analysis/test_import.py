@@ -38,7 +38,7 @@ def test_each_tools_results_give_the_true_figures(labctl, name, tool, loads, cou
     labctl("report --slo ttft=1s --output report.html")
 
 
-def test_a_tree_is_imported_once_and_a_cut_file_is_named(labctl, tmp_path):
+def test_a_tree_is_imported_once_and_a_truncated_file_is_reported(labctl, tmp_path):
     tree = shutil.copytree(SAMPLES, tmp_path / "old" / "L4")
     (tree / "notes.json").write_text('{"of": "something else"}')
     export = next(tree.glob("*/*concurrency2/profile_export.json"))

@@ -69,6 +69,16 @@ def test_appending_to_a_file_adds_only_the_new_points_to_its_run(run_import, tmp
     assert run_import().runs == []
 
 
+def test_a_new_point_joins_a_run_that_an_earlier_release_imported(run_import, tmp_path):
+    append(tmp_path / "results.json", vllm(5))
+    (first,) = run_import().runs
+    first.spec |= {"max_duration": 120.0, "objective": "cost", "temperature": 0.0}
+    with run_folders.RunFolder(tmp_path / "store", first):
+        append(tmp_path / "results.json", vllm(10))
+    (run,) = run_import().runs
+    assert (run.id, [point.load for point in run.points]) == (first.id, [Load(5), Load(10)])
+
+
 def test_a_bad_line_is_named_and_the_others_are_imported(run_import, tmp_path):
     file = tmp_path / "results.json"
     file.write_text("\n".join([json.dumps(vllm(1)), json.dumps(vllm(2))[:90], json.dumps(vllm(4))]))

@@ -79,6 +79,20 @@ def test_the_command_of_a_run_reproduces_it(labctl, serve):
     assert json.loads(labctl("", *words, "--dry-run", "--json").stdout)["spec"] == run["spec"] | {"seed": run["seed"]}
 
 
+def test_the_command_has_a_time_limit_only_if_the_user_gave_one(tmp_path):
+    (old,) = api.load(Path(__file__).parents[1] / "data" / "stores" / "1").runs
+    assert old.spec["max_duration"] == 120
+    assert answers.command(old).startswith("labctl bench --model m ")
+    assert "--max-duration" not in answers.command(old)
+    assert "--max-duration 120" in answers.command(add_run(tmp_path, rates=(2,), count=30, max_duration=120))
+
+
+def test_a_study_of_a_later_release_is_not_ranked_as_a_benchmark(tmp_path):
+    add_run(tmp_path, rates=(2,), count=30, change=lambda run: setattr(run, "study", "new"))
+    results = api.load(tmp_path, slo="ttft=1s")
+    assert (len(results.runs), results.comparisons, results.sizings) == (1, [], [])
+
+
 @pytest.mark.parametrize("count", [1, 12])
 def test_each_gpu_keeps_its_own_colour_and_axes_have_units(tmp_path, count):
     for index, gpu in enumerate(CATALOG[:count]):

@@ -5,8 +5,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from labctl.checkpoints import folders
+from labctl.checkpoints.checkpoint_layout import ADAPTER_CONFIG
 from labctl.core.errors import InputError
-from labctl.models import lora
 
 
 def save(folder, **metrics):
@@ -55,12 +55,12 @@ def test_order_is_by_step_and_a_half_written_one_is_never_picked(labctl, exp):
         ("all", ["7", "80", "900", "1000"]),
     ],
 )
-def test_a_command_takes_a_choice_as_its_model(labctl, exp, selector, steps):
+def test_a_command_takes_a_selector_as_its_model(labctl, exp, selector, steps):
     plan = json.loads(labctl(f"bench --model exp@{selector} --gpu local --rate 1 --dry-run --json").stdout)
     assert [run["model"].replace("-", "_").rpartition("_")[2] for run in plan["runs"]] == steps
 
 
-def test_an_unknown_metric_names_the_known(labctl, exp):
+def test_an_unknown_metric_lists_the_known_ones(labctl, exp):
     assert "they have accuracy, eval_loss" in labctl.refusal("estimate --model exp@best:bleu")
     assert "they have" in labctl.refusal("checkpoints prune exp --keep 1 --best bleu --yes")
 
@@ -114,7 +114,9 @@ def test_prune_follows_no_link_and_breaks_none(labctl):
 
 
 def test_an_adapter_on_the_hub_cannot_name_a_folder_here_as_its_base(labctl, hub):
-    hub.repositories["org/lora"] = {lora.CONFIG: json.dumps({"base_model_name_or_path": str(labctl.folder)}).encode()}
+    hub.repositories["org/lora"] = {
+        ADAPTER_CONFIG: json.dumps({"base_model_name_or_path": str(labctl.folder)}).encode()
+    }
     assert "names no model on the hub" in labctl.refusal("serve --model org/lora --gpu local")
 
 

@@ -5,7 +5,7 @@ import random
 from array import array
 
 from labctl.core.records import Record
-from labctl.metrics.columns import Columns
+from labctl.metrics.columns import RecordColumns
 
 
 def record(start_s, ttft_s=0.1, gap_s=0.01, tokens=11, **fields):
@@ -32,4 +32,4 @@ def poisson_queue(seed, rate, count, slots):
         records.append(made := record(start_s, ttft_s=0.1 + max(0, heapq.heappop(free_s) - start_s)))
         heapq.heappush(free_s, made.end_s)
         start_s += gap_s * scale
-    return Columns(records)
+    return RecordColumns(records)

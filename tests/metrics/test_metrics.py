@@ -9,7 +9,7 @@ from pytest import approx
 
 from labctl.core.results import Load
 from labctl.metrics import intervals
-from labctl.metrics.columns import Columns
+from labctl.metrics.columns import RecordColumns
 from labctl.metrics.point_summary import summarise
 from tests.metrics.queues import poisson_queue, record
 
@@ -32,7 +32,7 @@ requests = st.lists(
 
 def test_the_definitions():
     records = [record(0, 0.1, 0.01, 11), record(0, 0.3, 0.04, 6), record(0, 0.2, tokens=1)]
-    point = summarise(Columns(records), RATE, price_per_hour=3.6)
+    point = summarise(RecordColumns(records), RATE, price_per_hour=3.6)
     assert (point.ttft_ms.mean, point.ttft_ms.p50, point.ttft_ms.max) == approx((200, 200, 300))
     assert point.e2e_ms.mean == approx(300)
     assert point.tpot_ms.mean == approx(25), "one value a request, and none for a single token"
@@ -41,21 +41,21 @@ def test_the_definitions():
 
 
 def test_what_was_not_measured_is_none():
-    point = summarise(Columns([record(0, cause="http_500", message="no")]), RATE, {"ttft": 1}, price_per_hour=1)
+    point = summarise(RecordColumns([record(0, cause="http_500", message="no")]), RATE, {"ttft": 1}, price_per_hour=1)
     assert (point.ok, point.failed, point.slo_attainment) == (0, 1, 0)
     assert {point.ttft_ms.p50, point.requests_per_s, point.output_tokens_per_s, point.cost_per_mtok} == {None}
 
 
 def test_a_request_must_meet_every_limit():
     records = [record(0), record(1, ttft_s=0.6), record(2, gap_s=0.06), record(3, cause="cut"), record(4, tokens=1)]
-    point = summarise(Columns(records), RATE, {"ttft": 0.5, "tpot": 0.05}, percentile=40)
+    point = summarise(RecordColumns(records), RATE, {"ttft": 0.5, "tpot": 0.05}, percentile=40)
     assert (point.slo_attainment, point.slo_met) == (0.4, True)
 
 
 @pytest.mark.parametrize("waves", [2, 3, 4, 20])
 def test_streams_that_end_in_waves_give_the_true_throughput(waves):
     records = [record(wave * 0.2) for wave in range(waves) for _ in range(8)]
-    point = summarise(Columns(records), Load(concurrency=8), price_per_hour=3.6)
+    point = summarise(RecordColumns(records), Load(concurrency=8), price_per_hour=3.6)
     assert point.cost_per_mtok == approx(1000 / 440)
     assert (point.window.steady, point.requests_per_s, point.output_tokens_per_s) == (True, approx(40), approx(440))
 
@@ -67,7 +67,7 @@ def test_an_overloaded_server_shows_its_capacity():
 @pytest.mark.parametrize(("level", "fewest"), [("p95", 59), ("p99", 299)])
 def test_a_percentile_needs_enough_requests(level, fewest):
     def unsupported(count):
-        return summarise(Columns(record(0.25 * n, ttft_s=0.125) for n in range(count)), RATE).unsupported
+        return summarise(RecordColumns(record(0.25 * n, ttft_s=0.125) for n in range(count)), RATE).unsupported
 
     assert f"ttft_ms.{level}" in unsupported(fewest - 1)
     assert f"ttft_ms.{level}" not in unsupported(fewest)
@@ -97,17 +97,19 @@ def test_a_growing_queue_is_told_from_chance(rate, count, least, most):
 
 
 def test_a_server_that_is_only_filling_up_is_not_saturated():
-    assert not summarise(Columns(record(n * 0.01, gap_s=1) for n in range(200)), RATE).saturated
+    assert not summarise(RecordColumns(record(n * 0.01, gap_s=1) for n in range(200)), RATE).saturated
 
 
 @given(requests, st.randoms(use_true_random=False))
 def test_the_order_of_records_changes_nothing(records, generator: random.Random):
-    assert summarise(Columns(generator.sample(records, len(records))), RATE) == summarise(Columns(records), RATE)
+    assert summarise(RecordColumns(generator.sample(records, len(records))), RATE) == summarise(
+        RecordColumns(records), RATE
+    )
 
 
 @given(requests)
 def test_figures_agree_with_plain_arithmetic(records):
-    point = summarise(Columns(records), RATE, {"ttft": 1.0005})
+    point = summarise(RecordColumns(records), RATE, {"ttft": 1.0005})
     ttfts_s = [each.first_s - each.start_s for each in records if not each.cause]
     assert (point.ok, point.ok + point.failed) == (len(ttfts_s), len(records))
     assert point.slo_attainment == approx(sum(ttft_s <= 1.0005 for ttft_s in ttfts_s) / len(records))
@@ -122,5 +124,5 @@ def test_figures_agree_with_plain_arithmetic(records):
 @given(requests)
 def test_a_failure_never_improves_attainment(records):
     failed = [msgspec.structs.replace(records[0], cause="cut"), *records[1:]]
-    before, after = (summarise(Columns(each), RATE, {"e2e": 2}).slo_attainment for each in (records, failed))
+    before, after = (summarise(RecordColumns(each), RATE, {"e2e": 2}).slo_attainment for each in (records, failed))
     assert after <= before

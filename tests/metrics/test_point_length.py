@@ -10,7 +10,7 @@ from pytest import approx
 
 from labctl.core.results import Load
 from labctl.metrics import stability, stopping, validity
-from labctl.metrics.columns import Columns
+from labctl.metrics.columns import RecordColumns
 from labctl.metrics.point_summary import summarise
 from labctl.workload.conversations import Workload
 from labctl.workload.schedule import Schedule
@@ -30,10 +30,10 @@ def run_until_stopped(rate, serve, max_duration_s=None, request_s=0):
     for arrival in schedule:
         if rule.is_due(now_s := arrival.offset_s):
             finished = [each for each in records if each.end_s <= now_s]
-            if rule.should_stop(Columns(finished), now_s, len(records) - len(finished)):
+            if rule.should_stop(RecordColumns(finished), now_s, len(records) - len(finished)):
                 break
         records.append(serve(now_s))
-    return judged(Columns(records), load), now_s
+    return judged(RecordColumns(records), load), now_s
 
 
 def stalling(start_s):
@@ -90,7 +90,7 @@ def test_a_stall_is_seen_in_the_middle_of_a_single_stream():
     records = [stalling(0.15)]
     while records[-1].end_s < 40:
         records.append(stalling(records[-1].end_s))
-    assert stability.stalls_s(Columns(records)) == approx([2, 2], abs=0.11)
+    assert stability.stalls_s(RecordColumns(records)) == approx([2, 2], abs=0.11)
 
 
 def test_a_server_that_slows_down_is_watched_up_to_the_cap_and_reported():

@@ -6,6 +6,7 @@ import pytest
 
 from labctl.core.errors import InputError, LabError
 from labctl.core.messages import user
+from labctl.core.request_kinds import DEFAULT_KIND
 from labctl.models import hub as hubs
 from labctl.models import lora
 from labctl.models.hub import TOKENIZER_FILES
@@ -35,7 +36,7 @@ def test_every_shard_of_the_index_is_needed(tmp_path):
         lora.resolve(str(tmp_path), None).fetch_weights()
 
 
-def test_a_quantisation_that_is_told_beside_the_config_counts(labctl, hub):
+def test_a_quantisation_in_a_separate_config_file_counts(labctl, hub):
     files = {"config.json": CONFIGS["Qwen/Qwen3-8B"], "hf_quant_config.json": {"quantization": {"quant_algo": "FP8"}}}
     hub.repositories["org/m"] = {name: json.dumps(content).encode() for name, content in files.items()}
     for _ in ("from the hub", "from the cache"):
@@ -46,4 +47,4 @@ def test_a_quantisation_that_is_told_beside_the_config_counts(labctl, hub):
 def test_a_template_that_marks_the_assistants_text_is_read(tmp_path):
     shutil.copy(hubs.find(MODEL).fetch(TOKENIZER_FILES) / TOKENIZER_FILES[0], tmp_path)
     (tmp_path / TOKENIZER_FILES[2]).write_text("{{ messages[0].content }} {%- generation %} two {%- endgeneration -%} ")
-    assert Tokenizer("m", tmp_path).count_prompt([user("one")], chat=True) == 2
+    assert Tokenizer("m", tmp_path).count_prompt([user("one")], DEFAULT_KIND) == 2

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from labctl.core.records import Record
-from labctl.metrics.columns import Columns
+from labctl.metrics.columns import RecordColumns
 from labctl.metrics.point_summary import summarise
 from labctl.store import run_folders
 from tests.command import records, wait_until
@@ -38,7 +38,7 @@ def test_each_run_has_a_folder_of_its_own(labctl, serve, tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
-def test_after_a_signal_finished_points_are_whole_and_the_run_is_interrupted(labctl, serve, number):
+def test_after_a_signal_finished_points_are_complete_and_the_run_is_interrupted(labctl, serve, number):
     server = serve()
     process = labctl.start(f"bench --model m --url {server.url} --rate 100,0.1 --requests 8 --output-tokens 2")
     store = labctl.folder / "results"
@@ -69,13 +69,13 @@ def test_a_store_that_cannot_be_written_is_refused_before_any_load(labctl, serve
 
 
 @pytest.mark.parametrize("store", sorted(STORES.iterdir()), ids=lambda store: store.name)
-def test_every_stored_format_opens_whole(store):
+def test_every_stored_format_opens_completely(store):
     (run,), damaged = run_folders.list_runs(store)
     assert not damaged
     for number, point in enumerate(run.points):
         rows = records({"path": run.path}, number)
         again = summarise(
-            Columns(Record(**row | {"gaps_s": array("f", row["gaps_s"]).tobytes()}) for row in rows), point.load
+            RecordColumns(Record(**row | {"gaps_s": array("f", row["gaps_s"]).tobytes()}) for row in rows), point.load
         )
         assert (again.ok, again.failures, again.output_tokens) == (point.ok, point.failures, point.output_tokens)
         assert (again.ttft_ms.p95, again.itl_ms.mean) == pytest.approx((point.ttft_ms.p95, point.itl_ms.mean))

@@ -18,7 +18,7 @@ from labctl.core.request_kinds import kind_named_in
 from labctl.core.results import Load, Summary
 from labctl.measure.loadgen.exchange import FinishedRequest
 from labctl.metrics import point_summary
-from labctl.metrics.columns import Columns
+from labctl.metrics.columns import RecordColumns
 
 Result = dict[str, Any]
 
@@ -61,7 +61,7 @@ def read_result(result: Result, model: str | None, count: int, ended_s: float, e
     ok = result["completed"]
     point = summaries.empty_point(load, ok, count - ok)
     if records:  # Without the send times they give latencies, but no steady window.
-        timed = point_summary.summarise(Columns(records), Load(concurrency=count))
+        timed = point_summary.summarise(RecordColumns(records), Load(concurrency=count))
         point.ttft_ms, point.tpot_ms, point.itl_ms = timed.ttft_ms, timed.tpot_ms, timed.itl_ms
         point.e2e_ms, point.failures, point.unsupported = timed.e2e_ms, timed.failures, timed.unsupported
         point.intervals = {name: ends for name, ends in timed.intervals.items() if "_ms." in name}

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,8 +26,9 @@ from labctl.core.request_kinds import REQUEST_KINDS
 from labctl.core.results import Point, Run
 from labctl.core.timestamps import timestamp
 from labctl.metrics import point_summary, validity
-from labctl.metrics.columns import Columns
+from labctl.metrics.columns import RecordColumns
 from labctl.store import record_files, run_folders
+from labctl.studies import spec_of
 from labctl.studies.bench import Bench
 from labctl.workload.tokenizer import Tokenizer
 
@@ -180,7 +182,7 @@ def _point(imported: ImportedPoint) -> tuple[Point, list[Record]]:
     for each in imported.requests:
         each.record.move_origin(origin_s)
         each.record.message = each.record.message and clean(each.record.message)
-    columns = Columns(each.record for each in imported.requests)
+    columns = RecordColumns(each.record for each in imported.requests)
     point = point_summary.summarise(columns, imported.load)
     point.started = started
     validity.judge(point, columns, imported.problems, imported.warnings)
@@ -222,26 +224,23 @@ def _run(
 
 def _belongs_to(run: Run, new: _NewPoint, store: Path) -> bool:
     """Whether the point is another load of the sweep that `run` holds."""
-
-    def identity(each: Run) -> list[Any]:
-        # Arrivals apply only to a rate, and a sweep may hold concurrencies too.
-        both_rates = new.point.load.rate and any(point.load.rate for point in run.points)
-        ignored = _LENGTHS if both_rates else _LENGTHS + _ARRIVALS
-        spec = {name: value for name, value in each.spec.items() if name not in ignored}
-        return [each.tool, each.imported_from, each.model, each.gpu, each.gpu_count, each.engine_settings, spec]
-
+    origin = attrgetter("tool", "imported_from", "model", "gpu", "gpu_count", "engine_settings")
+    if origin(run) != origin(new.run):
+        return False
+    stored, added = spec_of(run), spec_of(new.run)
+    # Arrivals apply only to a rate, and a sweep may hold concurrencies too.
+    both_rates = new.point.load.rate and any(point.load.rate for point in run.points)
+    compared = (stored.given | added.given) - {*_LENGTHS, *(() if both_rates else _ARRIVALS)}
+    lengths = ((getattr(stored, side) or 0, getattr(added, side) or 0) for side in _LENGTHS)
     started = datetime.fromisoformat(new.run.started)
     return (
-        identity(run) == identity(new.run)
+        stored.as_file(compared) == added.as_file(compared)
         and Path(run.path) == run_folders.RunFolder(store, msgspec.structs.replace(run)).path  # Nobody has moved it.
         and all(point.load != new.point.load for point in run.points)
         and any(
             abs(started - datetime.fromisoformat(point.started or run.started)) <= _SWEEP_GAP for point in run.points
         )
-        and all(
-            math.isclose(run.spec.get(side) or 0, new.run.spec[side] or 0, rel_tol=_LENGTH_SHARE) or not new.point.ok
-            for side in _LENGTHS
-        )
+        and (not new.point.ok or all(math.isclose(*pair, rel_tol=_LENGTH_SHARE) for pair in lengths))
     )
 
 
@@ -250,6 +249,6 @@ def _add(store: Path, run: Run, new: _NewPoint) -> None:
         if new.records:
             record_files.write_records(record_files.records_path(folder.path, len(run.points)), new.records)
         if new.point.load.rate:
-            run.spec |= {name: new.run.spec[name] for name in _ARRIVALS}
+            run.spec |= spec_of(new.run).as_file(_ARRIVALS)
         run.points.append(new.point)
         folder.save()
