@@ -14,11 +14,11 @@ from scipy.optimize import least_squares
 
 from labctl.core.gpus import CARDS
 from labctl.models.architecture import shape_of
-from labctl.models.roofline import FITTED, Calibration, Deployment
+from labctl.models.roofline import FITTED, RooflineFit, RooflineModel
 from tests.small_models import CONFIGS
 
 # The starting point of the fit: round numbers that were chosen without looking at the data.
-START = np.array(Calibration(0.8, 0.8, 0.6, 30, 20, 20, 1, 0.5))
+START = np.array(RooflineFit(0.8, 0.8, 0.6, 30, 20, 20, 1, 0.5))
 
 
 def deployment(row):
@@ -26,7 +26,7 @@ def deployment(row):
     # The data do not say so, but NVIDIA's quantised Llama checkpoints come with an FP8 cache.
     settings["kv_cache_dtype"] = "fp8" if "70B" in row.model else "auto"
     card = CARDS[{"h100_sxm": "h100-sxm", "b200_sxm": "b200"}[row.gpu]]
-    return Deployment(shape_of(CONFIGS[row.model]), card, settings)
+    return RooflineModel(shape_of(CONFIGS[row.model]), card, settings)
 
 
 def errors(rows, fitted):
@@ -39,10 +39,10 @@ def errors(rows, fitted):
 
 def fit(rows):
     def residuals(values):
-        return np.append(errors(rows, Calibration(*values)) * [0.1, 1], 0.1 * np.log(values / START))
+        return np.append(errors(rows, RooflineFit(*values)) * [0.1, 1], 0.1 * np.log(values / START))
 
     highest = [1, 1, 1, 500, 1000, 1000, 10, 1]
-    return Calibration(*least_squares(residuals, START, bounds=(1e-3, highest), loss="soft_l1", f_scale=0.1).x)
+    return RooflineFit(*least_squares(residuals, START, bounds=(1e-3, highest), loss="soft_l1", f_scale=0.1).x)
 
 
 def medians(logs):
@@ -63,7 +63,7 @@ def main(folder):
         logs = []
         for row in some.itertuples():
             card, length = CARDS[{"A100": "a100-40", "H100": "h100-sxm"}[gpu]], row.input_and_output_len
-            each = Deployment(shape_of(CONFIGS[row.model]), card, {"tensor_parallel_size": row.num_gpus})
+            each = RooflineModel(shape_of(CONFIGS[row.model]), card, {"tensor_parallel_size": row.num_gpus})
             if each.max_concurrency(2 * length) >= row.batch_size:
                 logs.append(np.log(each.latencies_s(length, length, row.batch_size)[1] * length / row.latency_s))
         print(f"{f'vLLM of 2024 on {gpu}, {len(logs)} batches':48} {medians(np.array(logs))}")

@@ -132,8 +132,8 @@ def operator() -> None:
 @step.command()
 def jupyter() -> None:
     """Run JupyterLab in this process."""
-    from labctl.analysis.jupyter import prepared
+    from labctl.analysis.jupyter import prepare
     from labctl.store.run_folders import root
 
-    command, environment = prepared(root(), "0.0.0.0", 8888)
+    command, environment = prepare(root(), "0.0.0.0", 8888)
     os.execve(command[0], command, environment)

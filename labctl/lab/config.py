@@ -128,11 +128,11 @@ class Catalog(_Section):
         return self
 
     @property
-    def cards(self) -> dict[str, "gpus.Card"]:
+    def cards(self) -> dict[str, "gpus.GpuSpecs"]:
         cards = dict(gpus.CARDS)
         for typed, given in self.catalog.items():
             name = gpus.named(typed) or gpus.slug(typed)
-            cards[name] = cards.get(name, gpus.Card(0))._replace(**given.model_dump(exclude_none=True))
+            cards[name] = cards.get(name, gpus.GpuSpecs(0))._replace(**given.model_dump(exclude_none=True))
         return cards
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from labctl.core import notation
 from labctl.core.errors import InputError, suggestion
-from labctl.core.gpus import Card
+from labctl.core.gpus import GpuSpecs
 from labctl.core.validation import Problem, validate
 from labctl.files.yaml_file import read_mapping
 from labctl.lab.config import Catalog, Images
@@ -14,7 +14,7 @@ from labctl.lab.providers import PROVIDERS
 from labctl.lab.providers.interface import ProviderLab
 
 
-def read_catalog(path: Path) -> dict[str, Card]:
+def read_catalog(path: Path) -> dict[str, GpuSpecs]:
     """Reads only the field `catalog`, so the file need not describe a lab."""
     fields = {"catalog": _field(read_mapping(path), "catalog")}
     catalog: Catalog = validate(Catalog, fields, lambda problem: _describe(problem, path))

@@ -5,18 +5,20 @@ from typing import NamedTuple
 
 from labctl.core.results import Point
 from labctl.metrics import engine_timings, telemetry
-from labctl.metrics.columns import Columns
+from labctl.metrics.columns import RecordColumns
 from labctl.serving.server import Server
 
 
 class TelemetryCheck(NamedTuple):
     # The readings to store with the point.
-    samples: list[telemetry.Sample]
+    samples: list[telemetry.TelemetrySample]
     problems: list[str]
     warnings: list[str]
 
 
-def add_telemetry(point: Point, columns: Columns, server: Server, samples: list[telemetry.Sample]) -> TelemetryCheck:
+def add_telemetry(
+    point: Point, columns: RecordColumns, server: Server, samples: list[telemetry.TelemetrySample]
+) -> TelemetryCheck:
     problems: list[str] = []
     warnings = list(_missing_metric_warnings(server, samples)) if point.ok else []
     if lag_s := server.gpu_readings_lag_s:  # Earlier readings may be from before the point began.
@@ -25,7 +27,7 @@ def add_telemetry(point: Point, columns: Columns, server: Server, samples: list[
             warnings.append(f"no GPU readings: the point was shorter than dcgm_interval, which is {lag_s:g} s")
         samples = kept
 
-    figures = telemetry.digest(samples, point.window)
+    figures = telemetry.summarise(samples, point.window)
     growth = {name: figures.pop(name) for name in engine_timings.COUNTERS if name in figures}
     engine_s, compared = _engine_means_s(samples, columns)
     point.telemetry = figures | {f"engine_{name}_ms": mean_s * 1000 for name, mean_s in engine_s.items()}
@@ -47,25 +49,27 @@ def add_telemetry(point: Point, columns: Columns, server: Server, samples: list[
     return TelemetryCheck(samples, problems, warnings)
 
 
-def _engine_means_s(samples: list[telemetry.Sample], columns: Columns) -> tuple[dict[str, float], Columns]:
+def _engine_means_s(
+    samples: list[telemetry.TelemetrySample], columns: RecordColumns
+) -> tuple[dict[str, float], RecordColumns]:
     """The engine's mean latencies, and the client's records of the same requests."""
     counts = [(each.time_s, each.value) for each in samples if each.metric == "engine_e2e_count"]
     if (start_s := engine_timings.matching_start_s(counts, columns)) is None:
         return {}, columns
     if columns.end_s.min() <= start_s:
-        columns = Columns(record for record in columns.records if record.end_s > start_s)
-    growth = telemetry.digest((each for each in samples if each.time_s >= start_s), window=None)
+        columns = RecordColumns(record for record in columns.records if record.end_s > start_s)
+    growth = telemetry.summarise((each for each in samples if each.time_s >= start_s), window=None)
     return engine_timings.means_s(growth, columns), columns
 
 
-def _missing_metric_warnings(server: Server, samples: list[telemetry.Sample]) -> Iterator[str]:
+def _missing_metric_warnings(server: Server, samples: list[telemetry.TelemetrySample]) -> Iterator[str]:
     """Explains each expected metric that has no readings, once for each server."""
     present = {sample.metric for sample in samples}
     for metric in [metric for metric in server.expected_telemetry if metric not in present]:
         yield server.expected_telemetry.pop(metric)()
 
 
-def _has_gpu_readings(samples: list[telemetry.Sample]) -> bool:
+def _has_gpu_readings(samples: list[telemetry.TelemetrySample]) -> bool:
     return any(sample.metric.startswith("gpu_") for sample in samples)
 
 

@@ -65,11 +65,22 @@ def resource_schema() -> dict[str, dict[str, Any]]:
 _ANY_TYPE = "x-kubernetes-preserve-unknown-fields"
 
 
+def study_of(run: "Run") -> type[LoadStudy]:
+    """The class of a run's study, which is quicker to get than its spec. A later release's study is a `LoadStudy`."""
+    study = STUDIES.get(run.study, LoadStudy)
+    assert issubclass(study, LoadStudy)
+    return study
+
+
 def spec_of(run: "Run") -> LoadStudy:
     """The spec that a run was measured with. A study of a later release is read as a benchmark."""
     study = STUDIES.get(run.study, Bench)
     assert issubclass(study, LoadStudy)
-    return study.restore(run.spec)
+    stored = run.spec
+    # Earlier releases stored the fields of all studies, and wrote the default limit where none was given.
+    if stored.get("max_duration") == DEFAULT_MAX_DURATION_S and stored.keys() - {"study", *study.fields}:
+        stored = stored | {"max_duration": None}
+    return study.restore(stored)
 
 
 def spec_of_workflow(workflow: "Object") -> Study:

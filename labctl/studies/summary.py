@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from labctl.core.formatting import Table
+from labctl.core.formatting import TextTable
 from labctl.core.notation import milliseconds, text_of
 from labctl.spec.load import Targets
 
@@ -12,7 +12,7 @@ class StudySummary(NamedTuple):
     title: str
     # The answer, then what the reader must know to trust it.
     lines: list[str]
-    table: Table
+    table: TextTable
 
 
 def setting_texts(settings: Mapping[str, Any]) -> list[str]:

@@ -77,7 +77,7 @@ def fetch(step: Step, model: int) -> None:
     if spec.gpu:
         progress.say(f"Fetching {spec.model[model]}")
 
-        def find(name: str) -> hub.Source:
+        def find(name: str) -> hub.ModelFiles:
             return hub.find(spec.copies.get(name, name))
 
         source = lora.resolve(spec.model[model], spec.adapter, find)
@@ -140,7 +140,9 @@ def _spec_and_site(step: Step, branch: Branch) -> tuple[Study, Site]:
     if isinstance(spec, EndpointOptions) and spec.url:
         os.environ.update(step.cluster.secret(step.benchmark))  # The variables that the user's headers name.
         return spec, UrlSite(spec, spec.model[0])
-    return spec, ClusterSite(step, spec, branch, shared_state.read(step.folder / f"m{branch.model}.json", lora.Folders))
+    return spec, ClusterSite(
+        step, spec, branch, shared_state.read(step.folder / f"m{branch.model}.json", lora.ModelFolders)
+    )
 
 
 def _complete_gpu_seconds(step: Step) -> None:

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from labctl.core.results import Window
-from labctl.metrics.telemetry import Sample, digest
+from labctl.core.results import ThroughputWindow
+from labctl.metrics.telemetry import TelemetrySample, summarise
 from labctl.system import hardware
 
 
@@ -41,6 +41,8 @@ def test_what_a_card_cannot_report_is_left_out(two_gpus):
 
 def test_counters_give_their_growth_and_gauges_their_mean_in_the_window():
     series = {"gpu_energy_j": (100, 150, 300), "gpu_power_w": (10, 200, 400), "preemptions": (5, 0, 9)}
-    samples = [Sample(time_s, name, value) for name, values in series.items() for time_s, value in enumerate(values)]
+    samples = [
+        TelemetrySample(time_s, name, value) for name, values in series.items() for time_s, value in enumerate(values)
+    ]
     figures = {"gpu_energy_j": 200, "gpu_power_w_max": 400, "gpu_power_w_mean": 300}
-    assert digest(samples, Window(0.5, 2, steady=True)) == figures
+    assert summarise(samples, ThroughputWindow(0.5, 2, steady=True)) == figures

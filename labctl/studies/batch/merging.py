@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 from msgspec import Struct
 
-from labctl.core.formatting import Table, figure, share
+from labctl.core.formatting import TextTable, figure, share
 from labctl.core.notation import short_name
 from labctl.files.outputs import OutputFile
 from labctl.files.rows import text_of
@@ -130,7 +130,7 @@ def _page(name: str, sheet: Snapshot, tallies: Sequence[Tally], shown: Sequence[
     return templates.get_template("page.html.j2").render(known, has_expected=sheet.truth is not None)
 
 
-def summary(tallies: Sequence[Tally]) -> Table:
+def summary(tallies: Sequence[Tally]) -> TextTable:
     short = [short_name(each.model) for each in tallies]
     columns = {
         "model": [name if short.count(name) == 1 else each.model for name, each in zip(short, tallies, strict=True)],
@@ -146,7 +146,7 @@ def summary(tallies: Sequence[Tally]) -> Table:
         columns["cost"] = [figure(each.cost) for each in tallies]
     if any(each.expected for each in tallies):
         columns["match"] = [share(each.match_share) for each in tallies]
-    return Table(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
+    return TextTable(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])
 
 
 def _header(own: list[str], shares: Sequence[Share]) -> list[str]:

@@ -1,6 +1,6 @@
 """An estimate, as text and a table."""
 
-from labctl.core.formatting import Table, figure
+from labctl.core.formatting import TextTable, figure
 from labctl.core.results import ModelEstimate
 from labctl.studies.summary import StudySummary, setting_texts
 
@@ -21,5 +21,5 @@ def summarise_estimate(result: ModelEstimate) -> StudySummary:
     header = ["GPU", "fits", "cache GiB", "max streams", "at streams", "TTFT ms", "TPOT ms"]
     title = f"{result.model}, {result.input_tokens} tokens in, {result.output_tokens} tokens out"
     return StudySummary(
-        ", ".join([f"Estimate: {title}", *setting_texts(result.settings)]), lines, Table(header, rows, (0, 1))
+        ", ".join([f"Estimate: {title}", *setting_texts(result.settings)]), lines, TextTable(header, rows, (0, 1))
     )

@@ -9,7 +9,7 @@ from labctl.core.results import Capacity, Load, Point
 from labctl.measure.experiment import Experiment
 from labctl.measure.load_tester import LoadTester, StopCondition
 from labctl.measure.point_attempt import Measurement, PointAttempt
-from labctl.metrics.columns import Columns, Timings
+from labctl.metrics.columns import RecordColumns, Timings
 from labctl.spec.load import PointLength
 from labctl.studies.size import queueing
 from labctl.studies.size.capacity_search import Goal, Probe, find_capacity
@@ -53,7 +53,7 @@ class _ServerProber:
                 counted = missed = 0
             if new := attempt.records[counted:]:
                 counted += len(new)
-                missed += int(queueing.sample_of(0, Columns(new), self._tester.spec.slo).missed.sum())
+                missed += int(queueing.sample_of(0, RecordColumns(new), self._tester.spec.slo).missed.sum())
             return probe.is_over(elapsed_s, counted, missed, attempt.in_flight)
 
         return self._measure(Load(rate=probe.rate), PointLength(), should_stop).columns

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from labctl.core.formatting import Table, figure
+from labctl.core.formatting import TextTable, figure
 from labctl.core.notation import short_name
 from labctl.core.results import Interval
 from labctl.metrics import caveats
@@ -36,7 +36,7 @@ def summarise_sizing(result: Sizing) -> StudySummary:
     return StudySummary(
         f"Size: {', '.join(models)}, {slo_text(Size.restore(result.searches[0].spec))}",
         lines,
-        Table(list(columns), rows, (0, 3)),
+        TextTable(list(columns), rows, (0, 3)),
     )
 
 

@@ -1,6 +1,6 @@
 """A tuning, as text and a table."""
 
-from labctl.core.formatting import Table, figure
+from labctl.core.formatting import TextTable, figure
 from labctl.core.notation import text_of
 from labctl.core.results import Capacity, Run
 from labctl.studies.summary import StudySummary, setting_texts, slo_text
@@ -44,7 +44,7 @@ def summarise_tuning(run: Run) -> StudySummary:
     for outcome, words in (("crashed", "A crash"), ("invalid", "An invalid trial"), ("skipped", "Not started")):
         messages = [each.message.partition("\n")[0] for each in tuning.trials if each.outcome == outcome]
         lines += [f"{words}: {message}" for message in dict.fromkeys(messages)][:3]
-    return StudySummary(f"Tune: {run.model} on {run.gpu}, {slo_text(spec)}", lines, Table(header, rows, (2,)))
+    return StudySummary(f"Tune: {run.model} on {run.gpu}, {slo_text(spec)}", lines, TextTable(header, rows, (2,)))
 
 
 def _gain(run: Run, spec: Tune) -> str:

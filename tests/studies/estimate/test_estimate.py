@@ -5,12 +5,12 @@ from pytest import approx
 
 from labctl.core.gpus import CARDS
 from labctl.models.architecture import shape_of
-from labctl.models.roofline import Deployment
+from labctl.models.roofline import RooflineModel
 from tests.small_models import CONFIGS, MODEL
 
 
 def deployed(model, gpu="h100-sxm", config=None, **settings):
-    return Deployment(shape_of(CONFIGS[model] | (config or {})), CARDS[gpu], settings)
+    return RooflineModel(shape_of(CONFIGS[model] | (config or {})), CARDS[gpu], settings)
 
 
 @pytest.fixture
@@ -48,10 +48,10 @@ def test_the_cache_follows_key_heads_windows_and_its_type():
 def test_quantisation_and_tensor_parallel_make_room():
     awq = {"quantization_config": {"quant_method": "awq", "bits": 4}}
     assert deployed("Qwen/Qwen3-8B", config=awq).weight_bytes == approx(6.1e9, rel=0.02)
-    assert "needs about" in deployed("meta-llama/Llama-3.1-70B").obstacle(640)
-    assert not deployed("meta-llama/Llama-3.1-70B", tensor_parallel_size=2).obstacle(640)
-    assert not deployed("meta-llama/Llama-3.1-70B", "h200-sxm", quantization="fp8").obstacle(640)
-    assert "do not divide" in deployed("Qwen/Qwen2-7B", tensor_parallel_size=8).obstacle(640)
+    assert "needs about" in deployed("meta-llama/Llama-3.1-70B").why_it_cannot_serve(640)
+    assert not deployed("meta-llama/Llama-3.1-70B", tensor_parallel_size=2).why_it_cannot_serve(640)
+    assert not deployed("meta-llama/Llama-3.1-70B", "h200-sxm", quantization="fp8").why_it_cannot_serve(640)
+    assert "do not divide" in deployed("Qwen/Qwen2-7B", tensor_parallel_size=8).why_it_cannot_serve(640)
 
 
 def test_one_stream_reads_only_the_experts_that_it_uses():
