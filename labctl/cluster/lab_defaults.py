@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from labctl.cluster import engine_checks
-from labctl.cluster.workflow import branches, gpus_of_an_engine
+from labctl.cluster.workflow import branches
 from labctl.core import gpus
 from labctl.core.errors import InputError
 from labctl.core.notation import flag
-from labctl.engines.vllm import vllm_checks, vllm_settings
+from labctl.engines import engine_of
+from labctl.engines.engine import ManagedEngine
 from labctl.kube.share import MOUNT
 from labctl.lab.config import Lab
 from labctl.spec.target import EngineOptions
@@ -59,13 +60,13 @@ def check_limits(spec: EngineOptions, lab: Lab) -> None:
             or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII)
         ):
             raise InputError(f"{model!r} is neither a folder nor a hub id such as Qwen/Qwen3-8B")
-    if spec.engine != "triton":
-        _check_values("--set", spec.set, lab)
-        for name, dimension in spec.space.items():
-            for value in dimension.ends:
-                _check_values("--space", {name: value}, lab)
-    each = gpus_of_an_engine(spec)
-    engine_checks.Checks(spec, lab, spec.fewest_tokens).accepted()
+    engine = engine_of(spec)
+    _check_values(engine, "--set", spec.set, lab)
+    for name, dimension in spec.space.items():
+        for value in dimension.ends:
+            _check_values(engine, "--space", {name: value}, lab)
+    each = engine.most_gpus_per_replica(spec)
+    engine_checks.StartChecks(spec, lab, spec.fewest_tokens).accepted()
     for name in spec.gpu:
         gpu = lab.gpus.get(name)
         if gpu and each > gpu.per_node:
@@ -76,9 +77,9 @@ def check_limits(spec: EngineOptions, lab: Lab) -> None:
             raise InputError(f"--budget needs the price of {name}: put it in lab.yaml, or pass --price {name}=AMOUNT")
 
 
-def _check_values(source: str, given: Mapping[str, Any], lab: Lab) -> None:
-    settings = vllm_settings.parse(given)
+def _check_values(engine: ManagedEngine, source: str, given: Mapping[str, Any], lab: Lab) -> None:
+    settings = engine.parse_settings(given)
     try:
-        vllm_checks.check_values(settings, lab.images.has_usual_vllm)
+        engine.check_values(settings, lab)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None

@@ -18,10 +18,6 @@ def find(kube: Kube, labels: str = "") -> dict[str, dict[str, str]]:
     return deployed | helm.releases(kube, selector)
 
 
-def release_of(part: Object) -> str:
-    return labels_of(part)[_INSTANCE]
-
-
 def parts(kube: Kube, kind: str, release: str) -> list[Object]:
     return kube.find(kind, f"{_INSTANCE}={release}")
 

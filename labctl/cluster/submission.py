@@ -10,8 +10,8 @@ from labctl.checkpoints.selectors import INFO
 from labctl.cluster import engine_checks, lab_defaults, shared_state, workflow
 from labctl.cluster.workflow import Branch
 from labctl.cluster.workflow_spec import WorkflowSpec
-from labctl.engines import engine_of
 from labctl.core.errors import InputError, LabError
+from labctl.engines import engine_of
 from labctl.files.atomic import checksum, digest
 from labctl.kube.client import Object, name_of, owned_by
 from labctl.kube.share import INTERNAL_FOLDER

@@ -4,16 +4,13 @@ import itertools
 import json
 import re
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from labctl.cluster.workflow_spec import WorkflowSpec
-from labctl.core import gpus
-from labctl.core.errors import InputError
-from labctl.core.notation import short_name
-from labctl.engines.triton import triton_server
-from labctl.engines.vllm import vllm_settings
+from labctl.core.notation import model_slug, short_name
+from labctl.engines import engine_of
 from labctl.kube.client import Object, annotations_of
 from labctl.lab.cluster import render
 from labctl.lab.config import Lab
@@ -76,10 +73,6 @@ class Branch(NamedTuple):
         return f"fetch-m{self.model}"
 
 
-def model_slug(model: str) -> str:
-    return gpus.slug(short_name(model))[:20].strip("-")
-
-
 def new_name(study: str) -> str:
     return f"{study}-{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
@@ -89,24 +82,6 @@ def branches(spec: EngineOptions) -> list[Branch]:
         Branch(*each)
         for each in itertools.product(range(len(spec.model)), spec.gpu or ["url"], range(spec.parallel or 1))
     ]
-
-
-def gpus_of_an_engine(spec: EngineOptions, settings: Mapping[str, Any] | None = None) -> int:
-    """With `settings` over the spec's; without them, the most that any in its space needs."""
-    if spec.engine == "triton":
-        for tried in (spec.set, *({name: value} for name, each in spec.space.items() for value in each.ends)):
-            triton_server.Settings.parse(tried)
-        return 1
-    if settings is None:
-        for name, dimension in spec.space.items():
-            for value in dimension.ends:
-                vllm_settings.parse({name: value})
-        settings = {name: max(each.ends) for name, each in spec.space.items() if name in vllm_settings.PARALLEL}
-        return max(gpus_of_an_engine(spec, settings), gpus_of_an_engine(spec, {}))
-    needed, given = vllm_settings.gpus_needed(vllm_settings.parse({**spec.set, **settings})), spec.resources.get("gpu")
-    if given and not (given.isdecimal() and int(given) >= needed):
-        raise InputError(f"--resources gpu must be a whole number, and at least the {needed} that the settings need")
-    return int(given or needed)
 
 
 def render_workflow(
@@ -130,7 +105,7 @@ def render_workflow(
         models=sorted({branch.model for branch in chosen}),
         branches=chosen,
         after_all=" && ".join(f"({' || '.join(f'{each.task(spec)}.{end}' for end in _ENDS)})" for each in chosen),
-        width=gpus_of_an_engine(spec) * spec.replicas if spec.gpu else 0,
+        width=engine_of(spec).most_gpus_per_replica(spec) * spec.replicas if spec.gpu else 0,
     )
     return rendered
 

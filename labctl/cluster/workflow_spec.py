@@ -5,24 +5,34 @@ from pathlib import Path
 from typing import Annotated
 
 from labctl.core.errors import InputError
+from labctl.engines import ENGINES, engine_of, engines_for, managed_engines
 from labctl.spec.base import Section, option
 from labctl.spec.target import EngineOptions
 from labctl.spec.value_types import one_of
 
-_ENGINES = ("llamacpp", "vllm", "triton")
+_ENGINES = tuple(managed_engines())
+_DEFAULTS = f"{engines_for(on_cluster=True)[0].name} on the cluster, {engines_for(on_cluster=False)[0].name} locally"
 
 
 class WorkflowSpec(EngineOptions, ABC):
     engine: Annotated[str, one_of(*_ENGINES)] | None = option(
-        Section.MODEL, "NAME", "llamacpp, vllm or triton. [vllm on the cluster, llamacpp locally]", choices=_ENGINES
+        Section.MODEL, "NAME", f"{', '.join(_ENGINES[:-1])} or {_ENGINES[-1]}. [{_DEFAULTS}]", choices=_ENGINES
     )
 
     def check(self) -> None:
         super().check()
-        if self.gpu and self.engine not in (None, "triton", engine := "vllm" if self.on_cluster else "llamacpp"):
-            raise InputError(f"--gpu {self.site} runs {engine} or triton; start {self.engine} yourself and pass --url")
-        if self.engine == "triton" and self.replicas > 1:
-            raise InputError("the vLLM stack's router does not work with Triton, so it runs as one replica only")
+        if self.gpu:
+            engine_of(self)
+        if not self.speaks_openai and self.load_tool != "builtin":
+            raise InputError(
+                f"{self.load_tool} needs OpenAI's API, which {self.engine} does not have; pass --tool builtin"
+            )
+
+    @property
+    def speaks_openai(self) -> bool:
+        """Whether the server has OpenAI's API, as far as that is known before it runs."""
+        engine = engine_of(self) if self.gpu else ENGINES.get(self.engine or "")
+        return engine.speaks_openai if engine else True
 
     @property
     @abstractmethod

@@ -9,6 +9,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from labctl.core.gpus import slug
+
 _UNITS_S = {"ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 
 
@@ -115,3 +117,8 @@ def short_name(model: str) -> str:
 def text_of(value: Any) -> str:
     """A value as the user would type it, and as `json_pairs` reads it back."""
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def model_slug(model: str) -> str:
+    """A short form of the model's name that Kubernetes accepts inside an object's name."""
+    return slug(short_name(model))[:20].strip("-")

@@ -1,29 +1,36 @@
-"""What the settings of llama.cpp and of the Triton model have in common. They go by vLLM's names."""
+"""Settings for an engine that serves a fixed number of requests at once, each in a slot. They use vLLM's names."""
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
-from labctl.core import notation
-from labctl.core.errors import InputError, reworded, suggestion
+from labctl.core import notation, validation
+from labctl.core.errors import suggestion
+from labctl.models.architecture import context_of
+from labctl.spec.target import EngineOptions
 
 # LLAMA_MAX_SEQ in llama.cpp.
 MAX_SLOTS = 256
 # llama.cpp rounds each slot's context up to a multiple of this.
 _CONTEXT_STEP = 256
-# Under a rate, slots are added until their contexts together reach this, which any laptop holds.
+# Under a request rate, slots are added until their contexts total this many tokens, which fits on any laptop.
 _CONTEXT_BUDGET = 65_536
 
 
-def context_for(tokens: int) -> int:
-    return math.ceil((tokens + 1) / _CONTEXT_STEP) * _CONTEXT_STEP
+def context_for(request_tokens: int, config: Mapping[str, Any]) -> int:
+    """A context that holds such a request, but no longer than the model's own."""
+    return min(math.ceil((request_tokens + 1) / _CONTEXT_STEP) * _CONTEXT_STEP, context_of(config) or 2**31)
+
+
+def streams_per_replica(spec: EngineOptions) -> int:
+    """The most requests that one replica gets at once, or 0 under a request rate."""
+    return math.ceil(max(spec.concurrency, default=0) / spec.replicas)
 
 
 class SlotSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
-    engine: ClassVar[str]
 
     max_num_seqs: Annotated[int, Field(gt=0, le=MAX_SLOTS)] | None = None
     max_model_len: PositiveInt | None = None
@@ -31,24 +38,24 @@ class SlotSettings(BaseModel):
     threads: PositiveInt | None = None
 
     @classmethod
-    def parse(cls, given: Mapping[str, Any]) -> Self:
-        try:
-            return cls.model_validate({notation.key(name): value for name, value in given.items()})
-        except ValidationError as invalid:
-            error = invalid.errors()[0]
-        name = str(error["loc"][0])
-        if error["type"] == "extra_forbidden":
+    def parse(cls, given: Mapping[str, Any], engine_title: str) -> Self:
+        def describe(problem: validation.Problem) -> str:
+            name = problem.location[0]
+            if problem.kind != "extra_forbidden":
+                return f"--set {name}: {problem.message}"
             hint = suggestion(name, cls.model_fields) or f"; it has {', '.join(cls.model_fields)}"
-            raise InputError(f"--set: {cls.engine} has no setting {name}{hint}")
-        raise InputError(f"--set {name}: {reworded(error['msg'])}")
+            return f"--set: {engine_title} has no setting {name}{hint}"
 
-    def sized(self, tokens: int, concurrency: int | None, on_gpu: bool, most_tokens: int | None = None) -> Self:
-        """With slots and context for requests of up to `tokens`, where the user has not set them.
+        settings: Self = validation.validate(cls, {notation.key(name): each for name, each in given.items()}, describe)
+        return settings
 
-        Under a rate the slots do not depend on the rate, so that runs at different rates compare.
+    def sized(self, spec: EngineOptions, request_tokens: int, config: Mapping[str, Any], on_gpu: bool) -> Self:
+        """Fills in the number of slots and their context, unless the user has set them.
+
+        The number of slots does not depend on the request rate, so that runs at different rates are comparable.
         """
-        context = self.max_model_len or min(context_for(tokens), most_tokens or 2**31)
-        slots = concurrency or max(2, min(64 if on_gpu else 8, _CONTEXT_BUDGET // context))
+        context = self.max_model_len or context_for(request_tokens, config)
+        slots = streams_per_replica(spec) or max(2, min(64 if on_gpu else 8, _CONTEXT_BUDGET // context))
         return self.model_copy(
             update={"max_model_len": context, "max_num_seqs": self.max_num_seqs or min(slots, MAX_SLOTS)}
         )

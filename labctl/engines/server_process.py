@@ -23,7 +23,12 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def started_server(
-    name: str, command: Sequence[str], environment: Mapping[str, str], log: Path, port: int, ready_path: str,
+    name: str,
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    log: Path,
+    port: int,
+    ready_path: str,
     crash_patterns: CrashPatterns = crash_logs.ANY_PROGRAM,
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """Yields its URL on loopback, and a function that raises CrashError if the server has exited."""

@@ -4,14 +4,14 @@ import json
 from urllib.parse import urlencode
 
 from labctl.serving.endpoint import Endpoint
-from labctl.serving.telemetry_sampler import SCRAPE_TIMEOUT_S, Source
+from labctl.serving.telemetry_sampler import SCRAPE_TIMEOUT_S, TelemetrySource
 
 _METRICS = {"gpu_use": "GPU_UTIL", "gpu_memory_mib": "FB_USED", "gpu_power_w": "POWER_USAGE"}
 # Prometheus repeats a sample for minutes. One from before the load began would be taken for a current reading.
 _FRESH_S = 3
 
 
-def source(prometheus_url: str, release: str, gpu_count: int) -> Source:
+def source(prometheus_url: str, release: str, gpu_count: int) -> TelemetrySource:
     """Utilisation is the mean over the GPUs, and the other readings are sums."""
 
     def mean(metric: str) -> str:

@@ -5,17 +5,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Self
 
-from labctl.metrics.telemetry import Sample
+from labctl.metrics.telemetry import TelemetrySample
 from labctl.serving.endpoint import Endpoint
-from labctl.serving.engine_metrics import combine, parse_metrics, parse_timings
+from labctl.serving.engine_metrics import combine
 
-Source = Callable[[], dict[str, float]]
+TelemetrySource = Callable[[], dict[str, float]]
 
 SCRAPE_TIMEOUT_S = 2.0
 _EVERY_S = 1.0
 
 
-def of_replicas(sources: Sequence[Source]) -> Source:
+def of_replicas(sources: Sequence[TelemetrySource]) -> TelemetrySource:
     """Combines the readings of all replicas. A reading that one replica lacks is left out."""
 
     def read() -> dict[str, float]:
@@ -26,11 +26,10 @@ def of_replicas(sources: Sequence[Source]) -> Source:
     return read
 
 
-def scraper(endpoint: Endpoint, path: str) -> Source:
+def scraper(endpoint: Endpoint, path: str, parse: Callable[[str], dict[str, float]]) -> TelemetrySource:
     def scrape() -> dict[str, float]:
         try:
-            page = (endpoint.page(path, SCRAPE_TIMEOUT_S) or b"").decode()
-            return parse_metrics(page) | parse_timings(page)
+            return parse((endpoint.page(path, SCRAPE_TIMEOUT_S) or b"").decode())
         except ValueError:  # A missed reading must not end the measurement.
             return {}
 
@@ -40,7 +39,7 @@ def scraper(endpoint: Endpoint, path: str) -> Source:
 class Sampler:
     """Reads each source on entry, every second, and on exit, so that counters span the whole point."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[TelemetrySource]) -> None:
         self._sources = sources
         self._readings: list[tuple[float, dict[str, float]]] = []
         self._stopping = threading.Event()
@@ -58,15 +57,15 @@ class Sampler:
         for thread in self._threads:
             thread.join()
 
-    def samples(self, origin_s: float) -> list[Sample]:
-        return [Sample(at_s - origin_s, *item) for at_s, reading in self._readings for item in reading.items()]
+    def samples(self, origin_s: float) -> list[TelemetrySample]:
+        return [TelemetrySample(at_s - origin_s, *item) for at_s, reading in self._readings for item in reading.items()]
 
-    def _watch(self, source: Source) -> None:
+    def _watch(self, source: TelemetrySource) -> None:
         stopping = False
         while not stopping:
             stopping = self._stopping.wait(_EVERY_S)
             self._read(source)
 
-    def _read(self, source: Source) -> None:
+    def _read(self, source: TelemetrySource) -> None:
         reading = source()
         self._readings.append((time.monotonic(), reading))

@@ -11,8 +11,7 @@ from typing import Any
 import msgspec
 
 from labctl.core.errors import InputError, LabError
-from labctl.core.request_kinds import REQUEST_KINDS
-from labctl.engines.triton.triton_api import TritonApi
+from labctl.engines import ENGINES
 from labctl.serving.endpoint import Endpoint
 from labctl.serving.server import Server
 from labctl.sites import url_telemetry
@@ -22,51 +21,57 @@ from labctl.workload.tokenizer import Tokenizer
 _TIMEOUT_S = 10
 
 
-class _Meta(msgspec.Struct):
+class _ModelMeta(msgspec.Struct):
     n_ctx: int | None = None
 
 
-class _Listed(msgspec.Struct):
+class _ListedModel(msgspec.Struct):
     """An entry of /v1/models, with what vLLM and llama.cpp add to it."""
 
     id: str
     aliases: list[str] | None = None
     owned_by: str | None = None
     max_model_len: int | None = None
-    meta: _Meta | None = None
+    meta: _ModelMeta | None = None
 
 
-class _Listing(msgspec.Struct):
-    data: list[_Listed]
+class _ModelList(msgspec.Struct):
+    data: list[_ListedModel]
 
 
-def endpoint_of(spec: EngineOptions, url: str, model: str, **known: Any) -> Endpoint:
-    return Endpoint(url, model, REQUEST_KINDS[spec.endpoint], body=spec.body, **known)
+def endpoint_of(spec: EngineOptions, url: str, model: str, **connection: Any) -> Endpoint:
+    return Endpoint(url, model, spec.request_kind, body=spec.body, **connection)
 
 
 def look_up(endpoint: Endpoint) -> Server:
-    """What the server says of its model."""
-    with _explained(endpoint):
+    """Asks the server which engine it is, and how long a context its model has."""
+    with _explaining_errors(endpoint):
         with socket.create_connection((endpoint.host, endpoint.port), _TIMEOUT_S) as connection:
             endpoint = dataclasses.replace(endpoint, ip=connection.getpeername()[0])
         try:
             endpoint, listed = _find_model_list(endpoint)
         except TimeoutError:
             listed = []
-    if not listed and (triton := TritonApi()).is_served_at(endpoint):
-        return Server(dataclasses.replace(endpoint, api=triton), "triton")
+    if not listed:
+        for engine in ENGINES.values():
+            if (api := engine.own_api()) and api.is_served_at(endpoint):
+                return Server(dataclasses.replace(endpoint, api=api), engine.name)
     entry = next((entry for entry in listed if endpoint.model in (entry.id, *(entry.aliases or []))), None)
     if not entry:
         # llama.cpp answers to any name, which would put another model's figures under this one.
-        # A gateway to several may know names that it does not list, and will refuse those it does not.
+        # A gateway to several models may accept names that it does not list, and refuses unknown ones itself.
         if len(listed) == 1:
             raise InputError(f"{endpoint.origin} serves {listed[0].id}, not {endpoint.model}; pass that as --model")
         return Server(endpoint)
-    engine = entry.owned_by if entry.owned_by in ("vllm", "llamacpp", "sglang") else None
-    return Server(endpoint, engine, entry.max_model_len or (entry.meta.n_ctx if entry.meta else None))
+    names_engine = entry.owned_by in [each.name for each in ENGINES.values() if each.names_itself]
+    return Server(
+        endpoint,
+        entry.owned_by if names_engine else None,
+        entry.max_model_len or (entry.meta.n_ctx if entry.meta else None),
+    )
 
 
-def _find_model_list(endpoint: Endpoint) -> tuple[Endpoint, list[_Listed]]:
+def _find_model_list(endpoint: Endpoint) -> tuple[Endpoint, list[_ListedModel]]:
     """A bare host means its /v1, unless it lists its models only at the root. A server need not list them at all."""
     listed = _models_in(endpoint.fetch(endpoint.api_path("models"), _TIMEOUT_S)[1])
     if not listed and not endpoint.parts.path.rstrip("/"):
@@ -76,9 +81,9 @@ def _find_model_list(endpoint: Endpoint) -> tuple[Endpoint, list[_Listed]]:
     return endpoint, listed
 
 
-def _models_in(page: bytes) -> list[_Listed]:
+def _models_in(page: bytes) -> list[_ListedModel]:
     try:
-        return msgspec.json.decode(page, type=_Listing).data
+        return msgspec.json.decode(page, type=_ModelList).data
     except msgspec.DecodeError:
         return []
 
@@ -112,7 +117,7 @@ class UrlSite:
 
 
 @contextlib.contextmanager
-def _explained(endpoint: Endpoint) -> Iterator[None]:
+def _explaining_errors(endpoint: Endpoint) -> Iterator[None]:
     try:
         endpoint.tls()
     except OSError as error:
@@ -122,7 +127,7 @@ def _explained(endpoint: Endpoint) -> Iterator[None]:
     except ssl.SSLCertVerificationError as error:
         raise LabError(
             f"cannot verify the certificate of {endpoint.origin}: {error.verify_message}; "
-            "if a private authority signed it, pass that one's certificate as --ca-cert"
+            "if a private authority signed it, pass the authority's certificate as --ca-cert"
         ) from error
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error

@@ -4,10 +4,12 @@ import dataclasses
 import re
 
 from labctl.core.request_kinds import without_route
-from labctl.serving import engine_version, monitoring
+from labctl.engines import ENGINES
+from labctl.engines.engine import Engine
 from labctl.serving.endpoint import Endpoint
-from labctl.serving.monitoring import MetricsPage
 from labctl.serving.server import Server
+from labctl.sites import monitoring
+from labctl.sites.monitoring import MetricsPage
 
 
 def describe(server: Server, metrics_url: str | None) -> None:
@@ -17,17 +19,18 @@ def describe(server: Server, metrics_url: str | None) -> None:
         return
     own = _find_page(endpoint)
     page = _named_page(metrics_url, endpoint) if metrics_url else own
-    server.engine = server.engine or page.engine
-    if own.is_router:
-        _add_version(server, "vllm", endpoint, name="vllm-router")
-    # A router also lists its models as vLLM's and has a /version, but it leaves out their context length.
-    elif server.engine != "vllm" or own.engine or server.context_tokens:
-        _identify(server)
-    if metrics_url and page.engine and _version_name(page.engine) not in server.versions:
+    engine = ENGINES.get(server.engine or "") or page.engine
+    server.engine = engine.name if engine else None
+    if own.router_of:
+        _add_version(server, own.router_of, endpoint, key=f"{own.router_of.name}-router")
+    # A router that hides its metrics looks like its engine and has a version too, but lists no context length.
+    elif not (engine and engine.has_router) or own.engine or server.context_tokens:
+        _identify(server, engine)
+    if metrics_url and page.engine and page.engine.version_key not in server.versions:
         _add_version(server, page.engine, page.endpoint)
-    # A router's page is not read again: the router stops all streams for 0.1 s whenever it is asked for it.
-    monitoring.add_engines(server, [page])
-    if own.is_router and page.engine:
+    # A router's page is not read again, because the router pauses all streams for 0.1 s to write it.
+    monitoring.add_engine_metrics(server, [page])
+    if own.router_of and page.engine:
         server.notes.append("The engine metrics are those at --metrics-url, and leave out the router's other replicas.")
 
 
@@ -37,34 +40,35 @@ def _root(endpoint: Endpoint) -> str:
 
 
 def _find_page(endpoint: Endpoint) -> MetricsPage:
-    usual = MetricsPage.fetch(endpoint, f"{_root(endpoint)}/metrics")
-    if usual.engine or usual.is_router:
-        return usual
-    of_nim = MetricsPage.fetch(endpoint, f"{_root(endpoint)}/v1/metrics")
-    return of_nim if of_nim.engine else usual
+    """The first page that an engine or a router wrote. If there is none, the one at the most common path."""
+    pages = []
+    for path in dict.fromkeys(engine.metrics_path for engine in ENGINES.values()):
+        pages.append(page := MetricsPage.fetch(endpoint, _root(endpoint) + path))
+        if page.engine or page.router_of:
+            return page
+    return pages[0]
 
 
 def _named_page(url: str, endpoint: Endpoint) -> MetricsPage:
     other = Endpoint(url, endpoint.model, ca_cert=endpoint.ca_cert)
-    if other.origin == endpoint.origin:  # The key goes to no other host.
+    if other.origin == endpoint.origin:  # The API key is sent to no other host.
         other = dataclasses.replace(other, headers=endpoint.headers)
     query = f"?{other.parts.query}" if other.parts.query else ""
     return MetricsPage.fetch(other, (other.parts.path.rstrip("/") or "/metrics") + query)
 
 
-def _identify(server: Server) -> None:
-    """TGI and NIM do not name themselves in their lists of models, and NIM 2 has the metrics of the vLLM inside it."""
-    candidates = {None: ["nim", "tgi"], "vllm": ["vllm", "nim"]}.get(server.engine) or [str(server.engine)]
+def _identify(server: Server, known: Engine | None) -> None:
+    """Asks for the version of the known engine and of any that may wrap it, or else of those that hide their name."""
+    if known:
+        candidates = [known, *(each for each in ENGINES.values() if each.wraps is type(known))]
+    else:
+        candidates = [each for each in ENGINES.values() if each.speaks_openai and not each.names_itself]
     for engine in candidates:
         if _add_version(server, engine, server.endpoint):
-            server.engine = server.engine or engine
+            server.engine = server.engine or engine.name
 
 
-def _add_version(server: Server, engine: str, endpoint: Endpoint, name: str | None = None) -> bool:
-    if version := engine_version.read(engine, endpoint, _root(endpoint)):
-        server.versions[name or _version_name(engine)] = version
+def _add_version(server: Server, engine: Engine, endpoint: Endpoint, key: str | None = None) -> bool:
+    if version := engine.read_version(endpoint, _root(endpoint)):
+        server.versions[key or engine.version_key] = version
     return bool(version)
-
-
-def _version_name(engine: str) -> str:
-    return "llama.cpp" if engine == "llamacpp" else engine

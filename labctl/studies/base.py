@@ -17,7 +17,7 @@ from labctl.spec.load import WorkloadOptions
 from labctl.spec.value_types import MAX_SECONDS
 
 if TYPE_CHECKING:
-    from labctl.cluster.cluster_site import Step
+    from labctl.cluster.current_step import Step
     from labctl.cluster.submission import Misfit, WorkflowPlan
     from labctl.cluster.workflow import Branch
     from labctl.core.progress import Progress

@@ -9,12 +9,12 @@ from types import SimpleNamespace
 import pytest
 
 from labctl.cluster import cluster_site, engine_pods, releases, shared_state, workflow
-from labctl.cluster.gpu_meter import Meter
+from labctl.cluster.current_step import Step
+from labctl.cluster.gpu_meter import GpuMeter
 from labctl.cluster.workflow import Branch
 from labctl.core.errors import CrashError, InputError, LabError, PreemptedError
 from labctl.core.results import Run
-from labctl.models.lora import Folders
-from labctl.serving.server import Server
+from labctl.models.lora import ModelFolders
 from labctl.store import run_folders
 from labctl.studies import workflow_steps
 from tests.command import wait_until
@@ -26,7 +26,12 @@ class Workflows:
     """An API server that has one workflow and nothing else."""
 
     def __init__(self):
-        self.workflow = {"metadata": {"name": "b", "annotations": {}}}
+        self.workflow = {
+            "kind": "Workflow",
+            "metadata": {"name": "b", "annotations": {workflow.SPEC: '{"model": "m", "gpu": "l4", "rate": 1}'}},
+            "spec": {"activeDeadlineSeconds": 3600},
+            "status": {"startedAt": "2027-01-01T00:00:00Z"},
+        }
 
     def get(self, kind, name):
         return self.workflow
@@ -53,25 +58,25 @@ def kube(request, tmp_path, monkeypatch):
 
 def hold(since_s, run_key="0.l4"):
     """It costs 1 a second."""
-    return shared_state.Hold("l4", 3600, 2, since_s, since_s, run_key)
+    return shared_state.Reservation("l4", 3600, 2, since_s, since_s, run_key)
 
 
 def test_the_budget_counts_the_other_branches(kube):
     clock = SimpleNamespace(now_s=0)
-    first, second = (Meter(kube, "b", lambda: clock.now_s) for _ in range(2))
+    first, second = (GpuMeter(kube, "b", lambda: clock.now_s) for _ in range(2))
     first.begin("e-1", hold(0))
     second.begin("e-2", hold(0, "1.l4"))
     clock.now_s = 60
     first.extend("e-1")
     second.extend("e-2")
     second.check_budget(121, scale_down_s=0)
-    with pytest.raises(LabError, match=r"come to 120\.00"):
+    with pytest.raises(LabError, match=r"cost 120\.00"):
         second.check_budget(120, scale_down_s=0)
 
 
 def test_gpu_seconds_include_a_crashed_start_and_an_attempt_whose_pod_was_killed(kube):
     clock = SimpleNamespace(now_s=0)
-    killed, retry = (Meter(kube, "b", lambda: clock.now_s) for _ in range(2))
+    killed, retry = (GpuMeter(kube, "b", lambda: clock.now_s) for _ in range(2))
     killed.begin("e-1", hold(0))
     clock.now_s = 50
     killed.extend("e-1", ready_s=30, under_load_s=15)
@@ -84,7 +89,7 @@ def test_gpu_seconds_include_a_crashed_start_and_an_attempt_whose_pod_was_killed
     retry.extend("e-3", released=True)
     clock.now_s = 200
     retry.extend("e-2")
-    assert Meter(kube, "b").gpu_seconds("0.l4") == {"starting": 30 + 40, "under_load": 15, "idle": 5 + 10}
+    assert GpuMeter(kube, "b").gpu_seconds("0.l4") == {"starting": 30 + 40, "under_load": 15, "idle": 5 + 10}
 
 
 @pytest.fixture
@@ -96,20 +101,24 @@ def engine(kube, tmp_path, monkeypatch):
         if state.error:
             raise state.error
 
-    monkeypatch.setattr(cluster_site, "_LOOK_EVERY_S", 0.01)
+    monkeypatch.setattr(engine_pods, "_POLL_EVERY_S", 0.01)
     monkeypatch.setattr(cluster_site.ClusterSite, "_install", lambda *_: None)
-    monkeypatch.setattr(cluster_site.ClusterSite, "_server", lambda self, *_: Server(None, check=self._check))
-    monkeypatch.setattr(engine_pods.Watch, "starting", look)
-    monkeypatch.setattr(engine_pods.Watch, "look", look)
+    monkeypatch.setattr(
+        cluster_site.ClusterSite,
+        "_server",
+        lambda self, release, watch, _: cluster_site.ClusterServer(None, watch=watch),
+    )
+    monkeypatch.setattr(engine_pods.PodWatch, "why_not_ready", look)
+    monkeypatch.setattr(engine_pods.PodWatch, "poll", look)
     monkeypatch.setattr(releases, "free_gpus", lambda *_: setattr(state, "freed", True))
     (tmp_path / "config.json").write_text(json.dumps({"max_position_embeddings": 4096}))
     helm = SimpleNamespace(uninstall=lambda *_: None)
     cluster = SimpleNamespace(kube=kube, lab=lab_of(EXISTING), say=lambda _: None, helm=helm)
-    state.step = step = cluster_site.Step(cluster, {"metadata": {"uid": "u"}}, kube.workflow)
+    state.step = step = Step(cluster, {"kind": "Pod", "metadata": {"uid": "u"}}, kube.workflow)
 
     def serving(**fields):
         spec = parse_spec({"model": "m", "gpu": "l4", "rate": 1, "price": {"l4": 3600}} | fields)
-        folders = Folders("m", str(tmp_path), None, str(tmp_path), None, "")
+        folders = ModelFolders("m", str(tmp_path), None, str(tmp_path), None, "")
         # The logs cannot be saved either.
         return cluster_site.ClusterSite(step, spec, Branch(0, "l4"), folders).serving(
             640, Path(folders.base, "config.json"), {}
@@ -131,17 +140,17 @@ def test_the_budget_stops_a_running_engine(engine):
 )
 def test_the_watch_ends_the_run_and_its_time_is_counted(engine, error, message):
     with pytest.raises(LabError, match=message), engine.serving(budget=1000) as server:
-        server.under_load_s, engine.error = lambda: 0.2, error
+        server.under_load_s, engine.error = 0.2, error
         time.sleep(0.2)
         wait_until(server.check)
     assert engine.freed
-    assert Meter(engine.step.cluster.kube, "b").gpu_seconds("0.l4")["under_load"] == 0.2
+    assert GpuMeter(engine.step.cluster.kube, "b").gpu_seconds("0.l4")["under_load"] == 0.2
 
 
 def test_settings_that_cannot_start_hold_no_gpu(engine):
     with pytest.raises(CrashError, match="above the model's context"), engine.serving(set={"max_model_len": 5000}):
         pass
-    assert engine.step.meter.holds() == []
+    assert engine.step.meter.reservations() == []
 
 
 @pytest.mark.parametrize("kube", ["room on the share"], indirect=True)
@@ -160,7 +169,7 @@ def test_the_report_step_stores_the_gpu_time_of_a_run_whose_pod_was_killed(engin
     run = Run(model="m", gpu="l4", engine="vllm", tool="builtin", seed=1, spec={})
     with run_folders.RunFolder(tmp_path, run) as folder:
         shared_state.write(engine.step.folder / "0.l4.run", str(folder.path.relative_to(tmp_path)))
-    killed = Meter(kube, "b", lambda: 50)
+    killed = GpuMeter(kube, "b", lambda: 50)
     killed.begin("e-1", hold(0))
     killed.extend("e-1", ready_s=30, under_load_s=15)
     workflow_steps.report(engine.step)

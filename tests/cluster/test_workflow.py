@@ -1,21 +1,22 @@
 import json
 import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from labctl.cluster import shared_state, workflow
-from labctl.cluster.helm_values import for_adapter, resources, to_serve, vllm_values
 from labctl.core.errors import InputError
 from labctl.core.gpus import CATALOG
-from labctl.engines.vllm import vllm_settings
+from labctl.engines import ENGINES
+from labctl.engines.vllm import vllm_settings, vllm_stack
 from labctl.kube.helm import Helm
-from labctl.lab import charts
 from labctl.lab.cluster import render
-from labctl.models.lora import Folders
+from labctl.models.lora import ModelFolders
 from labctl.studies import spec_of_workflow
 from tests.labs import EXISTING, GKE, lab_of
+from tests.releases import release_of
 from tests.specs import parse_spec
 from tests.testbed.tools import real_chart, tool
 
@@ -124,7 +125,9 @@ def test_what_the_lab_cannot_hold_is_refused(fields, message):
 
 
 def test_the_budget_counts_start_up_and_each_nodes_scale_down():
-    holds = [shared_state.Hold("l4", 6, side_by_side=2, since_s=0, until_s=until_s) for until_s in (600, 1200, 1800)]
+    holds = [
+        shared_state.Reservation("l4", 6, side_by_side=2, since_s=0, until_s=until_s) for until_s in (600, 1200, 1800)
+    ]
     assert shared_state.cost(holds, scale_down_s=600) == pytest.approx(6 + 2)
 
 
@@ -142,12 +145,9 @@ def test_the_real_stack_gets_every_setting(tmp_path):
         sparse.truncate(16 << 30)
     given = {"tensor_parallel_size": 2, "max_model_len": 1048576, "quantization": "fp8", "chat_template": ODD}
     spec = resolved(replicas=2, set=given | {"enforce_eager": True, "hf_overrides": {"a": 1}}, resources={"cpu": "7"})
-    engine = vllm_values(spec, vllm_settings.sized(spec.set, 640, None, 8)) | {
-        "resources": resources(spec, 2, tmp_path)
-    }
-    engine |= {"release": "e-m", "weights": "/work/w", "labels": {"labctl.dev/owner": "123"}}
     lab = LAB.model_copy(update={"mirrors": LAB.mirrors.model_copy(update={"images": "mirror.example.org"})})
-    values = charts.values(lab, "vllm", engine=engine, placement=lab.placement("l4"))
+    release = release_of(SimpleNamespace(lab=lab), spec, tmp_path, labels={"labctl.dev/owner": "123"})
+    values = vllm_stack.values_for_lab(release)
     found = Helm(print).render(real_chart("vllm"), "e-m", "labctl", values, "1.34.3")
     router, deployment = sorted(
         (each for each in found if each["kind"] == "Deployment"), key=lambda d: d["metadata"]["name"]
@@ -164,7 +164,7 @@ def test_the_real_stack_gets_every_setting(tmp_path):
     (container,) = pod["containers"]
     assert container["image"] == "mirror.example.org/vllm/vllm-openai:v0.33.0"
     assert {
-        *("/work/w", "--enable-prefix-caching", "--max-model-len=1048576", "--quantization=fp8", "--enforce-eager"),
+        *(str(tmp_path), "--enable-prefix-caching", "--max-model-len=1048576", "--quantization=fp8", "--enforce-eager"),
         *('--hf-overrides={"a": 1}', "--served-model-name=org/m", f"--chat-template={ODD.replace('$', '$$')}"),
     } <= set(container["command"])
     assert container["resources"]["requests"] == {"cpu": "7", "memory": "12Gi", "nvidia.com/gpu": 2}
@@ -182,9 +182,11 @@ def test_the_real_stack_gets_every_setting(tmp_path):
 def test_the_real_stack_takes_the_values_that_a_user_gets(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"r": 24, "bias": "none"}')
     (tmp_path / "config.json").write_text("{}")
-    folders = Folders("org/base", str(tmp_path), str(tmp_path), str(tmp_path), "c0ffee", "")
+    folders = ModelFolders("org/base", str(tmp_path), str(tmp_path), str(tmp_path), "c0ffee", "")
     values = yaml.safe_load(
-        to_serve(LAB, spec := resolved(), folders, vllm_settings.sized({}, 640, None, 8), replicas=3)
+        ENGINES["vllm"].helm_values(
+            LAB, spec := resolved(), folders, vllm_settings.sized(spec, {}, 640, {}), replicas=3
+        )
     )
     found = Helm(print).render(real_chart("vllm"), "mine", "default", values, "1.34.3")
     engine, _ = sorted(
@@ -206,4 +208,4 @@ def test_an_adapter_that_vllm_would_refuse_or_cut_down_is_refused_first(tmp_path
     for name, content in files.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(content))
     with pytest.raises(InputError, match=why):
-        for_adapter(resolved(), Folders("org/base", *[str(tmp_path)] * 3, None, ""))
+        vllm_stack.adapter_settings(resolved(), ModelFolders("org/base", *[str(tmp_path)] * 3, None, ""))

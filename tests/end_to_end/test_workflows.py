@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from labctl.cluster import workflow_status
-from labctl.engines.triton import triton_server
+from labctl.engines.triton import triton_install
 from labctl.kube.client import labels_of, name_of
 from labctl.kube.health import is_ready
 from labctl.models.hub import find
@@ -257,7 +257,7 @@ def test_a_checkpoint_is_served_by_the_real_triton_until_ctrl_c(lab):
     shutil.copytree(find(MODEL).fetch(["*.json", "*.safetensors"]), folder := lab.folder / "exp" / "checkpoint-5")
     (folder / "optimizer.pt").write_text("not needed")
     # The node reaches no index; its stand-in for NVIDIA's image has the libraries.
-    (libraries := lab.share / ".labctl/cache/programs" / triton_server.LIBRARIES_FOLDER).mkdir(parents=True)
+    (libraries := lab.share / ".labctl/cache/programs" / triton_install.LIBRARIES_FOLDER).mkdir(parents=True)
     (libraries / ".installed").touch()
     os.chown(libraries.parent, 1000, 1000)
     process = lab.start("serve --model exp@latest --engine triton --gpu l4 --resources cpu=10m,memory=64Mi")

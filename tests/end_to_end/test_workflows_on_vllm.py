@@ -41,7 +41,9 @@ def reading_metrics(lab):
     def read():
         nonlocal url
         while not stopping.wait(0.25):
-            if url := url or next((engine_pods.url_of(pod) for pod in engines(lab) if is_ready(pod)), None):
+            if url := url or next(
+                (engine_pods.endpoint_of_pod(pod).url for pod in engines(lab) if is_ready(pod)), None
+            ):
                 with contextlib.suppress(OSError, http.client.HTTPException):
                     readings.append(truth.metrics(url))
 

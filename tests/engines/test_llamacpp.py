@@ -10,12 +10,15 @@ import psutil
 import pytest
 from gguf import GGUFWriter
 
+from labctl.core.request_kinds import DEFAULT_KIND
+from labctl.engines import ENGINES
 from labctl.engines.llamacpp import gguf_weights, llamacpp_server
 from labctl.serving.endpoint import Endpoint
-from labctl.system import programs
+from labctl.sites.local import LocalSite
 from labctl.workload.tokenizer import Tokenizer
 from tests.command import wait_until
 from tests.small_models import LOCAL, MODEL
+from tests.specs import parse_spec
 from tests.standins import llama_server
 from tests.standins.hub import COMMIT
 
@@ -57,17 +60,14 @@ def test_a_hub_model_is_measured_at_exact_lengths(labctl):
 
 
 def test_the_converted_model_talks_sense_and_tokenises_as_the_original(gguf, tmp_path):
-    options = llamacpp_server.arguments(llamacpp_server.Settings(threads=1).sized(200, 1, on_gpu=False), [])
-    with llamacpp_server.serving(programs.find("llama-server", print), gguf, "m", options, tmp_path / "log") as (
-        url,
-        _,
-    ):
+    spec = parse_spec({"model": str(gguf), "gpu": "local", "concurrency": 1, "set": {"threads": 1}})
+    with LocalSite(spec, str(gguf), print).serving(200, tmp_path, {}) as server:
 
         def ask(question):
             messages = [{"role": "user", "content": question}]
             request = json.dumps({"messages": messages, "temperature": 0, "max_tokens": 7}).encode()
-            answer = json.loads(Endpoint(url, "m").fetch("/v1/chat/completions", 60, request)[1])
-            assert answer["usage"]["prompt_tokens"] == Tokenizer.named(MODEL).count_prompt(messages, chat=True)
+            answer = json.loads(server.endpoint.fetch("/v1/chat/completions", 60, request)[1])
+            assert answer["usage"]["prompt_tokens"] == Tokenizer.named(MODEL).count_prompt(messages, DEFAULT_KIND)
             return answer["choices"][0]["message"]["content"]
 
         assert ask("What is the capital of France?") == "The capital of France is Paris."
@@ -100,13 +100,13 @@ def test_the_engine_is_stopped_after_success_and_after_an_error(labctl, gguf):
 def test_an_engine_that_dies_fails_the_run(labctl, local_model):
     process, engine = under_load(labctl, local_model)
     engine.kill()
-    assert "llama-server was killed by signal 9" in labctl.finish(process, status=1).stderr
+    assert "llama.cpp was killed by signal 9" in labctl.finish(process, status=1).stderr
     assert labctl.stored()[0]["status"] == "failed"
 
 
 def test_a_model_that_fails_to_load_does_not_stop_the_next(labctl, gguf, tmp_path):
     (tmp_path / "bad.gguf").write_text("not a model")
-    assert "llama-server exited" in labctl.refusal(f"bench --model bad.gguf --model {gguf} {FEW}", status=1)
+    assert "llama.cpp exited" in labctl.refusal(f"bench --model bad.gguf --model {gguf} {FEW}", status=1)
     assert [run["status"] for run in labctl.stored()] == ["failed", "complete"]
 
 
@@ -126,7 +126,7 @@ def test_a_prompt_too_long_for_the_model_starts_no_engine(labctl):
             "has the architecture qwen3 and not llama, which labctl cannot convert for llama.cpp; try --engine",
         ),
         ("./nowhere", "there is no file or folder"),
-        ("'not a name'", "neither a path here nor a hub id"),
+        ("'not a name'", "neither a local path nor a hub id"),
         ("org/qwen --set max_num_seq=2", "did you mean max_num_seqs?"),
     ],
 )
@@ -139,7 +139,8 @@ def test_a_model_that_cannot_be_served_says_what_to_pass(labctl, hub, model, mes
 
 
 def test_slots_and_context_come_from_the_workload():
-    settings = llamacpp_server.Settings().sized(tokens=640, concurrency=16, on_gpu=True)
+    spec = parse_spec({"model": "m", "gpu": "local", "concurrency": 16})
+    settings = ENGINES["llamacpp"].sized_settings(spec, {}, request_tokens=640, config={})
     options = " ".join(llamacpp_server.arguments(settings, [llamacpp_server.Device("CUDA0", "a card", 24_000)]))
     assert "--parallel 16 --ctx-size 12288" in options
     assert "--device CUDA0 --n-gpu-layers 999" in options
@@ -148,10 +149,10 @@ def test_slots_and_context_come_from_the_workload():
 def test_serve_prints_its_address_and_stops_its_engine(labctl, local_model):
     process = labctl.start(f"serve --model {local_model} {LOCAL}")
     endpoint = Endpoint(process.stdout.readline().strip(), str(local_model))
-    assert endpoint.answers("/health")
+    assert endpoint.responds_at("/health")
     process.send_signal(signal.SIGINT)
     labctl.finish(process)
-    assert not endpoint.answers("/health")
+    assert not endpoint.responds_at("/health")
 
 
 @pytest.mark.slow

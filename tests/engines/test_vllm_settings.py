@@ -4,9 +4,11 @@ import json
 
 import pytest
 
-from labctl.cluster import helm_values
 from labctl.core.errors import InputError
+from labctl.engines import ENGINES
+from labctl.engines.release import pod_resources
 from labctl.engines.vllm import vllm_flags, vllm_settings
+from labctl.models.lora import ModelFolders
 from labctl.system import bundle
 from tests.labs import EXISTING, GKE, lab_of
 from tests.specs import parse_spec
@@ -15,7 +17,7 @@ from tests.vllm_settings import ACCEPTED, CONFIG, REFUSED
 GPUS = {"l4": {"node_selector": {"pool": "l4"}, "max_count": 4, "per_node": 4}}
 LAB = lab_of(EXISTING, gpus=GPUS)
 OLDER = lab_of(EXISTING, gpus=GPUS, images={"vllm": "docker.io/vllm/vllm-openai:v0.9.0"})
-TUNE = {"study": "tune", "rate": [], "slo": {"ttft": "1s"}}
+TUNE = {"study": "tune", "slo": {"ttft": "1s"}}
 
 
 @pytest.fixture
@@ -24,7 +26,8 @@ def dry_run(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
 
     def run(lab=LAB, **fields):
-        spec = parse_spec({"model": str(tmp_path), "gpu": "l4", "rate": 1, "tool": "builtin"} | fields)
+        load = {} if "study" in fields else {"rate": 1, "tool": "builtin"}
+        spec = parse_spec({"model": str(tmp_path), "gpu": "l4"} | load | fields)
         return spec.plan_workflow(lab, print, dry_run=True).branches
 
     return run
@@ -109,7 +112,8 @@ def test_the_flags_are_copied_to_the_cluster():
 )
 def test_an_engine_asks_for_a_core_for_each_process_within_the_smallest_node(tmp_path, settings, cores):
     spec = parse_spec({"model": "m", "gpu": "l4", "rate": 1})
-    assert helm_values.resources(spec, vllm_settings.gpus_needed(settings), tmp_path, settings)["cpu"] == cores
+    folders = ModelFolders("m", str(tmp_path), None, str(tmp_path), None, "")
+    assert pod_resources(ENGINES["vllm"], spec, folders, settings)["cpu"] == cores
 
 
 @pytest.mark.parametrize(("max_count", "cpu"), [(2, "1000m"), (4, "1000m"), (8, "500m"), (64, "250m")])

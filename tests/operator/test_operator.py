@@ -10,8 +10,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from labctl.cluster import releases, workflow, workflow_status, workflow_watch
-from labctl.cluster.helm_values import vllm_values
-from labctl.engines.vllm import vllm_settings
+from labctl.engines.vllm import vllm_stack
 from labctl.kube import health
 from labctl.kube.client import ApiError, Kube, name_of
 from labctl.lab import charts
@@ -22,6 +21,7 @@ from labctl.studies import resource_schema
 from labctl.system import templates
 from tests.command import wait_until
 from tests.labs import EXISTING, lab_of
+from tests.releases import release_of
 from tests.specs import parse_spec
 from tests.standins.relay import Relay
 from tests.testbed.tools import STANDINS, chart_mirror
@@ -149,15 +149,8 @@ def test_an_operator_that_was_down_removes_every_engine_that_nobody_measures(clu
             releases.OWNER_LABEL: pod["metadata"]["uid"],
             releases.DEADLINE_LABEL: deadline,
         }
-        engine = vllm_values(spec, vllm_settings.sized({}, 640, None, 1)) | {
-            "resources": {"nvidia.com/gpu": 1},
-            "release": name,
-            "weights": "/w",
-            "labels": labels,
-        }
-        cluster.helm.install(
-            kube, name, chart, charts.values(lab, "vllm", engine=engine, placement=lab.placement("l4")), labels
-        )
+        values = vllm_stack.values_for_lab(release_of(cluster, spec, chart.parent, name, labels))
+        cluster.helm.install(kube, name, chart, values, labels)
     theirs = kube.get("Deployment", "alive-m-deployment-vllm")
     kube.create({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "theirs"}, "spec": theirs["spec"]})
     kube.patch("Workflow", "finished", {"status": {"phase": "Failed"}})

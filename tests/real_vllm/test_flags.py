@@ -4,18 +4,20 @@ import pytest
 
 from labctl.core.errors import CrashError
 from labctl.engines.vllm import vllm_flags, vllm_settings
+from tests.specs import parse_spec
 from tests.testbed import vllm as real
 from tests.testbed.vllm_flags import refusals
 from tests.vllm_settings import ACCEPTED, REFUSED
 
 pytestmark = pytest.mark.slow
+SPEC = parse_spec({"model": "m", "gpu": "l4", "rate": 1})
 
 
 def refusals_of(cases):
     model = str(real.small_model())
     return refusals(
         [
-            [model, *vllm_settings.arguments(vllm_settings.sized(vllm_settings.parse(each), 640, 8192, 0))]
+            [model, *vllm_settings.arguments(vllm_settings.sized(SPEC, each, 640, {"max_position_embeddings": 8192}))]
             for each in cases
         ]
     )

@@ -5,8 +5,8 @@ import pytest
 from pytest import approx
 
 from labctl.core.request_kinds import REQUEST_KINDS
+from labctl.engines import read_metrics
 from labctl.serving.endpoint import Endpoint
-from labctl.serving.telemetry_sampler import parse_metrics
 from labctl.sites.url import look_up
 from tests.measure.test_sse import CAPTURES
 from tests.small_models import MODEL
@@ -156,7 +156,8 @@ def test_the_json_has_the_keys_that_scripts_rely_on(labctl, serve):
 
 
 def test_real_metrics_pages():
-    vllm, llamacpp = (parse_metrics((CAPTURES / name / "metrics.http").read_text()) for name in ("vllm", "llama.cpp"))
+    vllm, llamacpp = (read_metrics((CAPTURES / name / "metrics.http").read_text()) for name in ("vllm", "llama.cpp"))
     assert llamacpp == {"requests_running": 0, "requests_waiting": 0}
     counters = {"prefix_cache_queries": 139, "prefix_cache_hits": 0, "preemptions": 0}
-    assert vllm == llamacpp | counters | {"kv_cache_use": 0}
+    gauges = {name: value for name, value in vllm.items() if not name.startswith("engine_")}
+    assert gauges == llamacpp | counters | {"kv_cache_use": 0}

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import yaml
 
-from labctl.engines.triton import triton_server
+from labctl.engines.triton import triton_install
 from labctl.kube import health
 from labctl.lab.config import Images
 from labctl.models import hub
@@ -46,7 +46,7 @@ def fetch_all(for_slow_tests):
     installs = [vllm.warm_up, *(functools.partial(tool, name) for name in (*_IN_PODS, *_DAEMONS))]
     if for_slow_tests:
         installs += [
-            lambda: triton_server.installed(False, print),
+            lambda: triton_install.on_this_machine(False, print),
             lambda: hub.find(MODEL).fetch(["*.json", "*.safetensors"]),
         ]
         installs.append(functools.partial(tool, "tofu"))
@@ -150,7 +150,7 @@ class Node(ControlPlane):
 
     def lend_triton(self):
         """From now on, NVIDIA's image runs the real Triton from NVIDIA's wheel."""
-        command, environment = triton_server.installed(False, print)
+        command, environment = triton_install.on_this_machine(False, print)
         variables = {name: environment[name] for name in ("PATH", "LD_LIBRARY_PATH", "PYTHONNOUSERSITE")}
         (self.exchange / "triton.json").write_text(json.dumps([command, variables]))
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import urllib3
 
-from labctl.engines.triton import triton_server
+from labctl.engines.triton import triton_install
 from labctl.engines.triton.triton_api import triton_name
 from labctl.models.hub import find
 from tests.command import Labctl
@@ -29,7 +29,7 @@ SMALL = "--gpu local --concurrency 2 --requests 2 --warmup 0 --input-tokens 40 -
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     find(MODEL).fetch(["*.json", "*.safetensors"])
-    environment, folder = triton_server.installed(False, print)[1], tmp_path_factory.mktemp("trained")
+    environment, folder = triton_install.on_this_machine(False, print)[1], tmp_path_factory.mktemp("trained")
     command = ["python", Path(__file__).with_name("training.py"), MODEL, folder]
     return folder, json.loads(subprocess.check_output(command, input=json.dumps(PROMPTS).encode(), env=environment))
 

@@ -25,7 +25,7 @@ _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)", re.IGNORECASE)
 class Weights:
     """A model that llama.cpp can serve. `find` downloads only small files, and `gguf` downloads the weights."""
 
-    source: hub.Source
+    source: hub.ModelFiles
     # The files of a model that is already GGUF. Empty if it must be converted.
     parts: Sequence[str] = ()
     # The folder of a model that must be converted, with its config and tokenizer.
@@ -52,13 +52,8 @@ class Weights:
         return target
 
 
-def source_of(model: str) -> hub.Source:
-    """A repository's name may end in a variant, such as :Q8_0."""
-    return hub.find(model if Path(model).expanduser().exists() else model.partition(":")[0])
-
-
-def find(model: str, source: hub.Source | None = None) -> Weights:
-    source = source or source_of(model)
+def find(model: str, source: hub.ModelFiles | None = None) -> Weights:
+    source = source or hub.find(model)
     name, variant = source.name, model.removeprefix(source.name).removeprefix(":")
     ggufs = [file for file in source.files if file.lower().endswith(".gguf") and "mmproj" not in file.lower()]
     convertible = "config.json" in source.files and any(re.fullmatch(r"model.*\.safetensors", f) for f in source.files)

@@ -1,30 +1,32 @@
-"""llama.cpp's server: its devices, its settings under vLLM's names, and its life from start to stop."""
+"""Starts llama.cpp's server, llama-server, with settings that use vLLM's names."""
 
 import json
 import os
 import re
 import subprocess
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pydantic import PositiveInt
 
-from labctl.core.errors import LabError
-from labctl.engines.base_settings import SlotSettings
-from labctl.engines.server_process import free_port, started_server
+from labctl.core.errors import InputError, LabError
+from labctl.engines.base_settings import SlotSettings, streams_per_replica
+from labctl.engines.engine import Settings
+from labctl.engines.launcher import DeviceUse, Launcher
+from labctl.engines.llamacpp import gguf_weights
+from labctl.models import lora
 from labctl.serving.endpoint import Endpoint
-from labctl.spec.search_space import Dimension, doubling
+from labctl.serving.server import Server
+from labctl.spec.target import EngineOptions
 from labctl.spec.value_types import Choice
+from labctl.system import programs
+from labctl.workload.tokenizer import Tokenizer
 
 _DEVICE_LINE = re.compile(r"^\s+(\w+\d|Metal): (.+) \((\d+) MiB, \d+ MiB free\)", re.MULTILINE)
 
 
-class Settings(SlotSettings):
-    engine = "llama.cpp"
-
+class LlamaCppSettings(SlotSettings):
     ubatch_size: PositiveInt = 512
     tensor_parallel_size: PositiveInt = 1
     enable_prefix_caching: bool = True
@@ -32,78 +34,99 @@ class Settings(SlotSettings):
     quantization: Choice[Literal["f16", "q8_0", "q4_0"]] | None = None
 
 
-def usual_space(on_gpu: bool, cores: int) -> dict[str, Dimension]:
-    return {
-        "max_num_seqs": doubling(1, 128 if on_gpu else 16),
-        "max_num_batched_tokens": doubling(128, 4096),
-        "ubatch_size": doubling(32, 1024),
-    } | ({"threads": Dimension(low=1, high=cores)} if cores > 1 and not on_gpu else {})
-
-
-@dataclass(frozen=True)
-class Device:
+class Device(NamedTuple):
     name: str
     description: str
     memory_mib: int
 
 
-def _environment() -> dict[str, str]:
-    # llama-server reads any option from a LLAMA_ variable: it would run with settings that no one recorded.
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
-    return inherited | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+class LlamaCppLauncher(Launcher):
+    def __init__(
+        self, spec: EngineOptions, model: lora.ModelWithAdapter, say: Callable[[str], None], settings: Settings
+    ) -> None:
+        super().__init__(spec, model, say)
+        name = spec.model[0]
+        self._weights = weights = gguf_weights.find(name, model.base)
+        self._adapter = gguf_weights.find(spec.adapter, model.adapter) if spec.adapter else None
+        if weights.parts and "quantization" in settings:
+            raise InputError(
+                f"--set quantization applies only when labctl converts a model, and {name} is already GGUF"
+            )
+        self.context_tokens = min(filter(None, (settings.get("max_model_len"), weights.context_tokens)), default=None)
+        self.tokenizer = Tokenizer(name, weights.folder) if weights.folder else None
+        if spec.tokenizer:
+            self.tokenizer = Tokenizer.named(spec.tokenizer)
 
+        self._program = programs.find("llama-server", say, variant="cuda" if self.nvidia_gpus else "")
+        self._gpus = list_gpus(self._program)
+        self.gpu_count, self.environment = len(self._gpus), _environment()
 
-def _ask(program: Path, flag: str) -> str:
-    result = subprocess.run([program, flag], env=_environment(), capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        raise LabError(f"`{program} {flag}` failed: {result.stderr.strip()[-500:]}")
-    return result.stdout + result.stderr
+    def command(self, settings: Settings, port: int, scratch: Path) -> list[str]:
+        quantization = self._quantization(settings)
+        command = [str(self._program), "--model", str(self._weights.gguf(quantization, self.say))]
+        command += ["--alias", self.spec.model[0], "--host", "127.0.0.1", "--port", str(port)]
+        command += arguments(settings, self._gpus[: settings["tensor_parallel_size"]])
+        if self._adapter:  # llama-server reads --lora as a line of CSV.
+            adapter = str(self._adapter.gguf(quantization, self.say)).replace('"', '""')
+            command += ["--lora", f'"{adapter}"']
+        return command
 
+    def describe(self, server: Server, log: Path) -> DeviceUse:
+        settings = server.settings
+        quantization = self._quantization(settings)
+        gguf = self._weights.gguf(quantization, self.say)
+        settings["weights"] = gguf.name
+        server.versions["llama.cpp"] = _version(self._program)
+        if not self._weights.parts:
+            settings["quantization"] = quantization
+            if problem := check_output(server.endpoint):
+                server.notes.append(problem)
+                server.output_check_failed = True
+        if streams_per_replica(self.spec) > settings["max_num_seqs"]:
+            server.notes.append(f"The engine has {settings['max_num_seqs']} slots; further streams wait in its queue.")
 
-def gpus(program: Path) -> list[Device]:
-    """The GPUs that this build can use. Its list also holds BLAS, a device with no memory."""
-    found = _DEVICE_LINE.findall(_ask(program, "--list-devices"))
-    return [Device(name, description, int(memory)) for name, description, memory in found if int(memory)]
+        devices = self._gpus[: settings["tensor_parallel_size"]]
+        files = {gguf, *(gguf.with_name(Path(part).name) for part in self._weights.parts)}
+        return DeviceUse(
+            gpus=[(each.description, each.memory_mib) for each in devices],
+            # Only CUDA numbers the GPUs as NVML does. Under Vulkan the readings could be those of another card.
+            handles=self.nvidia_gpus if devices and devices[0].name.startswith("CUDA") else [],
+            weights_mib=round(sum(file.stat().st_size for file in files) / 2**20, 1),
+        )
 
-
-def version(program: Path) -> str:
-    match = re.search(r"version: (.+)", _ask(program, "--version"))
-    # conda-forge's builds all call themselves version 1; their package knows better.
-    package = next(program.resolve().parents[1].glob("conda-meta/llama.cpp-*.json"), None)
-    return package.stem.removeprefix("llama.cpp-") if package else match[1] if match else "unknown"
+    def _quantization(self, settings: Settings) -> str:
+        # Portable CPU builds have no instructions for f16, and run it at a quarter of the speed.
+        return str(settings.get("quantization") or ("f16" if self._gpus else "q8_0"))
 
 
 def arguments(settings: Settings, devices: Sequence[Device]) -> list[str]:
     """`settings` must be sized."""
-    assert settings.max_num_seqs and settings.max_model_len
     options = {
-        "--parallel": settings.max_num_seqs,
-        "--ctx-size": settings.max_num_seqs * settings.max_model_len,  # It is divided among the slots.
-        "--batch-size": settings.max_num_batched_tokens,
-        "--ubatch-size": settings.ubatch_size,
-        "--threads": settings.threads,
-        "--cache-type-k": settings.kv_cache_dtype,
-        "--cache-type-v": settings.kv_cache_dtype,
+        "--parallel": settings["max_num_seqs"],
+        "--ctx-size": settings["max_num_seqs"] * settings["max_model_len"],  # It is divided among the slots.
+        "--batch-size": settings["max_num_batched_tokens"],
+        "--ubatch-size": settings["ubatch_size"],
+        "--threads": settings.get("threads"),
+        "--cache-type-k": settings["kv_cache_dtype"],
+        "--cache-type-v": settings["kv_cache_dtype"],
         # By default it would fill 8 GiB of memory with prompts that never come again.
-        "--cache-ram": 1024 if settings.enable_prefix_caching else 0,
+        "--cache-ram": 1024 if settings["enable_prefix_caching"] else 0,
         "--device": ",".join(device.name for device in devices) or "none",
-        # A model that does not fit must fail: half of it on the CPU would be measured as this GPU.
+        # A model that does not fit must fail. If half of it ran on the CPU, the figures would be taken for this GPU's.
         "--n-gpu-layers": 999 if devices else 0,
     }
-    flags = ["--metrics", "--no-webui", *([] if settings.enable_prefix_caching else ["--no-cache-prompt"])]
+    flags = ["--metrics", "--no-webui", *([] if settings["enable_prefix_caching"] else ["--no-cache-prompt"])]
     return [str(word) for pair in options.items() if pair[1] is not None for word in pair] + flags
 
 
-def serving(
-    program: Path, weights: Path, name: str, options: Sequence[str], log: Path, port: int | None = None
-) -> AbstractContextManager[tuple[str, Callable[[], None]]]:
-    port = port or free_port()
-    command = [str(program), "--model", str(weights), "--alias", name, "--host", "127.0.0.1", "--port", str(port)]
-    return started_server("llama-server", [*command, *options], _environment(), log, port, "/health")
+def list_gpus(program: Path) -> list[Device]:
+    """The GPUs that this build can use. Its list also has BLAS, a device with no memory."""
+    listed = _DEVICE_LINE.findall(_output_of(program, "--list-devices"))
+    return [Device(name, description, int(memory)) for name, description, memory in listed if int(memory)]
 
 
-def doubts_about_output(endpoint: Endpoint) -> list[str]:
-    """A check of converted weights: any trained model, decoding greedily, continues a repeating text."""
+def check_output(endpoint: Endpoint) -> str | None:
+    """What is wrong with converted weights, if anything. Any trained model continues a repeating text."""
     cycle = " red green blue white black"
     request = {"prompt": (cycle * 4).strip(), "max_tokens": 3, "temperature": 0, "cache_prompt": False}
     try:
@@ -112,5 +135,26 @@ def doubts_about_output(endpoint: Endpoint) -> list[str]:
     except (OSError, ValueError, LookupError) as error:
         text = repr(error)
     if text.strip() and cycle.strip().startswith(text.strip()):
-        return []
-    return [f"The converted model's greedy output is not sane: it continued a repeating text with {text!r}."]
+        return None
+    return f"The converted model's greedy output is not sane: it continued a repeating text with {text!r}."
+
+
+def _version(program: Path) -> str:
+    # All of conda-forge's builds report version 1, but the package's file name has the real version.
+    if package := next(program.resolve().parents[1].glob("conda-meta/llama.cpp-*.json"), None):
+        return package.stem.removeprefix("llama.cpp-")
+    match = re.search(r"version: (.+)", _output_of(program, "--version"))
+    return match[1] if match else "unknown"
+
+
+def _environment() -> dict[str, str]:
+    # llama-server reads any option from a LLAMA_ variable, and would then run with settings that nobody recorded.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_")}
+    return inherited | {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def _output_of(program: Path, flag: str) -> str:
+    result = subprocess.run([program, flag], env=_environment(), capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise LabError(f"`{program} {flag}` failed: {result.stderr.strip()[-500:]}")
+    return result.stdout + result.stderr

@@ -1,18 +1,16 @@
-"""What vLLM refuses at its start. Where vLLM's answer cannot be told for certain, the settings pass."""
+"""Raises InputError for settings that vLLM refuses at its start. In case of doubt, the settings pass."""
 
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from labctl.core.errors import InputError
 from labctl.engines.vllm import vllm_flags, vllm_settings
+from labctl.engines.vllm.vllm_names import INTERDEPENDENT
+from labctl.lab.config import Lab
 from labctl.models.architecture import language_model
 
-# The beginnings of the names of the settings that are checked against others, or against the model.
-INTERDEPENDENT = (
-    "max_num_", "max_model_len", "enable_chunked_prefill", "disable_chunked_prefill", "long_prefill_token_threshold",
-    "spec", "hf_", "config_format", "enable_auto_tool_choice", "tool_call_parser", "enable_log_",
-)  # fmt: skip
 # Each switch, and the setting that it needs.
 _NEEDS = {"enable_auto_tool_choice": "tool_call_parser", "enable_log_outputs": "enable_log_requests"}
 _SPECULATIVE_FLAGS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
@@ -26,22 +24,37 @@ _CONTEXT_KEYS = (
 _SCALED_ALREADY = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 
 
-def check(sized: Mapping[str, Any], is_pinned: bool) -> None:
-    """Raises InputError. Of another vLLM than the pinned one, only what holds for every release is checked."""
-    settings = vllm_settings.nested(sized)
-    check_values(settings, is_pinned)
+def is_pinned(lab: Lab) -> bool:
+    """Whether the lab runs the vLLM that these checks know. For others, only what holds for all releases is checked."""
+    return lab.images.has_default_vllm
+
+
+def check_start(sized: Mapping[str, Any], lab: Lab, config: Mapping[str, Any] | None) -> None:
+    settings, pinned = vllm_settings.nested(sized), is_pinned(lab)
+    check_values(settings, pinned)
     _check_batch(settings)
-    if is_pinned:
+    if pinned:
         _check_speculation(settings)
         for switch, needed in _NEEDS.items():
             if settings.get(switch) and not settings.get(needed):
                 raise InputError(f"{switch} needs {needed}; set that too")
+    if config is not None and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in json.dumps(lab.values):
+        _check_context(sized, config, pinned)
 
 
-def check_values(settings: Mapping[str, Any], is_pinned: bool) -> None:
-    """Each setting by itself."""
-    vllm_settings.check_quantization(settings.get("quantization"), is_pinned)
-    if not is_pinned:
+def check_quantization(method: object, pinned: bool) -> None:
+    """Some releases before the pinned one have bitsandbytes."""
+    if method in ("int4", "int8", "nf4") or (method == "bitsandbytes" and pinned):
+        raise InputError(
+            f"this vLLM has no quantization {method}; use an unquantized model with --set quantization=fp8, "
+            "an AWQ or GPTQ model, or --engine triton"
+        )
+
+
+def check_values(settings: Mapping[str, Any], pinned: bool) -> None:
+    """Checks each setting by itself."""
+    check_quantization(settings.get("quantization"), pinned)
+    if not pinned:
         return
     check_names(settings)
     vllm_flags.check(vllm_settings.nested(settings))
@@ -51,10 +64,10 @@ def check_values(settings: Mapping[str, Any], is_pinned: bool) -> None:
 
 def check_names(settings: Mapping[str, Any]) -> None:
     for name in vllm_settings.nested(settings):
-        whole = vllm_flags.known_name(name)
-        # vLLM would take the short form, but labctl would not see that it is a setting that it depends on.
-        if whole != name and (whole in vllm_settings.READ or whole.startswith(INTERDEPENDENT)):
-            raise InputError(f"vLLM has no setting {name}; did you mean {whole}?")
+        full = vllm_flags.known_name(name)
+        # vLLM would accept the prefix, but labctl would not recognise a setting that it depends on.
+        if full != name and (full in vllm_settings.USED_BY_LABCTL or full.startswith(INTERDEPENDENT)):
+            raise InputError(f"vLLM has no setting {name}; did you mean {full}?")
 
 
 def _check_batch(settings: Mapping[str, Any]) -> None:
@@ -96,7 +109,7 @@ def _check_speculation(settings: Mapping[str, Any]) -> None:
 
 
 def overridden(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The model's config as vLLM will see it, or None if that cannot be told."""
+    """The model's config as vLLM will see it, or None if that is not known."""
     overrides = vllm_settings.nested(settings).get("hf_overrides") or {}
     reads_another = settings.get("hf_config_path") or settings.get("config_format") not in (None, "auto", "hf")
     if reads_another or not isinstance(overrides, dict) or (overrides and "text_config" in config):
@@ -104,17 +117,17 @@ def overridden(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[s
     return {**config, **overrides}
 
 
-def check_context(sized: Mapping[str, Any], config: Mapping[str, Any], is_pinned: bool) -> None:
+def _check_context(sized: Mapping[str, Any], config: Mapping[str, Any], pinned: bool) -> None:
     # Older releases take the rotary scaling as a flag of its own.
     seen = None if "rope_scaling" in vllm_settings.nested(sized) else overridden(config, sized)
-    if seen and (length := sized["max_model_len"]) > (most := _longest_context(language_model(seen), is_pinned)):
+    if seen and (length := sized["max_model_len"]) > (most := _longest_context(language_model(seen), pinned)):
         raise InputError(
             f"max_model_len ({length}) is above the model's context of {most:.0f} tokens; lower it, or extend the "
             "context with rotary scaling and max_position_embeddings in hf_overrides"
         )
 
 
-def _longest_context(config: Mapping[str, Any], is_pinned: bool) -> float:
+def _longest_context(config: Mapping[str, Any], pinned: bool) -> float:
     stated = [config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int | float)]
     if isinstance(own := config.get("model_max_length"), int | float) and own:
         stated = [own]
@@ -125,7 +138,7 @@ def _longest_context(config: Mapping[str, Any], is_pinned: bool) -> float:
         each["factor"]
         for each in scalings
         if isinstance(each.get("factor"), int | float)
-        and not (is_pinned and each.get("rope_type", each.get("type")) in _SCALED_ALREADY)
+        and not (pinned and each.get("rope_type", each.get("type")) in _SCALED_ALREADY)
     ]
-    is_scaled = is_pinned and "gemma3" in str(config.get("model_type"))
+    is_scaled = pinned and "gemma3" in str(config.get("model_type"))
     return float(min(stated, default=math.inf) * (1 if is_scaled else max([1, *factors])))

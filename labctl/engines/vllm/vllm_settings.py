@@ -1,7 +1,6 @@
 """vLLM's settings, as the arguments of `vllm serve`."""
 
 import functools
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,9 +8,10 @@ from typing import Any
 from labctl.core import notation
 from labctl.core.errors import InputError
 from labctl.core.notation import text_of
-from labctl.engines.base_settings import context_for
+from labctl.engines.base_settings import context_for, streams_per_replica
 from labctl.engines.vllm import vllm_flags
-from labctl.spec.search_space import Dimension, doubling
+from labctl.engines.vllm.vllm_names import PARALLEL
+from labctl.spec.target import EngineOptions
 from labctl.system import templates
 
 # vLLM would choose the first two by the GPU's memory, and GPUs would then be compared under different settings.
@@ -23,18 +23,17 @@ _DEFAULTS = {
     "tensor_parallel_size": 1,
     "enable_prompt_tokens_details": True,
 }
-PARALLEL = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
 _COUNTS = (*PARALLEL, "max_num_seqs", "max_num_batched_tokens", "max_model_len")
-_OWN = ("model", "served_model_name", "host", "port", "api_key", "hf_token", "revision", "config")
-# The settings whose values labctl itself goes by.
-READ = (*_DEFAULTS, *_COUNTS, *_OWN, "enable_chunked_prefill", "quantization", "dtype", "kv_cache_dtype")
+_RESERVED = ("model", "served_model_name", "host", "port", "api_key", "hf_token", "revision", "config")
+# The settings whose values labctl itself depends on.
+USED_BY_LABCTL = (*_DEFAULTS, *_COUNTS, *_RESERVED, "enable_chunked_prefill", "quantization", "dtype", "kv_cache_dtype")
 
 
 def parse(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Spelt in one way, and checked as far as labctl depends on them. `vllm_checks` has what vLLM refuses."""
-    settings = dict(_respelt(notation.key(name), value) for name, value in given.items())
+    """Normalises the names, and checks the values that labctl depends on. `vllm_checks` checks the rest."""
+    settings = dict(_normalised(notation.key(name), value) for name, value in given.items())
     for name, value in settings.items():
-        if name in _OWN or not re.fullmatch(r"[a-z][\w.]*", name, re.ASCII):
+        if name in _RESERVED or not re.fullmatch(r"[a-z][\w.]*", name, re.ASCII):
             raise InputError(f"--set cannot set {name}")
         if name in _COUNTS and (type(value) is not int or value < 1):
             raise InputError(f"--set {name}: should be a whole number above 0")
@@ -45,12 +44,12 @@ def parse(given: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _respelt(name: str, value: Any) -> tuple[str, Any]:
+def _normalised(name: str, value: Any) -> tuple[str, Any]:
     """disable_prefix_caching=true becomes enable_prefix_caching=false, and max_model_len=32k a number."""
     flag = vllm_flags.table().flags.get(name)
-    if flag and flag.opposite_of and flag.opposite_of in READ and isinstance(value, bool):
+    if flag and flag.opposite_of and flag.opposite_of in USED_BY_LABCTL and isinstance(value, bool):
         return flag.opposite_of, not value
-    if flag and flag.same_as and flag.same_as in READ:
+    if flag and flag.same_as and flag.same_as in USED_BY_LABCTL:
         return flag.same_as, value
     if flag and name in _COUNTS and "size" in flag.kinds:
         return name, vllm_flags.size_of(value) or value
@@ -58,74 +57,48 @@ def _respelt(name: str, value: Any) -> tuple[str, Any]:
 
 
 def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """With each dotted setting inside the one that it is a key of."""
-    whole = {name: value for name, value in settings.items() if "." not in name}
+    """Turns dotted names such as a.b into nested objects."""
+    merged = {name: value for name, value in settings.items() if "." not in name}
     for name, value in settings.items():
         if "." in name and value is not None:
-            whole = templates.merged(
-                whole, functools.reduce(lambda inner, key: {key: inner}, name.split(".")[::-1], value)
+            merged = templates.merged(
+                merged, functools.reduce(lambda inner, key: {key: inner}, name.split(".")[::-1], value)
             )
-    return whole
+    return merged
 
 
-def check_quantization(method: object, is_usual_image: bool) -> None:
-    """Some releases before the usual one have bitsandbytes."""
-    if method in ("int4", "int8", "nf4") or (method == "bitsandbytes" and is_usual_image):
-        raise InputError(
-            f"this vLLM has no quantization {method}; take an unquantised model with --set quantization=fp8, "
-            "an AWQ or GPTQ one, or --engine triton"
-        )
-
-
-def for_model(config: Mapping[str, Any]) -> dict[str, Any]:
+def _required_by_model(config: Mapping[str, Any]) -> dict[str, Any]:
     """Gemma 4 does not start unless a batch holds a whole video, which no request has."""
-    whole_media = (config.get("text_config") or {}).get("use_bidirectional_attention") == "vision"
-    return {"limit_mm_per_prompt": {"video": 0}} if whole_media else {}
+    attends_to_video = (config.get("text_config") or {}).get("use_bidirectional_attention") == "vision"
+    return {"limit_mm_per_prompt": {"video": 0}} if attends_to_video else {}
 
 
-def gpus_needed(settings: Mapping[str, Any]) -> int:
-    return int(math.prod(settings.get(name, 1) for name in PARALLEL))
-
-
-def processes(settings: Mapping[str, Any]) -> int:
-    """Those that each keep a core busy: the API servers, the engine cores and one worker for each GPU."""
-    engine_cores = int(settings.get("data_parallel_size", 1))
-    api_servers = count if type(count := settings.get("api_server_count")) is int else engine_cores
-    return api_servers + engine_cores + gpus_needed(settings)
-
-
-def usual_space(most_gpus: int) -> dict[str, Dimension]:
-    """A trial holds GPUs for the widest choice, so only one step of tensor parallel is tried unasked."""
-    return {
-        "max_num_seqs": doubling(16, 512),
-        "max_num_batched_tokens": doubling(512, 16384),
-        "gpu_memory_utilization": Dimension(low=0.8, high=0.95, step=0.05),
-    } | ({"tensor_parallel_size": Dimension(choices=[1, 2])} if most_gpus > 1 else {})
-
-
-def sized(settings: Mapping[str, Any], tokens: int, context: int | None, streams: int) -> dict[str, Any]:
-    """For `streams` requests of up to `tokens`. The model's whole `context` may not fit a small GPU."""
-    length = min(context_for(tokens), context or 2**31)
-    whole = _DEFAULTS | {"max_model_len": length, "max_num_seqs": max(streams, 256)} | dict(settings)
-    if "max_num_seqs" not in settings:  # As vLLM itself does.
-        whole["max_num_seqs"] = min(whole["max_num_seqs"], settings.get("max_num_batched_tokens", math.inf))
-    # vLLM refuses a batch of fewer tokens than sequences or, unchunked, than its longest prompt.
-    least = max(whole["max_num_seqs"], whole["max_model_len"] if whole.get("enable_chunked_prefill") is False else 0)
-    return whole | {"max_num_batched_tokens": settings.get("max_num_batched_tokens", max(2048, least))}
+def sized(
+    spec: EngineOptions, changes: Mapping[str, Any], request_tokens: int, config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """With defaults that leave room for the spec's load. The model's full context might not fit on a small GPU."""
+    given = parse({**_required_by_model(config), **spec.set, **changes})
+    settings: dict[str, Any] = _DEFAULTS | {"max_model_len": context_for(request_tokens, config)} | given
+    if "max_num_seqs" not in given:  # vLLM itself also limits it to the size of a batch.
+        streams = max(streams_per_replica(spec), settings["max_num_seqs"])
+        settings["max_num_seqs"] = min(streams, given.get("max_num_batched_tokens", streams))
+    if "max_num_batched_tokens" not in given:
+        # vLLM refuses a batch with fewer tokens than sequences or, without chunked prefill, than the longest prompt.
+        longest = settings["max_model_len"] if settings.get("enable_chunked_prefill") is False else 0
+        settings["max_num_batched_tokens"] = max(settings["max_num_batched_tokens"], settings["max_num_seqs"], longest)
+    return settings
 
 
 def arguments(settings: Mapping[str, Any]) -> list[str]:
     words: list[str] = []
-    whole = nested(settings)
+    merged = nested(settings)
     for name, value in settings.items():
         head, dot, keys = name.partition(".")  # What follows a dot is a key of JSON, and keeps its spelling.
-        flag, known = (
-            head.replace("_", "-") + dot + keys,
-            vllm_flags.table().flags.get(vllm_flags.full_name(name) or ""),
-        )
-        if dot and head in settings:  # Given beside the whole object, its dotted keys would replace it.
+        flag = head.replace("_", "-") + dot + keys
+        known = vllm_flags.table().flags.get(vllm_flags.full_name(name) or "")
+        if dot and head in settings:  # It is in the merged object. As a flag of its own, it would replace that object.
             continue
-        value = value if dot else whole[name]
+        value = value if dot else merged[name]
         if value is False and known and known.switch:
             # A switch with no negative form is off unless it is given.
             opposite = known.opposite_of and notation.flag(known.opposite_of)

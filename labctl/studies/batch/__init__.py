@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from labctl.core.errors import InputError
 from labctl.core.validation import Check
+from labctl.engines import engine_of
 from labctl.spec.base import Section, internal, option
 from labctl.spec.load import Concurrencies, Seed
 from labctl.spec.target import EndpointOptions
@@ -12,7 +13,7 @@ from labctl.spec.value_types import MAX_GPUS, MAX_TOKENS, Name, Tokens, Values, 
 from labctl.studies.base import ENGINE_START_S, Study
 
 if TYPE_CHECKING:
-    from labctl.cluster.cluster_site import Step
+    from labctl.cluster.current_step import Step
     from labctl.cluster.workflow import Branch
     from labctl.core.progress import Progress
     from labctl.lab.config import Lab
@@ -67,21 +68,22 @@ class Batch(Study, EndpointOptions):
         return ENGINE_START_S + self.rows * self.max_tokens / _TOKENS_PER_S
 
     def with_cluster_defaults(self, lab: "Lab") -> Self:
-        from labctl.cluster.workflow import gpus_of_an_engine
         from labctl.lab.config import Gpu
 
         if self.parallel or not self.gpu:
             return self
-        room = lab.gpus.get(self.site, Gpu()).max_count // gpus_of_an_engine(self) // len(self.model)
+        gpus_each = engine_of(self).most_gpus_per_replica(self)
+        room = lab.gpus.get(self.site, Gpu()).max_count // gpus_each // len(self.model)
         return self.changed(parallel=max(1, min(room, _MOST_SHARDS, self.rows // _ROWS_PER_SHARD)))
 
     def run_branch(self, step: "Step", branch: "Branch", site: "Site", progress: "Progress") -> None:
         from labctl.cluster import shared_state
-        from labctl.studies.batch import answering
+        from labctl.studies.batch.answer_reuse import answer_folder
+        from labctl.studies.batch.model_runner import answer_rows
 
-        folder = answering.folder_of(self, site.model, site.fingerprint)
+        folder = answer_folder(self, site.model, site.fingerprint)
         shared_state.point_to(step.folder / f"{branch.key}.answers", folder)
-        answering.answer(self, site, folder, progress, branch.part)
+        answer_rows(self, site, folder, progress, branch.part)
 
     def advice_after_workflow(self, name: str, failed: bool) -> str:
         return "Run the same `labctl batch` command again to write the output."

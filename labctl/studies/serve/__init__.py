@@ -13,7 +13,7 @@ from labctl.spec.value_types import Seconds, whole_number
 from labctl.studies.base import Study
 
 if TYPE_CHECKING:
-    from labctl.cluster.cluster_site import Step
+    from labctl.cluster.current_step import Step
     from labctl.cluster.workflow import Branch
     from labctl.core.progress import Progress
     from labctl.serving.server import Server, Site

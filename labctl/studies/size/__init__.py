@@ -13,7 +13,7 @@ from labctl.studies.base import DRAIN_S, ENGINE_START_S, Conclusion, SearchStudy
 from labctl.studies.bench import Bench
 
 if TYPE_CHECKING:
-    from labctl.cluster.cluster_site import Step
+    from labctl.cluster.current_step import Step
     from labctl.cluster.submission import Misfit
     from labctl.core.progress import Progress
     from labctl.core.results import Run

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from labctl.cluster import helm_values, shared_state, workflow, workflow_status, workflow_watch
-from labctl.cluster.cluster_site import Step
-from labctl.cluster.gpu_meter import Meter
+from labctl.cluster import shared_state, workflow, workflow_status, workflow_watch
+from labctl.cluster.current_step import Step
+from labctl.cluster.gpu_meter import GpuMeter
 from labctl.core.errors import InputError
 from labctl.core.progress import Progress
+from labctl.engines import engine_of
 from labctl.files.atomic import write
 from labctl.kube.client import owned_by
 from labctl.kube.share import MOUNT
@@ -34,9 +35,9 @@ def confirm_recommendation(spec: Size, step: Step, progress: Progress) -> None:
             obstacle = str(error)
     assert best
     run = next(each for each in result.runs if each.id == best.run)
-    model = shared_state.read(step.folder / f"m{spec.model.index(run.model)}.json", lora.Folders)
+    model = shared_state.read(step.folder / f"m{spec.model.index(run.model)}.json", lora.ModelFolders)
     narrowed = spec.narrowed(best.model, best.gpu)
-    values = helm_values.to_serve(step.cluster.lab, narrowed, model, run.engine_settings, best.replicas or 1)
+    values = engine_of(spec).helm_values(step.cluster.lab, narrowed, model, run.engine_settings, best.replicas or 1)
     with run_folders.RunFolder(Path(MOUNT), run) as folder:
         if values:
             write(folder.path / "values.yaml", values)
@@ -54,8 +55,8 @@ def _run_confirmation(spec: Size, step: Step, candidate: Candidate, name: str, p
     cluster, budget = step.cluster, spec.budget
     if budget:
         benchmarks = [step.benchmark, *(_child_name(step, number) for number in range(1, MAX_CONFIRMATIONS + 1))]
-        holds = [hold for each in benchmarks for hold in Meter(cluster.kube, each).holds()]
-        if (budget := budget - shared_state.cost(holds, cluster.lab.scale_down_s)) <= 0:
+        reservations = [each for owner in benchmarks for each in GpuMeter(cluster.kube, owner).reservations()]
+        if (budget := budget - shared_state.cost(reservations, cluster.lab.scale_down_s)) <= 0:
             return "the budget is used up"
     if not cluster.kube.get("Workflow", name):  # An earlier attempt at this step may have created it.
         child = confirmation_spec(spec, candidate, budget).for_lab(cluster.lab)

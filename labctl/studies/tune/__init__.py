@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Self
 
+from labctl.engines import engine_of
 from labctl.spec import search_space
 from labctl.spec.base import Section, option
 from labctl.spec.value_types import MAX_GPUS, Positive, Seconds, one_of, whole_number
 from labctl.studies.base import ENGINE_START_S, SearchStudy
 
 if TYPE_CHECKING:
-    from labctl.cluster.cluster_site import Step
+    from labctl.cluster.current_step import Step
     from labctl.cluster.workflow import Branch
     from labctl.core.progress import Progress
     from labctl.core.results import Run
@@ -81,16 +82,13 @@ class Tune(SearchStudy):
         return "a search for the best settings"
 
     def with_cluster_defaults(self, lab: "Lab") -> Self:
-        from labctl.cluster.workflow import gpus_of_an_engine
-        from labctl.engines.triton import triton_server
-        from labctl.engines.vllm import vllm_settings
         from labctl.lab.config import Gpu
 
         pools = [lab.gpus.get(name, Gpu()) for name in self.gpu]
-        usual = vllm_settings.usual_space(min(min(pool.per_node, pool.max_count) for pool in pools))
-        usual = triton_server.usual_space(on_gpu=True) if self.engine == "triton" else usual
+        engine = engine_of(self)
+        usual = engine.default_space(min(min(pool.per_node, pool.max_count) for pool in pools))
         spec = super().with_cluster_defaults(lab).changed(space=self.space or search_space.without(usual, self.set))
-        room = max(pool.max_count for pool in pools) // gpus_of_an_engine(spec)
+        room = max(pool.max_count for pool in pools) // engine.most_gpus_per_replica(spec)
         return spec.changed(parallel=self.parallel or max(1, min(room, _MOST_WORKERS)))
 
     def time_per_model_s(self, trace_s: float | None) -> float:

@@ -17,7 +17,7 @@ class TritonPythonModel:
         config = json.loads(arguments["model_config"])
         parameters = {name: each["string_value"] for name, each in config["parameters"].items()}
         model, tokenizer = loading.load(parameters)
-        print(f"The weights take {model.get_memory_footprint() / 2**20:.1f} MiB on {model.device.type}", flush=True)
+        print(f"labctl_weights mib={model.get_memory_footprint() / 2**20:.1f} device={model.device.type}", flush=True)
         # If the batch's thread died, no request would be answered, and Triton would still report that it is ready.
         self._generator = generation.Generator(model, tokenizer, parameters, lambda: os.kill(os.getppid(), 15))
 

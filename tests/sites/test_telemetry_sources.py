@@ -7,14 +7,15 @@ import pytest
 
 from labctl.core.records import Record
 from labctl.core.results import Load
+from labctl.engines.launcher import DeviceUse
 from labctl.measure.point_telemetry import add_telemetry
 from labctl.metrics import point_summary
-from labctl.metrics.columns import Columns
-from labctl.metrics.telemetry import Sample
-from labctl.serving import monitoring
+from labctl.metrics.columns import RecordColumns
+from labctl.metrics.telemetry import TelemetrySample
 from labctl.serving.endpoint import Endpoint
 from labctl.serving.server import Server
-from labctl.sites import machine
+from labctl.sites import monitoring
+from labctl.sites.local import describe_machine
 from labctl.sites.url import UrlSite
 from labctl.studies.bench import Bench
 from labctl.system import hardware
@@ -37,7 +38,7 @@ def running(server):
 
 
 def warnings_of_a_point(server, samples=()):
-    columns = Columns([Record(start_s=0, first_s=1, last_s=2, end_s=2, output_tokens=2)])
+    columns = RecordColumns([Record(start_s=0, first_s=1, last_s=2, end_s=2, output_tokens=2)])
     return add_telemetry(point_summary.summarise(columns, Load(concurrency=1)), columns, server, list(samples)).warnings
 
 
@@ -121,7 +122,7 @@ def test_metrics_that_go_missing_later_are_explained_at_the_first_such_point():
     site = dict(VLLM)
     with serving(site) as http:
         found = server_at(http.url, metrics_url=f"{http.url}/metrics?token=secret")
-        assert warnings_of_a_point(found, [Sample(0, "requests_running", 1)]) == []
+        assert warnings_of_a_point(found, [TelemetrySample(0, "requests_running", 1)]) == []
         site["/metrics"] = 503
         (warning,) = warnings_of_a_point(found)
         assert warning.startswith(f"no engine metrics: {http.url}/metrics answered HTTP 503")
@@ -129,7 +130,7 @@ def test_metrics_that_go_missing_later_are_explained_at_the_first_such_point():
 
 
 def test_a_lab_without_prometheus_says_so(server):
-    monitoring.expect_dcgm(server, None, "e-1")
+    monitoring.add_dcgm(server, None, "e-1")
     assert ("the lab has no Prometheus" in server.notes[0], warnings_of_a_point(server)) == (True, [])
 
 
@@ -137,7 +138,7 @@ def test_a_prometheus_that_does_not_answer_is_named(server):
     with socket.socket() as not_listening:
         not_listening.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
-        monitoring.expect_dcgm(server, url, "e-1")
+        monitoring.add_dcgm(server, url, "e-1")
     assert f"cannot query Prometheus at {url} (Connection refused)" in server.notes[0]
 
 
@@ -154,14 +155,14 @@ def test_missing_dcgm_readings_are_explained(server, matches, said):
         return {"data": {"result": [{"metric": {}, "value": [0, "1"]}] if matches(query) else []}}
 
     with serving({"/api/v1/query": answer}) as prometheus:
-        monitoring.expect_dcgm(server, prometheus.url, "e-1")
+        monitoring.add_dcgm(server, prometheus.url, "e-1")
         (warning,) = warnings_of_a_point(server)
     assert (said in warning, server.notes) == (True, [])
 
 
 def test_a_point_too_short_for_a_slow_exporter_says_so(server):
     server.gpu_readings_lag_s = 30
-    assert "shorter than dcgm_interval" in warnings_of_a_point(server, [Sample(1, "gpu_use", 0.5)])[0]
+    assert "shorter than dcgm_interval" in warnings_of_a_point(server, [TelemetrySample(1, "gpu_use", 0.5)])[0]
 
 
 def failing(code):
@@ -173,12 +174,12 @@ def failing(code):
 
 def test_a_gpu_that_nvml_cannot_read_says_so(server, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", failing(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
-    machine.describe(server, [("Radeon", 1024)], [], None)
+    describe_machine(server, DeviceUse([("Radeon", 1024)]))
     assert "NVML Shared Library Not Found" in server.notes[0]
 
 
 def test_a_gpu_that_reports_no_power_says_so(server, monkeypatch):
     monkeypatch.setattr(hardware, "driver_version", lambda: "580")
     monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", failing(pynvml.NVML_ERROR_NOT_SUPPORTED))
-    machine.describe(server, [("GeForce", 1024)], [0], None)
-    assert "Not Supported" in warnings_of_a_point(server, [Sample(1, "gpu_use", 0.5)])[0]
+    describe_machine(server, DeviceUse([("GeForce", 1024)], handles=[0]))
+    assert "Not Supported" in warnings_of_a_point(server, [TelemetrySample(1, "gpu_use", 0.5)])[0]

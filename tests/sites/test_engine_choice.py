@@ -36,7 +36,10 @@ def test_a_dry_run_names_the_engine_that_the_run_would_choose(folders, fields, e
 
 @pytest.mark.parametrize(
     ("fields", "message"),
-    [({"engine": "llamacpp"}, "only a GGUF adapter"), ({"set": {"ubatch_size": 64}}, "has no setting ubatch_size")],
+    [
+        ({"engine": "llamacpp"}, "cannot load an adapter in PEFT's format; pass --engine triton"),
+        ({"set": {"ubatch_size": 64}}, "has no setting ubatch_size"),
+    ],
 )
 def test_a_dry_run_refuses_what_that_engine_would(folders, fields, message):
     with pytest.raises(InputError, match=message):

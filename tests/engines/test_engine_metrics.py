@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from pytest import approx
 
-from labctl.serving.engine_metrics import parse_metrics, parse_timings
+from labctl.engines import read_metrics
 from tests.serving import pages
 
 CAPTURES = Path(__file__).parents[1] / "data" / "captures"
@@ -22,7 +22,7 @@ CAPTURES = Path(__file__).parents[1] / "data" / "captures"
     ],
 )
 def test_each_engine_is_read_under_the_same_names(page, readings):
-    assert parse_metrics(page) == readings
+    assert read_metrics(page) == readings
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_each_engine_is_read_under_the_same_names(page, readings):
     ],
 )
 def test_cache_hits_are_read_as_each_engine_spells_them(lines, hits):
-    assert parse_metrics("\n".join(lines)) == {"prefix_cache_queries": 100, "prefix_cache_hits": hits}
+    assert read_metrics("\n".join(lines)) == {"prefix_cache_queries": 100, "prefix_cache_hits": hits}
 
 
 def test_ranks_that_share_requests_count_once_and_data_parallel_ranks_add_up():
@@ -63,16 +63,17 @@ def test_ranks_that_share_requests_count_once_and_data_parallel_ranks_add_up():
         for dp, value in enumerate(values)
         for tp in range(4)
     )
-    assert parse_metrics(page) == {"requests_running": 8, "kv_cache_use": approx(0.3)}
+    assert read_metrics(page) == {"requests_running": 8, "kv_cache_use": approx(0.3)}
 
 
 def test_a_queue_that_is_also_listed_by_priority_counts_once():
     page = "".join(f'sglang:num_queue_reqs{{priority="{name}"}} {n}\n' for name, n in {"": 5, "0": 2, "1": 3}.items())
-    assert parse_metrics(page) == {"requests_waiting": 5}
+    assert read_metrics(page) == {"requests_waiting": 5}
 
 
 def test_the_histograms_of_a_real_page():
-    timings = parse_timings((CAPTURES / "vllm" / "metrics.http").read_text())
+    readings = read_metrics((CAPTURES / "vllm" / "metrics.http").read_text())
+    timings = {name: value for name, value in readings.items() if name.startswith("engine_")}
     sums_s = {"e2e": 3.0122, "ttft": 0.5439, "tpot": 0.1991, "queue": 0.0001, "prefill": 0.3944, "decode": 2.4706}
     expected = {f"engine_{name}_sum_s": value for name, value in sums_s.items()}
     assert timings == approx(expected | {f"engine_{name}_count": 5 for name in sums_s}, abs=1e-4)

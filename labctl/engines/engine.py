@@ -1,0 +1,197 @@
+"""What labctl needs to know about an engine. The defaults describe a plain server with OpenAI's API."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from labctl.core.errors import InputError
+from labctl.serving import engine_metrics
+from labctl.system.crash_patterns import CrashPatterns
+
+if TYPE_CHECKING:
+    from labctl.engines.base_settings import SlotSettings
+    from labctl.engines.launcher import Launcher
+    from labctl.engines.release import Release
+    from labctl.kube.client import Object
+    from labctl.lab.cluster import Cluster
+    from labctl.lab.config import Lab
+    from labctl.models import lora
+    from labctl.serving.endpoint import Endpoint, ServerApi
+    from labctl.serving.server import Server
+    from labctl.spec.search_space import Dimension
+    from labctl.spec.target import EngineOptions
+
+# Engine settings by name, and the content of a model's config.json.
+Settings = Mapping[str, Any]
+ModelConfig = Mapping[str, Any]
+
+
+class Engine:
+    """An engine that labctl recognises behind --url, with the metrics and the version that it reports."""
+
+    # Its key in the table, which is also stored in each run.
+    name: ClassVar[str]
+    # Its name in messages.
+    title: ClassVar[str]
+
+    # External load tools can measure an engine only if it speaks OpenAI's API.
+    speaks_openai = True
+    # Whether the request field `cache_salt` keeps requests with different salts apart in its prefix cache.
+    honours_cache_salt = False
+    # Whether /v1/models gives the engine's name in `owned_by`.
+    names_itself = True
+    # The engine that may run inside this one, and whose metrics it then shows.
+    wraps: "type[Engine] | None" = None
+    # Whether several replicas can stand behind a router.
+    has_router = False
+
+    # The routes that may give its version, newest first, and the field of the JSON answer that holds it.
+    version_paths: tuple[str, ...] = ()
+    version_field = "version"
+
+    metrics_path = "/metrics"
+    # How the names on its Prometheus page begin. Empty if labctl reads no metrics from it.
+    metric_prefix = ""
+    # From its metric names to labctl's. If two give the same reading, the first one that is on the page counts.
+    metric_names: ClassVar[Mapping[str, str]] = {}
+    # Advice for when the page is missing, such as "start it with --metrics".
+    how_to_enable_metrics = ""
+
+    @property
+    def version_key(self) -> str:
+        """The key of its version in a run's `versions`."""
+        return self.name
+
+    def read_version(self, endpoint: "Endpoint", root: str = "", timeout_s: float = 2) -> str | None:
+        """`root` is the path under which the engine is served. It is empty unless a proxy adds a prefix."""
+        for path in self.version_paths:
+            try:
+                answer = json.loads(endpoint.page(root + path, timeout_s) or b"")
+            except ValueError:
+                continue
+            version = self.version_in(answer) if isinstance(answer, dict) else None
+            if isinstance(version, str) and re.fullmatch(r"[ -~]{1,80}", version):
+                return version
+        return None
+
+    def version_in(self, answer: Mapping[str, Any]) -> object:
+        return answer.get(self.version_field)
+
+    def wrote_metrics(self, page: str) -> bool:
+        return bool(self.metric_prefix) and f"\n{self.metric_prefix}" in f"\n{page}"
+
+    def read_metrics(self, page: str) -> dict[str, float]:
+        return engine_metrics.parse(page, self.metric_names)
+
+    def is_router_page(self, page: str) -> bool:
+        """Whether this Prometheus page comes from the engine's router."""
+        return False
+
+    def own_api(self) -> "ServerApi | None":
+        """The API of an engine that does not speak OpenAI's."""
+        return None
+
+
+class ManagedEngine(Engine):
+    """An engine that labctl can also start: as a process on this machine, as a pod on the cluster, or both."""
+
+    # With this, it needs `launcher`.
+    runs_locally = False
+    # With this, it needs `manifest` or its own `install`.
+    runs_on_cluster = False
+    # The template of its Deployment, such as "kubernetes/9-triton/engine".
+    manifest: ClassVar[str]
+    # It answers 200 here once it can take requests.
+    ready_path = "/health"
+    # Whether it loads LoRA adapters in the format of the PEFT library.
+    loads_peft = False
+    # The settings whose product is the number of GPUs of one replica. Without any, it uses one GPU.
+    parallel_settings: tuple[str, ...] = ()
+    # How the names begin of the settings that `check_start` checks against each other or against the model.
+    interdependent_settings: tuple[str, ...] = ()
+    crash_patterns = CrashPatterns()
+
+    # Settings
+
+    def settings_model(self) -> "type[SlotSettings]":
+        from labctl.engines.base_settings import SlotSettings
+
+        return SlotSettings
+
+    def parse_settings(self, given: Settings) -> dict[str, Any]:
+        """The settings as the engine spells them. Raises InputError for an unknown name or a wrong value."""
+        return self.settings_model().parse(given, self.title).model_dump(exclude_none=True)
+
+    def sized_settings(
+        self, spec: "EngineOptions", changes: Settings, request_tokens: int, config: ModelConfig, on_gpu: bool = True
+    ) -> dict[str, Any]:
+        """The settings to start with: --set, then `changes`, and defaults that leave room for the spec's load."""
+        settings = self.settings_model().parse({**spec.set, **changes}, self.title)
+        return settings.sized(spec, request_tokens, config, on_gpu).model_dump(exclude_none=True)
+
+    def default_space(self, gpus: int) -> "dict[str, Dimension]":
+        """What `tune` tries without --space. `gpus` is the most that one replica can have, and 0 on a CPU."""
+        from labctl.spec.search_space import doubling
+
+        return {"max_num_seqs": doubling(1, 256 if gpus else 32), "max_num_batched_tokens": doubling(256, 8192)}
+
+    def gpus_needed(self, settings: Settings) -> int:
+        return int(math.prod(settings.get(name, 1) for name in self.parallel_settings))
+
+    def gpus_per_replica(self, spec: "EngineOptions", changes: Settings) -> int:
+        """With `changes` over --set. --resources can ask for more GPUs than the settings need."""
+        needed = self.gpus_needed(self.parse_settings({**spec.set, **changes}))
+        asked = spec.resources.get("gpu") if self.parallel_settings else None
+        if asked and not (asked.isdecimal() and int(asked) >= needed):
+            raise InputError(
+                f"--resources gpu must be a whole number, and at least the {needed} that the settings need"
+            )
+        return int(asked or needed)
+
+    def most_gpus_per_replica(self, spec: "EngineOptions") -> int:
+        """The most that any settings in the spec's search space need. It checks both ends of each range."""
+        for name, dimension in spec.space.items():
+            for value in dimension.ends:
+                self.parse_settings({name: value})
+        widest = {name: max(each.ends) for name, each in spec.space.items() if name in self.parallel_settings}
+        return max(self.gpus_per_replica(spec, widest), self.gpus_per_replica(spec, {}))
+
+    # As a process
+
+    def launcher(self, spec: "EngineOptions", model: "lora.ModelWithAdapter", say: Callable[[str], None]) -> "Launcher":
+        """`spec` names one model."""
+        raise NotImplementedError
+
+    # As a pod. The checks raise InputError, and run before any GPU is reserved.
+
+    def check_values(self, settings: Settings, lab: "Lab") -> None:
+        """Checks each of the parsed settings by itself against the lab's image of the engine."""
+
+    def check_start(self, sized: Settings, lab: "Lab", config: ModelConfig | None) -> None:
+        """Checks the settings together, and against the model if its config has been read."""
+
+    def memory_inputs(self, settings: Settings, config: ModelConfig) -> tuple[Settings, ModelConfig | None]:
+        """The settings and the config from which to estimate whether the model fits. Without a config it is tried."""
+        return {**settings, "gpu_memory_utilization": 1}, config
+
+    def busy_processes(self, settings: Settings) -> int:
+        """How many of its processes each keep a CPU core busy."""
+        return 1 + self.gpus_needed(settings)
+
+    def prepare_pod(self, cluster: "Cluster", spec: "EngineOptions", folders: "lora.ModelFolders") -> None:
+        """Checks the model's files, and puts on the share whatever else the pod needs."""
+
+    def install(self, release: "Release") -> None:
+        """Creates the engine's pods."""
+        release.create(self.manifest)
+
+    def describe_pod(self, server: "Server", cluster: "Cluster", pod: "Object") -> None:
+        """Adds to `server` what only this engine can tell about its running pod."""
+
+    def helm_values(
+        self, lab: "Lab", spec: "EngineOptions", folders: "lora.ModelFolders", settings: Settings, replicas: int = 1
+    ) -> str | None:
+        """A values file with which users deploy these settings themselves. None if the engine has no Helm chart."""
+        return None
