@@ -4,8 +4,8 @@ pydantic is imported only when a value is validated, because `--help` reads the 
 """
 
 import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from labctl.core.errors import InputError
 
@@ -19,19 +19,22 @@ class Check:
     `before` converts the value as it was typed, and `after` checks the result. Both raise ValueError.
     """
 
+    # With this, pydantic applies each annotation that iterating over it gives.
+    __is_annotated_types_grouped_metadata__ = True
+
     def __init__(
         self, before: Callable[[Any], Any] | None = None, after: Callable[[Any], Any] | None = None, **limits: Any
     ) -> None:
         self._before, self._after, self._limits = before, after, limits
 
-    def __get_pydantic_core_schema__(self, source: Any, handler: "pydantic.GetCoreSchemaHandler") -> Any:
-        from pydantic import Field
-        from pydantic_core import core_schema
+    def __iter__(self) -> Iterator[object]:
+        from pydantic import AfterValidator, BeforeValidator, Field
 
-        schema = handler.generate_schema(Annotated[source, Field(**self._limits)]) if self._limits else handler(source)
+        yield from Field(**self._limits).metadata
         if self._before:
-            schema = core_schema.no_info_before_validator_function(self._before, schema)
-        return core_schema.no_info_after_validator_function(self._after, schema) if self._after else schema
+            yield BeforeValidator(self._before)
+        if self._after:
+            yield AfterValidator(self._after)
 
 
 class Problem(NamedTuple):

@@ -5,7 +5,7 @@ import numpy as np
 from labctl.core.results import Interval, Point
 from labctl.metrics import point_summary, stability
 from labctl.metrics.columns import RecordColumns, known
-from labctl.spec.load import DEFAULT_MAX_DURATION_S
+from labctl.spec.value_types import DEFAULT_MAX_DURATION_S
 from labctl.workload.schedule import Schedule
 
 # A shorter point would miss what a server does now and then, such as a pause for garbage collection.

@@ -10,6 +10,7 @@ from labctl.core.validation import Check
 from labctl.spec.base import Section, internal, option
 from labctl.spec.target import PriceOption, RequestOptions
 from labctl.spec.value_types import (
+    DEFAULT_MAX_DURATION_S,
     MAX_REQUESTS,
     MAX_TOKENS,
     Name,
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 # The default lengths of a prompt and of its answer.
 GPU_LENGTHS = (512, 128)
 CPU_LENGTHS = (64, 32)
-# The limit on a point that has no length, unless its requests are long.
-DEFAULT_MAX_DURATION_S = 120.0
 _TOOLS = ("builtin", "genai-perf", "aiperf")
 _ARRIVALS = ("poisson", "constant", "bursty")
 _SYNTHETIC = ("input_tokens", "input_stddev", "prefix_tokens", "follow_up_tokens")

@@ -13,6 +13,8 @@ MAX_SECONDS = 7 * 24 * 3600
 MAX_REQUESTS = 10_000_000
 # The most GPUs of one kind that one model may use.
 MAX_GPUS = 32
+# The limit on a point that has no length, unless its requests are long.
+DEFAULT_MAX_DURATION_S = 120.0
 
 
 def _checked_url(text: str) -> str:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from labctl.core.errors import InputError
 from labctl.core.notation import flag
 from labctl.spec.base import Spec
-from labctl.spec.load import DEFAULT_MAX_DURATION_S
+from labctl.spec.value_types import DEFAULT_MAX_DURATION_S
 from labctl.studies.base import LoadStudy, Study
 from labctl.studies.batch import Batch
 from labctl.studies.bench import Bench

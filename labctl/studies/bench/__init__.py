@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING, Self
 
-from labctl.spec.load import DEFAULT_MAX_DURATION_S, PointOptions
+from labctl.spec.load import PointOptions
 from labctl.spec.target import MetricsUrlOption, ReplicasOption
+from labctl.spec.value_types import DEFAULT_MAX_DURATION_S
 from labctl.studies.base import DRAIN_S, ENGINE_START_S, LoadStudy
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Bench(LoadStudy, PointOptions, MetricsUrlOption, ReplicasOption):
 
     @property
     def load_tool(self) -> str:
-        return self.tool or ("genai-perf" if self.on_cluster and self.engine != "triton" else "builtin")
+        return self.tool or ("genai-perf" if self.on_cluster and self.speaks_openai else "builtin")
 
     @property
     def title_prefix(self) -> str:
@@ -74,7 +75,7 @@ class Bench(LoadStudy, PointOptions, MetricsUrlOption, ReplicasOption):
         from labctl.measure import external_tools
         from labctl.workload import inputs
 
-        external_tools.check(self, inputs.Files())
+        external_tools.check(self, inputs.WorkloadFiles())
         return super().with_cluster_defaults(lab)
 
     def time_per_model_s(self, trace_s: float | None) -> float:
