@@ -16,6 +16,8 @@ from labctl.spec.value_types import Choice, Name, Number, Positive, Quantity, Ur
 
 # What Kubernetes and the lab's own pods leave free of the 4 vCPUs of a cloud's system node.
 _SPARE_SYSTEM_MILLICORES = 2000
+# Fields of only some providers. When they are false or empty they ask for nothing, so any provider accepts them.
+_OFF_IF_EMPTY = ("preemptible", "node_selector", "tolerations", "terraform")
 
 
 def private_folder(lab_file: Path) -> Path:
@@ -79,6 +81,11 @@ class _Section(BaseModel):
         if not isinstance(fields, dict):
             return fields
         fields = {notation.key(name): value for name, value in fields.items() if value is not None}
+        fields = {
+            name: value
+            for name, value in fields.items()
+            if value or name in cls.model_fields or name not in _OFF_IF_EMPTY
+        }
         if unknown := [name for name in fields if name not in cls.model_fields]:
             hint = suggestion(unknown[0], cls.model_fields) or f"; the fields here are {', '.join(cls.model_fields)}"
             raise ValueError(f"there is no field {unknown[0]!r}{hint}")

@@ -98,3 +98,10 @@ def test_a_wheel_holds_the_same_labctl_as_the_checkout(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert output.split() == [str(tmp_path / "labctl" / "bundled"), bundle.code_digest()]
     assert (tmp_path / "labctl/bundled/terraform/selectel/.envrc.example").exists()
+
+
+def test_another_providers_field_is_accepted_if_it_asks_for_nothing():
+    gpu = {"node_selector": {"pool": "l4"}, "preemptible": False}
+    assert lab_of(EXISTING, gpus={"l4": gpu}, terraform={}).gpus["l4"].node_selector == {"pool": "l4"}
+    with pytest.raises(InputError, match="preemptible"):
+        lab_of(EXISTING, gpus={"l4": gpu | {"preemptible": True}})
