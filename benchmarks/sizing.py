@@ -17,8 +17,9 @@ from labctl.core.errors import CrashError
 from labctl.core.results import Tuning
 from labctl.measure.tools.aiperf import AiPerf
 from labctl.models.hub import TOKENIZER_FILES, find
-from labctl.spec.search_space import USUAL_TRIALS, Dimension
+from labctl.spec.search_space import Dimension
 from labctl.studies.size.capacity_search import Goal, find_capacity
+from labctl.studies.tune import DEFAULT_TRIALS
 from labctl.studies.tune.journal import Journal
 from labctl.studies.tune.tuner import Budget, Tuner
 from tests.small_models import MODEL
@@ -129,7 +130,7 @@ def tune():
                 tuner = Tuner(
                     VirtualBench(case_of, seed), Journal(Path(folder), space, seed * 1000), True, lambda _: None
                 )
-                tuner.search(Budget(trials=USUAL_TRIALS).allows)
+                tuner.search(Budget(trials=DEFAULT_TRIALS).allows)
                 tuner.remeasure(result := Tuning(trials=tuner.journal.trials()))
             shares.append(truth(result.best_settings) / best)
             times.append(tuner.bench.now_s / grid.now_s)

@@ -40,9 +40,9 @@ def test_a_new_kind_needs_one_class_and_one_line(labctl, serve, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(NEW_KIND)
     labctl.environment["PYTHONPATH"] = str(tmp_path)
     server = serve(base="/v1/loud")
-    options = "--endpoint shout --concurrency 2 --requests 4 --warmup 0 --input-tokens 20 --output-tokens 4"
+    options = "--endpoint shout --concurrency 2 --requests 4 --warmup 0 --output-tokens 4"
 
-    run = labctl.run(server, options, status=as_reported)
+    run = labctl.run(server, f"{options} --input-tokens 20", status=as_reported)
     (point,) = run["points"]
     assert (run["spec"]["endpoint"], point["ok"], point["input_tokens"]["mean"]) == ("shout", 4, 20)
     assert {(each["url"], each["body"]["prompt"].isupper()) for each in server.requests()} == {
@@ -50,7 +50,7 @@ def test_a_new_kind_needs_one_class_and_one_line(labctl, serve, tmp_path):
     }
 
     (tmp_path / "prompts.txt").write_text("Hello\nWhy?\n")
-    message = labctl.refusal(f"bench --model m --url {server.url} --endpoint shout --prompts prompts.txt")
+    message = labctl.refusal(f"bench --model m --url {server.url} {options} --prompts prompts.txt")
     assert message == "prompts.txt, line 2 is a question"
 
 

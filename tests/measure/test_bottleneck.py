@@ -10,8 +10,8 @@ from labctl.core.records import Record
 from labctl.core.results import Load
 from labctl.measure.point_telemetry import add_telemetry
 from labctl.metrics import point_summary
-from labctl.metrics.columns import Columns
-from labctl.metrics.telemetry import Sample
+from labctl.metrics.columns import RecordColumns
+from labctl.metrics.telemetry import TelemetrySample
 from labctl.serving.endpoint import Endpoint
 from labctl.serving.server import Server
 
@@ -56,14 +56,17 @@ class Request:
 
 
 def judged(requests, load=STREAMS, others=(), histograms=None, workers=1, **server):
-    columns = Columns(request.record(n / 50) for n, request in enumerate(requests))
+    columns = RecordColumns(request.record(n / 50) for n, request in enumerate(requests))
     point = point_summary.summarise(columns, load)
     point.workers = workers
     seen = [request.observations() for request in (*requests, *others)]
     samples = []
     for name in histograms or seen[0]:
         for part, growth in {"sum_s": sum(each[name] for each in seen), "count": len(seen)}.items():
-            samples += [Sample(0, f"engine_{name}_{part}", 1000), Sample(99, f"engine_{name}_{part}", 1000 + growth)]
+            samples += [
+                TelemetrySample(0, f"engine_{name}_{part}", 1000),
+                TelemetrySample(99, f"engine_{name}_{part}", 1000 + growth),
+            ]
     _, problems, warnings = add_telemetry(point, columns, Server(Endpoint("http://e", "m"), **server), samples)
     return point.telemetry, problems, warnings
 
@@ -137,20 +140,20 @@ def test_answers_of_one_token_do_not_lower_the_engines_tpot():
 def test_means_over_other_requests_are_not_stored_as_the_points():
     telemetry, problems, (warning,) = judged([HEALTHY] * 100, others=[HEALTHY] * 50)
     assert (telemetry, problems) == ({"engine_requests": 150}, [])
-    assert "counted 150 finished requests, and 100 succeeded" in warning
+    assert "counted 150 finished requests, but labctl counted 100" in warning
 
 
 def test_requests_from_before_the_point_are_left_out_of_the_comparison():
     starts_s = [n / 10 for n in range(-30, 100)]
-    columns = Columns(SLOWED.record(start_s) for start_s in starts_s if start_s >= 0)
+    columns = RecordColumns(SLOWED.record(start_s) for start_s in starts_s if start_s >= 0)
     # The earlier ones were much faster, so counting them would lower the engine's mean.
     requests = [(SLOWED if start_s >= 0 else Request(tpot_s=0.001), SLOWED.record(start_s)) for start_s in starts_s]
     samples = []
     for time_s in range(14):
         seen = [request.observations() for request, record in requests if record.end_s <= time_s]
         for name in seen[0]:
-            samples.append(Sample(time_s, f"engine_{name}_sum_s", sum(each[name] for each in seen)))
-            samples.append(Sample(time_s, f"engine_{name}_count", len(seen)))
+            samples.append(TelemetrySample(time_s, f"engine_{name}_sum_s", sum(each[name] for each in seen)))
+            samples.append(TelemetrySample(time_s, f"engine_{name}_count", len(seen)))
     point = point_summary.summarise(columns, RATE)
     _, (problem,), _ = add_telemetry(point, columns, Server(Endpoint("http://e", "m")), samples)
     assert (point.telemetry["engine_tpot_ms"], "TPOT was 18.2 ms" in problem) == (approx(13.4), True)

@@ -7,9 +7,9 @@ from pytest import approx
 
 from labctl.core.results import Load
 from labctl.measure.loadgen.exchange import Exchange
-from labctl.measure.tools.tool import answer_of
+from labctl.measure.tools.tool import parse_response
 from labctl.metrics import point_summary, validity
-from labctl.metrics.columns import Columns
+from labctl.metrics.columns import RecordColumns
 from labctl.workload.conversations import Conversation
 from labctl.workload.schedule import Arrival
 
@@ -27,16 +27,16 @@ def streamed(steps, usage, start_s=0.0, finish_delay_s=0.0, **last_chunk):
     end_s = times_s[-1] + finish_delay_s
     usage = {"prompt_tokens": 10, "completion_tokens": len(steps)} | usage
     reads.append((event(choices=[{"delta": {}, "finish_reason": "length"}], usage=usage, **last_chunk), end_s))
-    return answer_of(reads, end_s), end_s
+    return parse_response(reads, end_s), end_s
 
 
 def measured(steps, usage=None, slo_s=None, **options):
     records = []
     for start_s in range(4):
         answer, end_s = streamed(steps, usage or {}, start_s, **options)
-        exchange = Exchange(Arrival(0, None, 1), Conversation([], (), 40), b"", answer=answer, start_s=start_s)
+        exchange = Exchange(Arrival(0, None, 1), Conversation([], (), 40), b"", response=answer, start_s=start_s)
         records.append(exchange.finished(end_s, forced_length=False).record)
-    point = point_summary.summarise(columns := Columns(records), Load(concurrency=1), slo_s)
+    point = point_summary.summarise(columns := RecordColumns(records), Load(concurrency=1), slo_s)
     validity.judge(point, columns)
     return point
 
@@ -83,9 +83,9 @@ def test_a_late_last_chunk_is_not_timed_when_every_token_was_streamed():
 
 def test_a_count_in_the_first_chunk_shows_the_tokens_before_it():
     reads = [(event(choices=[{"delta": WORD}], usage={"completion_tokens": n}), 0.02 * n) for n in range(31, 41)]
-    answer = answer_of([*reads, (b"data: [DONE]\n\n", 0.8)], 0.8)
-    exchange = Exchange(Arrival(0, None, 1), Conversation([], (), 40), b"", answer=answer)
-    assert Columns([exchange.finished(0.8, forced_length=True).record]).tpot_s == approx([0.02])
+    answer = parse_response([*reads, (b"data: [DONE]\n\n", 0.8)], 0.8)
+    exchange = Exchange(Arrival(0, None, 1), Conversation([], (), 40), b"", response=answer)
+    assert RecordColumns([exchange.finished(0.8, forced_length=True).record]).tpot_s == approx([0.02])
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_counts_that_cannot_be_right_are_not_valid(steps, usage, problem):
 
 def test_a_total_above_its_parts_is_reported():
     point = measured(HIDDEN, {"completion_tokens": 10, "total_tokens": 50})
-    assert (point.tpot_ms.p50, "30.0 tokens a request" in point.warnings[0]) == (approx(20), True)
+    assert (point.tpot_ms.p50, "30.0 tokens per request" in point.warnings[0]) == (approx(20), True)
 
 
 @pytest.mark.parametrize(("slo_s", "met"), [({"ttft": 0.2}, True), ({"ttfat": 0.2}, False), ({"ttfat": 0.8}, True)])
