@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from labctl.core.results import Point, Run
+from labctl.engines import ENGINES
 from labctl.metrics import point_summary
 from labctl.metrics.columns import Timings
 from labctl.metrics.telemetry import TelemetrySample
@@ -23,7 +24,7 @@ _WORKLOAD_OPTIONS = (
 )  # fmt: skip
 _DEFAULTS = PointOptions.defaults()
 # The keys of `Run.versions` that a server reports. The versions of other programs do not separate deployments.
-_SERVER_VERSIONS = ("vllm", "llama.cpp", "triton", "sglang", "tgi", "nim")
+_SERVER_VERSIONS = [engine.version_key for engine in ENGINES.values()]
 # With no SLO, a point carries its load only if at most this share of its requests failed.
 _MAX_FAILED_SHARE = 0.01
 
