@@ -14,26 +14,26 @@ from fastapi import FastAPI, Form, HTTPException, Request, Response, UploadFile
 from fastapi.responses import FileResponse, JSONResponse
 
 from labctl import __version__
-from labctl.api.job_queue import Job, Jobs
+from labctl.api.job_queue import ApiJob, JobQueue
 from labctl.core.errors import InputError, LabError
 
 TOKEN_VARIABLE = "LABCTL_API_TOKEN"
-_SHORTEST_TOKEN = 16
-_Text = Annotated[str | None, Form()]
+_MIN_TOKEN_LENGTH = 16
+_FormText = Annotated[str | None, Form()]
 
 
-def serve(jobs: Jobs, host: str, port: int, max_bytes: int, show: Callable[[str], None]) -> None:
+def serve(queue: JobQueue, host: str, port: int, max_bytes: int, show: Callable[[str], None]) -> None:
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if (token or not _is_loopback(host)) and len(token) < _SHORTEST_TOKEN:
-        raise InputError(f"--host {host} needs a token of {_SHORTEST_TOKEN} characters or more in {TOKEN_VARIABLE}")
+    if (token or not _is_loopback(host)) and len(token) < _MIN_TOKEN_LENGTH:
+        raise InputError(f"--host {host} needs a token of {_MIN_TOKEN_LENGTH} characters or more in {TOKEN_VARIABLE}")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
     show(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
-    jobs.start()
+    queue.start()
     with contextlib.suppress(KeyboardInterrupt):
-        uvicorn.Server(uvicorn.Config(application(jobs, token, max_bytes), log_level="warning")).run([listener])
+        uvicorn.Server(uvicorn.Config(application(queue, token, max_bytes), log_level="warning")).run([listener])
 
 
 def _is_loopback(host: str) -> bool:
@@ -43,37 +43,37 @@ def _is_loopback(host: str) -> bool:
 
 
 def _refusal(request: Request, token: str, max_bytes: int) -> tuple[int, str] | None:
-    """Decided by the headers alone, before any of an upload is read."""
+    """Returns the HTTP status and the reason if the request is refused. It reads only the headers, not the upload."""
     headers = request.headers
     if token and not secrets.compare_digest(headers.get("authorization", "").encode(), f"Bearer {token}".encode()):
         return 401, "send the token as `Authorization: Bearer …`"
     # Any web page that the user opens can reach loopback.
     if not token and ("origin" in headers or not _is_loopback(request.url.hostname or "")):
-        return 403, "without a token, only programs on this machine may call"
+        return 403, "without a token, the API accepts only programs on this machine, and no web pages"
     if "transfer-encoding" in headers:
-        return 411, "state the upload's Content-Length"
+        return 411, "send the upload with a Content-Length header"
     if int(headers.get("content-length", 0)) > max_bytes:
-        return 413, f"an upload may have {max_bytes >> 20} MiB"
+        return 413, f"the upload is larger than the limit of {max_bytes >> 20} MiB"
     return None
 
 
-def application(jobs: Jobs, token: str, max_bytes: int) -> FastAPI:
-    # Its pages of documentation would load scripts from the internet.
+def application(queue: JobQueue, token: str, max_bytes: int) -> FastAPI:
+    # FastAPI's documentation pages would load scripts from the internet.
     app = FastAPI(title="labctl batch", version=__version__, docs_url=None, redoc_url=None)
 
     @app.middleware("http")
-    async def guard(request: Request, go_on: Callable[[Request], Awaitable[Response]]) -> Response:
+    async def guard(request: Request, call_next: Callable[[Request], Awaitable[Response]]) -> Response:
         refusal = _refusal(request, token, max_bytes)
-        return JSONResponse({"detail": refusal[1]}, refusal[0]) if refusal else await go_on(request)
+        return JSONResponse({"detail": refusal[1]}, refusal[0]) if refusal else await call_next(request)
 
     @app.exception_handler(LabError)
-    def explain(_: Request, error: LabError) -> Response:
+    def error_response(_: Request, error: LabError) -> Response:
         return JSONResponse({"detail": str(error)}, 400 if isinstance(error, InputError) else 500)
 
-    def named(job_id: str | None) -> Job:
-        if not job_id and len(jobs.all) > 1:
-            raise HTTPException(400, "there are several jobs: name one as ?job_id=")
-        if not (job := jobs.all.get(job_id) if job_id else next(iter(jobs.all.values()), None)):
+    def find_job(job_id: str | None) -> ApiJob:
+        if not job_id and len(queue.jobs) > 1:
+            raise HTTPException(400, "there are several jobs; choose one with ?job_id=")
+        if not (job := queue.jobs.get(job_id) if job_id else next(iter(queue.jobs.values()), None)):
             raise HTTPException(404, "there is no such job")
         return job
 
@@ -83,35 +83,35 @@ def application(jobs: Jobs, token: str, max_bytes: int) -> FastAPI:
         model_list_txt: UploadFile,
         column: Annotated[str, Form()] = "",
         encoding: Annotated[str, Form()] = "utf-8",
-        expected: _Text = None,
-        system: _Text = None,
-        max_tokens: _Text = None,
-        temperature: _Text = None,
-        top_p: _Text = None,
-        top_k: _Text = None,
-        seed: _Text = None,
+        expected: _FormText = None,
+        system: _FormText = None,
+        max_tokens: _FormText = None,
+        temperature: _FormText = None,
+        top_p: _FormText = None,
+        top_k: _FormText = None,
+        seed: _FormText = None,
     ) -> dict[str, Any]:
         fields = {"column": column, "encoding": encoding, "expected": expected, "system": system, "seed": seed}
         fields |= {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "top_k": top_k}
-        job = jobs.submit(input_csv.file, input_csv.filename or "", model_list_txt.file, fields)
+        job = queue.submit(input_csv.file, input_csv.filename or "", model_list_txt.file, fields)
         return {"job_ids": [job.job_id], "status": job.status}
 
     @app.get("/status/{job_id}")
     def status(job_id: str) -> Any:
-        return msgspec.to_builtins(named(job_id))
+        return msgspec.to_builtins(find_job(job_id))
 
     @app.get("/merge-results/")
     def merge_results(job_id: str | None = None) -> Any:
-        jobs.merge(job := named(job_id))
+        queue.write_output(job := find_job(job_id))
         return msgspec.to_builtins(job)
 
     @app.get("/download-latest")
     def download_latest(
         job_id: str | None = None, file: Literal["output", "errors", "warnings", "page"] = "output"
     ) -> Response:
-        jobs.merge(job := named(job_id))
+        queue.write_output(job := find_job(job_id))
         if not (name := job.result and getattr(job.result, file)):
-            raise HTTPException(404 if job.result else 409, f"the job is {job.status}, and has no {file}")
-        return FileResponse(jobs.folder(job) / name, filename=name, headers={"X-Job-Status": job.status})
+            raise HTTPException(404 if job.result else 409, f"the job is {job.status}, and has no {file} file")
+        return FileResponse(queue.folder(job) / name, filename=name, headers={"X-Job-Status": job.status})
 
     return app

@@ -15,9 +15,11 @@ from labctl.studies.batch import Batch
     "--host",
     default="127.0.0.1",
     metavar="ADDRESS",
-    help="Any address but loopback needs LABCTL_API_TOKEN. [127.0.0.1]",
+    help="Any address except loopback needs LABCTL_API_TOKEN. [127.0.0.1]",
 )
-@click.option("--port", default=8000, type=click.IntRange(0, 65535), metavar="N", help="0 takes a free one. [8000]")
+@click.option(
+    "--port", default=8000, type=click.IntRange(0, 65535), metavar="N", help="The port; 0 picks a free one. [8000]"
+)
 @click.option(
     "--max-upload", default=100, type=click.IntRange(1, 16384), metavar="MIB", help="The largest upload. [100]"
 )
@@ -33,5 +35,6 @@ def api(host: str, port: int, max_upload: int, lab_file: Path, **options: Any) -
     """
     from labctl.api import app, job_queue
 
+    # Each job brings its own models, but a spec needs one to be valid.
     spec = spec_from(Batch, options | {"model": ("of each job",)})
-    app.serve(job_queue.Jobs(spec, lab_file, complain), host, port, max_upload << 20, click.echo)
+    app.serve(job_queue.JobQueue(spec, lab_file, complain), host, port, max_upload << 20, click.echo)

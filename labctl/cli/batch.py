@@ -13,15 +13,15 @@ from labctl.cli.terminal import complain, force_option, print_fields, print_json
 from labctl.studies.batch import Batch
 
 if TYPE_CHECKING:
-    from labctl.studies.batch.running import BatchJob
+    from labctl.studies.batch.batch_job import BatchJob
 
 
 @study_command(Batch)
 @click.argument("prompts_file", metavar="FILE", type=Path)
-@click.option("--models", type=Path, metavar="FILE", help="More models, one on each line.")
+@click.option("--models", type=Path, metavar="FILE", help="A file that lists models, one on each line.")
 @click.option("--column", default="", metavar="NAME", help="The column of prompts. [input, or another usual name]")
-@click.option("--expected", metavar="COLUMN", help="Give the share of answers that match this column.")
-@click.option("--encoding", default="utf-8", metavar="NAME", help="Of FILE, such as euc-kr. [utf-8]")
+@click.option("--expected", metavar="COLUMN", help="Report the share of answers that match this column.")
+@click.option("--encoding", default="utf-8", metavar="NAME", help="The encoding of FILE, such as euc-kr. [utf-8]")
 @click.option("-o", "--output", type=Path, metavar="FILE", help="A .csv, .tsv, .xlsx or .jsonl. [FILE-answers]")
 @dry_run_option
 @force_option
@@ -49,88 +49,86 @@ def batch(
       labctl batch prompts.csv --models models.txt --gpu l4 -o answers.csv
       labctl batch quiz.xlsx --model qwen --url localhost:8000 --expected truth
 
-    FILE is CSV, TSV, xlsx, Parquet, JSON or JSON Lines. After a kill, the same command goes on where
-    it stopped. The exit status is 1 if a row failed.
+    FILE is CSV, TSV, xlsx, Parquet, JSON or JSON Lines. If a batch is interrupted, run the same
+    command to resume it. The exit status is 1 if a row failed.
     """
     from labctl.cli.progress_display import TerminalProgress
-    from labctl.studies.batch import running
-    from labctl.studies.batch.batch_files import Files, output_format
-    from labctl.studies.batch.model_list import read_models
-    from labctl.studies.batch.sheet import Sheet
+    from labctl.files.table_reader import TableFile
+    from labctl.studies.batch.batch_input import BatchInput, read_models
+    from labctl.studies.batch.batch_job import open_batch
 
     options["model"] = (*options["model"], *(read_models(models) if models else ()))
     spec = spec_from(Batch, options, detach)
+    source = BatchInput(TableFile(prompts_file, encoding), column, expected)
     stem = Path(prompts_file.stem if prompts_file.suffix.lower() == ".gz" else prompts_file).stem
-    output = output or prompts_file.parent / f"{stem}-answers{output_format(prompts_file, encoding)}"
-    with running.prepared(spec, Files(Sheet(prompts_file, column, encoding), output, expected, force)) as job:
-        for note in job.sheet.notes:
+    output = output or prompts_file.parent / f"{stem}-answers{source.default_output_format}"
+    with open_batch(spec, source, output, force) as job:
+        for note in job.snapshot.notes:
             complain(note)
         if dry_run:
-            _describe(job, lab_file, as_json)
+            _print_plan(job, lab_file, as_json)
             return
         if spec.on_cluster:
-            _on_cluster(job, lab_file, detach, as_json)
+            _run_on_cluster(job, lab_file, detach, as_json)
         else:
             progress = TerminalProgress()
             try:
-                running.answer_here(job, progress)
+                job.run_locally(progress)
             except KeyboardInterrupt:
-                progress.say("Stopped. The answers so far are kept, and the same command goes on.")
+                progress.say("Stopped. The answers so far are saved. Run the same command to resume.")
                 sys.exit(1)
             finally:
                 progress.clear()
-        sys.exit(_conclude(job, as_json))
+        sys.exit(_write_and_report(job, as_json))
 
 
-def _describe(job: "BatchJob", lab_file: Path, as_json: bool) -> None:
+def _print_plan(job: "BatchJob", lab_file: Path, as_json: bool) -> None:
     if job.spec.on_cluster:
         on_cluster.print_workflow(job.spec, lab_file, as_json)
         return
-    plan = {"rows": job.sheet.count, "models": ", ".join(job.spec.model), "output": str(job.files.output)}
+    plan = {"rows": job.snapshot.row_count, "models": ", ".join(job.spec.model), "output": str(job.output.path)}
     print_json({"plan": plan}) if as_json else print_fields(plan)
 
 
-def _on_cluster(job: "BatchJob", lab_file: Path, detach: bool, as_json: bool) -> None:
-    from labctl.studies.batch import clustered
+def _run_on_cluster(job: "BatchJob", lab_file: Path, detach: bool, as_json: bool) -> None:
+    from labctl.studies.batch import cluster_batch
 
     cluster = connect(lab_file).for_new_work(lab_file)
-    name = clustered.submit(job, cluster, on_cluster.lab_or_any(lab_file))
+    name = cluster_batch.submit(job, cluster, on_cluster.lab_or_any(lab_file))
     if detach:
-        on_cluster.print_detached(name, as_json, "The same command without --detach follows it and writes the output.")
+        on_cluster.print_detached(name, as_json, "Run the same command without --detach to write the output.")
         sys.exit(0)
-    clustered.collect(job, cluster, name, on_cluster.follow(cluster, name, cancel_on_interrupt=True))
+    cluster_batch.collect(job, cluster, name, on_cluster.follow(cluster, name, cancel_on_interrupt=True))
 
 
-def _conclude(job: "BatchJob", as_json: bool) -> int:
+def _write_and_report(job: "BatchJob", as_json: bool) -> int:
     from labctl.cli.tables import print_table
-    from labctl.studies.batch.merging import summary
+    from labctl.studies.batch.batch_summary import totals_table
 
-    merged = job.merged()
-    job.finish(merged)
+    result = job.write_output()
+    job.finish(result)
     if as_json:
-        print_json(merged)
+        print_json(result)
     else:
-        print_table(summary(merged.models))
-        if cut := sum(each.cut for each in merged.models):
-            click.echo(f"{cut:,} answer(s) were cut at the limit; --max-tokens is {job.spec.max_tokens}.")
-        if calls := sum(each.tool_calls for each in merged.models):
+        print_table(totals_table(result.models))
+        if cut := sum(each.cut for each in result.models):
+            click.echo(f"{cut:,} answer(s) were cut at the token limit; --max-tokens is {job.spec.max_tokens}.")
+        if calls := sum(each.tool_calls for each in result.models):
             click.echo(f"{calls:,} answer(s) are tool calls, written as JSON.")
-        if merged.written:
-            click.echo(printable(f"Wrote {merged.output} and {merged.page}"))
-    for notice in job.outputs.notices:
+        if result.written:
+            click.echo(printable(f"Wrote {result.output} and {result.page}"))
+    for notice in job.output.notices:
         complain(notice)
-    if not merged.written:
-        complain(f"No row was answered, so {merged.output} still holds the answers of an earlier run.")
-    if merged.warnings:
-        count = sum(each.warnings for each in merged.models)
-        complain(f"{count:,} answer(s) did not end normally: {merged.warnings} lists them.")
-    for each in merged.models:
+    if not result.written:
+        complain(f"No row was answered, so {result.output} still holds the answers of an earlier run.")
+    if result.warnings:
+        count = sum(each.warnings for each in result.models)
+        complain(f"{count:,} answer(s) did not end normally: {result.warnings} lists them.")
+    for each in result.models:
         if each.error and each.failed:
-            complain(
-                f"Error: {each.error}" if each.error.startswith(each.model) else f"Error: {each.model}: {each.error}"
-            )
-    if merged.errors:
-        failed = sum(each.failed for each in merged.models)
-        again = " The same command tries them again." if failed > sum(each.withheld for each in merged.models) else ""
-        complain(f"{failed:,} answer(s) are missing: {merged.errors} says why.{again}")
-    return int(bool(merged.errors) or not merged.written)
+            complain(f"Error: {each.model} stopped: {each.error}")
+    if result.errors:
+        failed = sum(each.failed for each in result.models)
+        advice = " Run the same command to retry them." if failed > sum(each.withheld for each in result.models) else ""
+        complain(f"{failed:,} answer(s) are missing: {result.errors} lists the reasons.{advice}")
+    return int(bool(result.errors) or not result.written)

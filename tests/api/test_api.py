@@ -36,6 +36,7 @@ def test_jobs_keep_to_their_own_rows(labctl, echo):
     assert (first["status"] in ("queued", "running"), api.ended(first["job_ids"][0])["status"]) == (True, "complete")
     assert api.get("/merge-results/").json()["result"]["models"][1]["cut"] == 1
     assert api.get("/download-latest").data == b"id,input,a,b\r\n01,one,on,on\r\n"
+    assert api.get("/download-latest").headers["X-Job-Status"] == "complete"
     assert not list(labctl.folder.parent.rglob("evil*"))
 
     (second,) = api.submit("input\ntwo\n").json()["job_ids"]

@@ -11,15 +11,16 @@ from hypothesis import strategies as st
 from labctl.checkpoints import folders
 from labctl.checkpoints.selectors import INFO
 from labctl.core.errors import InputError
+from labctl.files.table_reader import TableFile
 from labctl.files.table_writer import write_sheet
 from labctl.lab.lab_file import read_lab
 from labctl.spec.spec_file import read_spec_file
 from labctl.studies import STUDIES
-from labctl.studies.batch import snapshot
-from labctl.studies.batch.model_list import read_models
-from labctl.studies.batch.sheet import Sheet
+from labctl.studies.batch import Batch
+from labctl.studies.batch.batch_input import BatchInput, read_models, take_snapshot
+from labctl.studies.batch.request_file import RequestEncoder
 from labctl.studies.estimate import estimator
-from labctl.workload.prompts_file import read_prompts
+from labctl.workload.prompts_file import PromptReader, read_prompts
 from labctl.workload.trace_file import read_trace
 from tests.small_models import CONFIGS
 from tests.specs import parse_spec
@@ -68,7 +69,8 @@ def read_spec(path):
 
 
 def read_sheet(path):
-    snapshot.take(Sheet(path), None, path.parent)
+    encoder = RequestEncoder(Batch.parse({"model": "m", "url": "localhost:1"}))
+    take_snapshot(BatchInput(TableFile(path), "input"), path.parent, encoder)
 
 
 READERS = [
@@ -156,5 +158,5 @@ def test_any_value_in_a_checkpoint(tmp_path, name, value):
 def test_any_cells_survive_being_written_and_read(tmp_path, rows, kind):
     rows = [[f"id {number}", *cells] for number, cells in enumerate([["", "x"], *rows])]
     write_sheet(path := tmp_path / f"in{kind}", ["id", "input", "note"], rows, untrusted_columns=0)
-    with Sheet(path).opened() as contents:
+    with TableFile(path).opened(PromptReader("input").expected_header) as contents:
         assert list(contents.rows) == rows

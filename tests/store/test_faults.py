@@ -76,7 +76,7 @@ def test_a_batch_that_fills_the_disk_says_so_and_goes_on_when_there_is_room(labc
         echo.reply = lambda prompt, body: prompt * 100
         line = f"batch in.csv --model m --url {echo.url}"
         full = labctl(line, status=1, limits={resource.RLIMIT_FSIZE: (30_000, 30_000)})
-        assert "cannot keep the answers" in full.stderr
+        assert "cannot save the answers" in full.stderr
         echo.bodies, kept = [], saved(labctl)
         labctl(line)
     assert 50 < len(kept) < 200

@@ -3,36 +3,38 @@
 import math
 from dataclasses import dataclass
 
-# A queue of up to this long, or of one request's service, keeps the server busy and harms nobody.
-_HARMLESS_S = 1.0
-_BACKING_OFF = 0.8
+# Queueing is acceptable up to this time, or up to the time that the request itself takes. It keeps the server busy.
+_ACCEPTABLE_WAIT_S = 1.0
+_BACKOFF_FACTOR = 0.8
 
 
 @dataclass
-class Window:
-    """It grows while requests hardly wait. Once the server has refused one, it feels its way as TCP does."""
+class AdaptiveConcurrency:
+    """Works like TCP's congestion window: it grows quickly until the server is first overloaded, and slowly after."""
 
-    most: int
+    maximum: int
     size: float = 16
-    _quickest_s: float = math.inf
-    _cut_s: float = -math.inf
+    _fastest_ttft_s: float = math.inf
+    _last_backoff_s: float | None = None
 
     @property
     def limit(self) -> int:
-        return max(1, int(min(self.size, self.most)))
+        return max(1, int(min(self.size, self.maximum)))
 
-    def all_are_served(self) -> None:
-        """Every request in a full window is getting text, so there may be room for as many again."""
-        if self._cut_s == -math.inf:
-            self.size = min(2 * self.size, self.most)
+    def on_all_streaming(self) -> None:
+        """The limit is reached and no request is queued, so the server may have room for twice as many."""
+        if self._last_backoff_s is None:
+            self.size = min(2 * self.size, self.maximum)
 
-    def succeeded(self, ttft_s: float, e2e_s: float) -> None:
-        self._quickest_s = min(self._quickest_s, ttft_s)
-        wait_s = ttft_s - self._quickest_s
-        step = 1 if self._cut_s == -math.inf else 1 / self.size
-        self.size = max(2, min(self.size + (step if wait_s < max(_HARMLESS_S, e2e_s - wait_s) else -1), self.most))
+    def on_success(self, ttft_s: float, e2e_s: float) -> None:
+        self._fastest_ttft_s = min(self._fastest_ttft_s, ttft_s)
+        wait_s = ttft_s - self._fastest_ttft_s
+        increase = 1 if self._last_backoff_s is None else 1 / self.size
+        change = increase if wait_s < max(_ACCEPTABLE_WAIT_S, e2e_s - wait_s) else -1
+        self.size = max(2, min(self.size + change, self.maximum))
 
-    def refused(self, sent_s: float, now_s: float, in_flight: int) -> None:
-        """Requests that were sent before the last cut say nothing about it."""
-        if sent_s > self._cut_s:
-            self.size, self._cut_s = max(1, _BACKING_OFF * min(self.size, in_flight + 1)), now_s
+    def on_overload(self, sent_s: float, now_s: float, in_flight: int) -> None:
+        """Ignores a request that was sent before the last backoff, because it says nothing about the new limit."""
+        if self._last_backoff_s is None or sent_s > self._last_backoff_s:
+            self.size = max(1, _BACKOFF_FACTOR * min(self.size, in_flight + 1))
+            self._last_backoff_s = now_s

@@ -1,26 +1,26 @@
-"""From a complete response to what a batch stores: the text of the cell, and how the answer ended."""
+"""Turns a complete response into what a batch stores: the text of the cell, and how the answer ended."""
 
 import contextlib
 import json
 from typing import Any
 
 from labctl.measure.loadgen.sse import StreamedResponse
-from labctl.studies.batch.replies import Reply
+from labctl.studies.batch.answer_store import Reply
 
 # OpenAI's values of finish_reason, and those that TGI, Together and gateways to Anthropic use for the same.
-_NORMAL = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence", "tool_use")
-_AT_LIMIT = ("length", "max_tokens", "model_length")
+_NORMAL_ENDINGS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "end_turn", "stop_sequence", "tool_use")
+_TOKEN_LIMIT_ENDINGS = ("length", "max_tokens", "model_length")
 
 
-def reply_of(row: int, answer: StreamedResponse, max_tokens: int) -> Reply:
-    text, calls, usage = answer.content.decode(), _tool_calls(answer.tool_calls), answer.usage
+def parse_reply(row: int, answer: StreamedResponse, max_tokens: int) -> Reply:
+    text, calls, usage = answer.content.decode(), _join_tool_calls(answer.tool_calls), answer.usage
     reply = Reply(row, text, tool_call=bool(calls))
     if usage:
         reply.input_tokens, reply.output_tokens = usage.prompt_tokens, usage.completion_tokens
     if calls:
         reply.text = json.dumps(({"content": text} if text.strip() else {}) | {"tool_calls": calls}, ensure_ascii=False)
     ending = (answer.finish_reason or "").lower()
-    reply.cut = ending in _AT_LIMIT or (not ending and (reply.output_tokens or 0) >= max_tokens)
+    reply.cut = ending in _TOKEN_LIMIT_ENDINGS or (not ending and (reply.output_tokens or 0) >= max_tokens)
     blank, reasoned = not reply.text.strip(), bool(answer.reasoning or (usage and usage.reasoning))
     if blank and reasoned:
         advice = f"it used all {max_tokens} tokens; raise --max-tokens" if reply.cut else "it then stopped"
@@ -31,18 +31,18 @@ def reply_of(row: int, answer: StreamedResponse, max_tokens: int) -> Reply:
         reply.warning = "refusal: the model refused to answer"
     elif reply.cut:
         reply.warning = f"length: the answer was cut at the token limit; the request allowed {max_tokens}"
-    elif ending and ending not in _NORMAL:
+    elif ending and ending not in _NORMAL_ENDINGS:
         reply.warning = f"other: the server ended the answer with finish_reason {answer.finish_reason!r:.80}"
     elif any(isinstance(call["arguments"], str) for call in calls):
         reply.warning = "bad_tool_call: the arguments of a tool call are not a JSON object"
     if blank and reply.warning:
         reply.text, reply.error, reply.warning, reply.cut, reply.withheld = "", reply.warning, None, False, True
-    elif blank:  # A model may rightly have nothing to say, so this is no failure.
+    elif blank:  # An empty answer can be correct, so this is not a failure.
         reply.warning = "empty: the model ended its answer without any text"
     return reply
 
 
-def _tool_calls(pieces: list[Any]) -> list[dict[str, Any]]:
+def _join_tool_calls(pieces: list[Any]) -> list[dict[str, Any]]:
     """Joins the streamed pieces. Some servers give every call index 0, or none, so a new id also begins a call."""
     calls: list[dict[str, Any]] = []
     latest: dict[str, tuple[Any, dict[str, Any]]] = {}

@@ -1,32 +1,43 @@
-"""The prompts of a sheet, as a file of their own: all that an engine's side needs, and what identifies the input."""
+"""The request file, with one line per input row.
+
+It is all that a workflow needs of the input, and its checksum identifies the input when answers are reused.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
-from labctl.core.messages import user
+from labctl.core.messages import Message, user
 from labctl.core.notation import flag
-from labctl.core.request_kinds import DEFAULT_KIND
 from labctl.studies.batch import Batch
-from labctl.studies.batch.replies import Request
 from labctl.workload.conversations import Prompt
 
-_decode = msgspec.json.Decoder(str | Request).decode
 SAMPLING = ("temperature", "top_p", "top_k", "seed")
 
 
-class Encoder:
-    """Makes a line of each row: empty if it has no prompt, a JSON string if it has only a text, and else a `Request`.
+class RowRequest(msgspec.Struct, omit_defaults=True):
+    messages: list[Message]
+    # The row's own token limit, and its other request fields, such as `tools`.
+    max_tokens: int | None = None
+    fields: dict[str, Any] = {}
+
+
+_decode = msgspec.json.Decoder(str | RowRequest).decode
+
+
+class RequestEncoder:
+    """Encodes a row as an empty line if it has no prompt, a JSON string if it is plain text, or a `RowRequest`.
 
     An option that the user gave overrides the row's own value. An option's default does not.
     """
 
-    def __init__(self, spec: Batch | None = None) -> None:
-        self._kind = spec.request_kind if spec else DEFAULT_KIND
-        options = spec.explicit & {*SAMPLING, "max_tokens", "system"} if spec else frozenset()
-        self._options = {name: flag(name) for name in options} | dict.fromkeys(spec.body if spec else (), "--body")
+    def __init__(self, spec: Batch) -> None:
+        self._kind = spec.request_kind
+        options = spec.explicit & {*SAMPLING, "max_tokens", "system"}
+        self._options = {name: flag(name) for name in options} | dict.fromkeys(spec.body, "--body")
         self._overridden: Counter[str] = Counter()
 
     def line(self, prompt: Prompt | None) -> bytes:
@@ -41,7 +52,7 @@ class Encoder:
         fields = {name: value for name, value in (prompt.fields or {}).items() if not self._overrides(name)}
         text = messages[0]["content"]
         is_only_text = not (fields or limit) and isinstance(text, str) and messages == [user(text)]
-        return msgspec.json.encode(text if is_only_text else Request(messages, limit, fields)) + b"\n"
+        return msgspec.json.encode(text if is_only_text else RowRequest(messages, limit, fields)) + b"\n"
 
     def notes(self) -> list[str]:
         return [
@@ -55,14 +66,16 @@ class Encoder:
         return name in self._options
 
 
-def count(path: Path) -> int:
+def count_rows(path: Path) -> int:
     with path.open("rb") as lines:
         return sum(1 for _ in lines)
 
 
-def unanswered(path: Path, answered: bytearray, part: int, parts: int) -> Iterator[tuple[int, Request]]:
+def unanswered_rows(
+    path: Path, answered: bytearray, shard: int = 0, shards: int = 1
+) -> Iterator[tuple[int, RowRequest]]:
     with path.open("rb") as lines:
         for row, line in enumerate(lines):
-            if row % parts == part and len(line) > 1 and not answered[row]:
-                found = _decode(line)
-                yield row, Request([user(found)]) if isinstance(found, str) else found
+            if row % shards == shard and len(line) > 1 and not answered[row]:
+                request = _decode(line)
+                yield row, RowRequest([user(request)]) if isinstance(request, str) else request

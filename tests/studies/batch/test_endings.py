@@ -5,7 +5,7 @@ import json
 import pytest
 
 from labctl.measure.loadgen.sse import StreamedResponse
-from labctl.studies.batch.reply_parser import reply_of
+from labctl.studies.batch.reply_parser import parse_reply
 from tests.studies.batch.conftest import table
 
 
@@ -14,7 +14,7 @@ def reply(deltas, ending):
     answer.skip_http(200)
     for choice in [*({"delta": each} for each in deltas), {"delta": {}, "finish_reason": ending}]:
         answer.feed(b"data: %b\n\n" % json.dumps({"choices": [choice]}).encode(), 0)
-    return reply_of(0, answer, 512)
+    return parse_reply(0, answer, 512)
 
 
 def call(arguments, name=None, **more):
@@ -38,23 +38,23 @@ def call(arguments, name=None, **more):
     ],
 )
 def test_how_an_answer_ended(deltas, ending, text, warning, error):
-    found = reply(deltas, ending)
-    kinds = [(each or "").partition(":")[0] for each in (found.warning, found.error)]
-    assert [found.text, *kinds] == [text, warning, error]
+    parsed = reply(deltas, ending)
+    kinds = [(each or "").partition(":")[0] for each in (parsed.warning, parsed.error)]
+    assert [parsed.text, *kinds] == [text, warning, error]
 
 
 @pytest.mark.parametrize("second_index", [0, 1])
 def test_tool_calls_are_joined(second_index):
     pieces = [call('{"city":', "weather", index=0, id="a"), call('"Paris"}', index=0)]
-    found = reply([{"content": "Wait"}, *pieces, call("", "time", index=second_index, id="b")], "tool_calls")
+    parsed = reply([{"content": "Wait"}, *pieces, call("", "time", index=second_index, id="b")], "tool_calls")
     calls = [{"name": "weather", "arguments": {"city": "Paris"}}, {"name": "time", "arguments": {}}]
-    assert (json.loads(found.text), found.warning) == ({"content": "Wait", "tool_calls": calls}, None)
+    assert (json.loads(parsed.text), parsed.warning) == ({"content": "Wait", "tool_calls": calls}, None)
 
 
 def test_they_are_counted_and_listed(labctl, batch, echo):
     echo.reply = lambda prompt, body: {"a": "fine", "b": "x" * 99, "c": "", "d": "<think>" * 9}[prompt]
-    (tally,) = json.loads(batch("input\na\nb\nc\nd\n", "--model m --max-tokens 20 --json", status=1).stdout)["models"]
-    assert [tally[name] for name in ("answered", "warnings", "cut", "failed", "output_tokens")] == [3, 2, 1, 1, 44]
+    (totals,) = json.loads(batch("input\na\nb\nc\nd\n", "--model m --max-tokens 20 --json", status=1).stdout)["models"]
+    assert [totals[name] for name in ("answered", "warnings", "cut", "failed", "output_tokens")] == [3, 2, 1, 1, 44]
     listed = [row for kind in ("warnings", "errors") for row in table(labctl.folder / f"out.{kind}.csv")[1:]]
     assert [(row[0], row[3].partition(":")[0]) for row in listed] == [
         ("2", "length"),

@@ -18,8 +18,8 @@ def test_every_cell_comes_out_as_it_went_in_and_no_answer_is_a_formula(labctl, b
         ["3", "", "null", "", ""],
         ["4", "=cmd|calc", "", "'=cmd|calc", "'=cmd|calc"],
     ]
-    tally = json.loads(result.stdout)["models"][0]
-    assert [tally[name] for name in ("rows", "answered", "empty", "failed", "input_tokens")] == [4, 3, 1, 0, 30]
+    totals = json.loads(result.stdout)["models"][0]
+    assert [totals[name] for name in ("rows", "answered", "empty", "failed", "input_tokens")] == [4, 3, 1, 0, 30]
     assert (len(echo.bodies), (labctl.folder / "out.errors.csv").exists()) == (6, False)
 
 

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import pytest
 
 from labctl.cluster import submission, workflow, workflow_status
+from labctl.files.table_reader import TableFile
 from labctl.lab.config import Lab
-from labctl.studies.batch import answering, clustered, running
-from labctl.studies.batch.batch_files import Files
-from labctl.studies.batch.resuming import Resumption
-from labctl.studies.batch.sheet import Sheet
+from labctl.studies.batch import cluster_batch
+from labctl.studies.batch.answer_reuse import answer_folder, resume_or_begin
+from labctl.studies.batch.batch_input import BatchInput
+from labctl.studies.batch.batch_job import open_batch
+from labctl.studies.batch.batch_summary import BatchResult
 from tests.small_models import LOCAL
 from tests.specs import parse_spec
 from tests.standins import llama_server
@@ -45,7 +47,7 @@ def spec(tmp_path, monkeypatch):
 def test_only_the_same_request_finishes_a_batch(spec, monkeypatch, tmp_path):
     def tag(route, **options):
         monkeypatch.setenv("ROUTE", route)
-        return Resumption(spec(**{"header": ["X-Route: ${ROUTE}"]} | options)).begin().tag[0]
+        return resume_or_begin(spec(**{"header": ["X-Route: ${ROUTE}"]} | options))[0].tag[0]
 
     first = tag("secret-one")
     others = [tag("secret-two"), tag("secret-one", header=["X-Route: other"]), tag("secret-one", model=["m", "n"])]
@@ -55,9 +57,9 @@ def test_only_the_same_request_finishes_a_batch(spec, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("rows", "is_reused"), [(1, True), (2, False)])
 def test_a_batch_of_version_0_2_goes_on_only_if_it_is_unfinished(spec, rows, is_reused):
-    (folder := answering.folder_of(spec(), "m", "")).mkdir(parents=True)
+    (folder := answer_folder(spec(), "m", "")).mkdir(parents=True)
     (folder / "old.jsonl").write_text("".join(f'{{"row":{row},"text":"x"}}\n' for row in range(rows)))
-    assert (answering.folder_of(Resumption(spec()).begin(), "m", "") == folder) is is_reused
+    assert (answer_folder(resume_or_begin(spec())[0], "m", "") == folder) is is_reused
 
 
 def test_known_weights_are_not_asked_twice_and_new_weights_are(labctl):
@@ -83,8 +85,10 @@ def test_a_detached_batch_to_a_url_is_joined_until_it_is_finished(spec, tmp_path
     (tmp_path / "in.csv").write_text("input\nhi\n")
     names = []
     for finishes in (False, True, False):
-        with running.prepared(spec(in_cluster=True), Files(Sheet(tmp_path / "in.csv"), tmp_path / "out.csv")) as batch:
-            names.append(clustered.submit(batch, SimpleNamespace(kube=None, say=print), lab))
+        with open_batch(
+            spec(in_cluster=True), BatchInput(TableFile(tmp_path / "in.csv")), tmp_path / "out.csv"
+        ) as batch:
+            names.append(cluster_batch.submit(batch, SimpleNamespace(kube=None, say=print), lab))
             if finishes:
-                batch.resumption.finish()
+                batch.finish(BatchResult("out.csv", None, "out.html", models=[]))
     assert names == ["batch-0", "batch-0", "batch-1"]
