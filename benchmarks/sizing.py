@@ -18,7 +18,7 @@ from labctl.core.results import Tuning
 from labctl.measure.tools.aiperf import AiPerf
 from labctl.models.hub import TOKENIZER_FILES, find
 from labctl.spec.search_space import Dimension
-from labctl.studies.size.capacity_search import Goal, find_capacity
+from labctl.studies.size.capacity_search import SearchGoal, find_capacity
 from labctl.studies.tune import DEFAULT_TRIALS
 from labctl.studies.tune.journal import Journal
 from labctl.studies.tune.tuner import Budget, Tuner
@@ -52,7 +52,9 @@ def virtual():
     print(f"{'':34}capacity  within 5%  holds truth  median error  median s  longest s")
     for name, case in CASES.items():
         truth = case.true_capacity()
-        result = [find_capacity(VirtualClock(case, seed), Goal(case.slo, case.percentile)) for seed in range(RUNS)]
+        result = [
+            find_capacity(VirtualClock(case, seed), SearchGoal(case.slo, case.percentile)) for seed in range(RUNS)
+        ]
         errors, seconds = np.abs([each.per_s / truth - 1 for each in result]), [each.seconds for each in result]
         held = sum(each.interval[0] <= truth <= each.interval[1] for each in result)
         print(f"{name:34}{truth:8.1f}{(errors <= 0.05).sum():8}/{RUNS}{held:10}/{RUNS}", end="")
@@ -75,7 +77,7 @@ def drawn():
         slo = {"ttft": lone.ttft_s[0] + lone.e2e_s[0] * between(0.3, 3), "tpot": lone.tpot_s[0] * between(1.8, 4)}
         case = Case(server, slo, spread=rng.choice([0, 0.3]))
         if 2 <= (truth := case.true_capacity(200_000)) <= 500:
-            result = find_capacity(VirtualClock(case, len(rows)), Goal(case.slo))
+            result = find_capacity(VirtualClock(case, len(rows)), SearchGoal(case.slo))
             quick = truth >= 40 and lone.e2e_s[0] < 1
             rows.append(
                 (
@@ -133,7 +135,7 @@ def tune():
                 tuner.search(Budget(trials=DEFAULT_TRIALS).allows)
                 tuner.remeasure(result := Tuning(trials=tuner.journal.trials()))
             shares.append(truth(result.best_settings) / best)
-            times.append(tuner.bench.now_s / grid.now_s)
+            times.append(tuner.runner.now_s / grid.now_s)
         within = sum(share >= 0.95 for share in shares)
         print(f"{name:14}{truth({}) / best:13.0%}{within:8}/10{min(shares):7.0%}{max(times):10.0%}", flush=True)
 

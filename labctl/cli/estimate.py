@@ -12,13 +12,13 @@ from labctl.studies.estimate import Estimate
 @json_option
 @lab_option
 def estimate(as_json: bool, lab_file: Path, **options: Any) -> None:
-    """Say, with no GPU, what fits and roughly how fast it will be.
+    """Estimate, without a GPU, what fits and how fast it will be.
 
     \b
     Example:
       labctl estimate --model Qwen/Qwen3-8B --gpu l4,a100-80 --concurrency 1,32
 
-    It reads only the model's config.json. With no --gpu it takes the whole catalog.
+    It reads only the model's config.json. Without --gpu it lists every GPU in the catalog.
     """
     import msgspec
 
@@ -41,7 +41,7 @@ def estimate(as_json: bool, lab_file: Path, **options: Any) -> None:
     for each in results:
         if not as_json:
             print_finding(summarise_estimate(each))
-        # Stored for `report`, but not worth creating a results folder for.
+        # The estimate is stored for `report`, but only if there is a results folder or --results names one.
         if (store := root(spec.results)).is_dir() or spec.results:
             try:
                 estimates.save(store, each)

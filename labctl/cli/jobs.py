@@ -24,7 +24,7 @@ def jobs_group() -> None:
       labctl jobs list
       labctl jobs attach
 
-    NAME is any part of a benchmark's name. Left out, it is the latest.
+    NAME is any part of a benchmark's name. The default is the latest benchmark.
     """
 
 
@@ -42,7 +42,7 @@ def list_jobs(as_json: bool, lab_file: Path) -> None:
     from labctl.cluster import workflow_status
     from labctl.kube.client import annotations_of, name_of
 
-    found = [
+    benchmarks = [
         {
             "name": name_of(each),
             "phase": workflow_status.phase(each),
@@ -50,7 +50,7 @@ def list_jobs(as_json: bool, lab_file: Path) -> None:
         }
         for each in workflow_status.find(connect(lab_file).kube)
     ]
-    print_json({"benchmarks": found}) if as_json else print_jobs(found)
+    print_json({"benchmarks": benchmarks}) if as_json else print_jobs(benchmarks)
 
 
 @jobs_group.command()
@@ -69,9 +69,11 @@ def attach(name: str | None, results: str | None, as_json: bool, lab_file: Path)
     from labctl.cluster import workflow_status
 
     cluster = connect(lab_file).as_installed()
-    found = workflow_status.named(cluster.kube, name)
+    workflow = workflow_status.named(cluster.kube, name)
     sys.exit(
-        on_cluster.collect(cluster, found["metadata"]["name"], results, Presenter(spec_of_workflow(found), as_json))
+        on_cluster.collect(
+            cluster, workflow["metadata"]["name"], results, Presenter(spec_of_workflow(workflow), as_json)
+        )
     )
 
 
@@ -106,11 +108,11 @@ def cancel(name: str, lab_file: Path) -> None:
     from labctl.cluster import workflow_status
 
     kube = connect(lab_file).kube
-    found = workflow_status.named(kube, name)
-    if workflow_status.has_ended(found):
-        complain("It has ended already.")
+    workflow = workflow_status.named(kube, name)
+    if workflow_status.has_ended(workflow):
+        complain("That benchmark has already ended.")
     else:
-        workflow_status.stop(kube, found["metadata"]["name"], "cancelled")
+        workflow_status.stop(kube, workflow["metadata"]["name"], "cancelled")
         complain("Cancelled.")
 
 
@@ -131,10 +133,10 @@ def rerun(name: str | None, results: str | None, detach: bool, as_json: bool, la
     from labctl.cluster import submission, workflow_status
 
     cluster = connect(lab_file).for_new_work(lab_file)
-    found = workflow_status.named(cluster.kube, name)
-    spec = spec_of_workflow(found).for_rerun()
-    failed = spec.branches_to_rerun(workflow_status.unfinished(found, spec))
-    if not workflow_status.has_ended(found) or not failed:
-        raise InputError(f"that benchmark is {workflow_status.phase(found).lower()}, so there is nothing to rerun")
-    new = submission.submit(cluster, submission.WorkflowPlan(spec, failed), rerun_of=found)
-    sys.exit(on_cluster.follow_or_detach(cluster, new, results, detach, Presenter(spec, as_json)))
+    workflow = workflow_status.named(cluster.kube, name)
+    spec = spec_of_workflow(workflow).for_rerun()
+    failed = spec.branches_to_rerun(workflow_status.unfinished(workflow, spec))
+    if not workflow_status.has_ended(workflow) or not failed:
+        raise InputError(f"that benchmark is {workflow_status.phase(workflow).lower()}, so there is nothing to rerun")
+    new_name = submission.submit(cluster, submission.WorkflowPlan(spec, failed), rerun_of=workflow)
+    sys.exit(on_cluster.follow_or_detach(cluster, new_name, results, detach, Presenter(spec, as_json)))

@@ -17,7 +17,7 @@ class InputError(LabError):
 
 
 class CrashError(LabError):
-    """The engine itself failed, as it would again with these settings."""
+    """The engine itself failed, and would fail again with the same settings."""
 
 
 class PreemptedError(LabError):
@@ -27,11 +27,6 @@ class PreemptedError(LabError):
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """The tail of a message about a misspelt `word`: empty when no choice is close."""
+    """The end of a message about a misspelt `word`. It is empty if no choice is similar."""
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f"; did you mean {close[0]}?" if close else ""
-
-
-def reworded(message: str) -> str:
-    """One of pydantic's, to follow the name of a field."""
-    return message.removeprefix("Value error, ").replace("Input should", "should")

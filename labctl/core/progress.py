@@ -1,15 +1,15 @@
-"""How a study tells whoever is watching what it is doing. This one tells no one."""
+"""The interface through which a study reports its progress. The base class reports nothing."""
 
 from labctl.core.results import Point
 
 
 class Progress:
     def say(self, message: str) -> None:
-        """A step that takes a while has begun."""
+        """Shows one line, such as the start of a slow step."""
 
     def advance(self, label: str, share: float, finished: int, failed: int, in_flight: int) -> None:
-        """Load is being sent; `share` of it, from 0 to 1, is over."""
+        """Updates the progress bar while load is sent. `share` is the finished part, from 0 to 1."""
 
     def measured(self, point: Point) -> None:
-        """A point has its figures."""
+        """Reports a point that has just been measured."""
         self.say(f"{point.load}: {point.ok} requests succeeded, {point.failed} failed")

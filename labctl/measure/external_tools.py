@@ -1,4 +1,4 @@
-"""Measures a point with genai-perf or AIPerf: they get labctl's requests and schedule, and give back records."""
+"""Measures a point with genai-perf or AIPerf: they get labctl's requests and schedule, and return records."""
 
 import dataclasses
 import json
@@ -31,12 +31,12 @@ from labctl.workload.inputs import WorkloadFiles
 
 # The tools hold every request and every event in memory.
 MAX_REQUESTS = 100_000
-# For a tool to start, and to write its files.
+# The time allowed for a tool to start and to write its files.
 _OVERHEAD_S = 120
 
 
 def check(spec: PointOptions, files: WorkloadFiles) -> None:
-    """Refuses what the spec's tool cannot do."""
+    """Raises InputError if the spec needs something that its load tool cannot do."""
     if spec.load_tool == "builtin":
         return
     if redaction.arguments_hold_a_secret(spec.tool_arg):
@@ -47,43 +47,43 @@ def check(spec: PointOptions, files: WorkloadFiles) -> None:
     needed = max(spec.requests or 0, max(spec.rate, default=0) * (0 if spec.requests else spec.duration or 0))
     endpoint = spec if isinstance(spec, EndpointOptions) else None
     has_secret = endpoint and (endpoint.header or endpoint.secret_variables() or "?" in (spec.url or ""))
-    obstacles = {
-        "hold conversations (--turns)": spec.turns > 1,
+    unsupported = {
+        "send multi-turn conversations (--turns)": spec.turns > 1,
         "send a key or a header without showing it on its command line": has_secret,
         "keep a secret in --body out of its files": spec.public()["body"] != spec.body,
         "use --ca-cert": endpoint and endpoint.ca_cert,
         "use --workers": spec.workers,
-        f"send over {MAX_REQUESTS:,} requests a point": (len(files.trace.offsets_s) if files.trace else needed)
+        f"send over {MAX_REQUESTS:,} requests per point": (len(files.trace.offsets_s) if files.trace else needed)
         > MAX_REQUESTS,
     }
-    if obstacle := next((what for what, applies in obstacles.items() if applies), None):
-        raise InputError(f"{spec.load_tool} cannot {obstacle}; pass --tool builtin")
-    _arguments(spec)
+    if feature := next((what for what, applies in unsupported.items() if applies), None):
+        raise InputError(f"{spec.load_tool} cannot {feature}; pass --tool builtin")
+    _tool_arguments(spec)
     if files.prompts:
-        _distinct(spec, files.prompts)
+        _distinct_prompts(spec, files.prompts)
 
 
 def without_repeats(spec: PointOptions, workload: Workload) -> Workload:
     if spec.load_tool == "builtin" or not workload.prompts:
         return workload
-    return dataclasses.replace(workload, prompts=_distinct(spec, workload.prompts))
+    return dataclasses.replace(workload, prompts=_distinct_prompts(spec, workload.prompts))
 
 
-def _distinct(spec: PointOptions, prompts: Sequence[Any]) -> list[Any]:
+def _distinct_prompts(spec: PointOptions, prompts: Sequence[Any]) -> list[Any]:
     distinct = [prompt for prompt in prompts if not prompt.duplicate]
-    each = [
+    requests_per_point = [
         spec.requests or math.ceil((load.rate or 0) * (spec.duration or 0)) or load.concurrency or 1
         for load in spec.loads
     ]
-    if (needed := max(each) * len(each)) > len(distinct):
+    if (needed := max(requests_per_point) * len(requests_per_point)) > len(distinct):
         raise InputError(
-            f"these points need {needed:,} different prompts and there are {len(distinct):,}, and {spec.load_tool} is "
-            "never given one twice; lower --requests, or pass --tool builtin, which may repeat them"
+            f"these points need {needed:,} different prompts, but there are only {len(distinct):,}, and labctl "
+            f"gives {spec.load_tool} no prompt twice; lower --requests, or pass --tool builtin, which may repeat them"
         )
     return distinct
 
 
-def _arguments(spec: PointOptions) -> list[str]:
+def _tool_arguments(spec: PointOptions) -> list[str]:
     try:
         return [word for text in spec.tool_arg for word in shlex.split(text)]
     except ValueError as error:
@@ -111,7 +111,7 @@ def measure(spec: PointOptions, tester: LoadTester, tool: ExternalTool, load: Lo
 def _measure(spec: PointOptions, tester: LoadTester, tool: ExternalTool, load: Load, folder: Path) -> Measurement:
     workload = tester.workload
     warm_up = tester.warm_up(load)
-    requests, expected_s = _length(spec, tester, load, warm_up)
+    requests, expected_s = _point_length(spec, tester, load, warm_up)
     schedule = tester.schedule(workload, load, requests, spec.duration if load.rate or load.trace else None)
     endpoint = tester.server.endpoint
     exchanges = [
@@ -129,22 +129,22 @@ def _measure(spec: PointOptions, tester: LoadTester, tool: ExternalTool, load: L
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     tokenizer = tester.tokenizer.folder if tester.tokenizer else None
-    order = ToolRun(endpoint, planned, load.concurrency, folder, tokenizer, spec.drain, _arguments(spec))
+    tool_run = ToolRun(endpoint, planned, load.concurrency, folder, tokenizer, spec.drain, _tool_arguments(spec))
 
     attempt, began_s = PointAttempt(load, workers=0, until_steady=spec.length.until_steady), time.monotonic()
     limit_s = expected_s * (5 if load.concurrency else 1) + spec.drain + _OVERHEAD_S
     with (
         Sampler(tester.server.telemetry) as sampler,
-        BackgroundProcess(tool.command(order), tool.environment(), order.log) as process,
+        BackgroundProcess(tool.command(tool_run), tool.environment(), tool_run.log) as process,
     ):
         while process.poll() is None:
             if (elapsed_s := time.monotonic() - began_s) > limit_s:
                 raise ToolAbortedError(f"it had not finished after {limit_s:.0f} s")
             tester.progress.advance(f"{load}: {tool.name}", min(1, elapsed_s / (expected_s + 5)), 0, 0, 0)
             tester.server.check()
-            tool.watch(order)
+            tool.watch(tool_run)
             time.sleep(0.1)
-    attempt.records, origin_s = _records(tester, exchanges, planned, tool.read(order))
+    attempt.records, origin_s = _records_from_export(tester, exchanges, planned, tool.read(tool_run))
     tester.server.under_load_s += max(record.end_s for record in attempt.records)
     if any(record.cause for record in attempt.records):
         try:
@@ -154,20 +154,20 @@ def _measure(spec: PointOptions, tester: LoadTester, tool: ExternalTool, load: L
     return tester.judge(attempt, sampler.samples(origin_s))
 
 
-def _length(
+def _point_length(
     spec: PointOptions, tester: LoadTester, load: Load, warm_up: Sequence[Record]
 ) -> tuple[int | None, float | None]:
-    """How many requests to send, and under a concurrency how long that should take."""
+    """Returns how many requests to send and, at a fixed concurrency, how long that should take."""
     workload = tester.workload
     if load.trace:
         return spec.requests, None
     if load.rate and not spec.length.until_steady:
-        per_s, each_s = load.rate, 0.0
+        per_s, request_s = load.rate, 0.0
     else:
         trial = dataclasses.replace(workload, prompts=(), seed=workload.seed + 1)
-        each_s = tester.expected_request_s(warm_up or [tester.send_one(trial)])
-        per_s = load.rate or load.value / max(each_s, 0.001)
-    seconds = spec.duration or stopping.planned_length_s(per_s, each_s, spec.max_duration)
+        request_s = tester.expected_request_s(warm_up or [tester.send_one(trial)])
+        per_s = load.rate or load.value / max(request_s, 0.001)
+    seconds = spec.duration or stopping.planned_length_s(per_s, request_s, spec.max_duration)
     requests = max(math.ceil(per_s * seconds), (load.concurrency or 1) * (1 if spec.duration else 4))
     if spec.requests:
         requests = min(requests, spec.requests) if spec.duration else spec.requests
@@ -175,13 +175,13 @@ def _length(
     return requests, requests / per_s if load.concurrency else None
 
 
-def _records(
+def _records_from_export(
     tester: LoadTester,
     exchanges: Sequence[Exchange],
     planned: Sequence[PlannedRequest],
     export: Iterable[ExportedRequest],
 ) -> tuple[list[Record], float]:
-    """The records, and when the point began on the monotonic clock."""
+    """Matches the export to the planned requests. Returns the records, and the point's start on the monotonic clock."""
 
     def prompt(payload: dict[str, Any]) -> str:
         return json.dumps(payload.get(tester.server.endpoint.kind.prompt_field), sort_keys=True)
@@ -198,7 +198,7 @@ def _records(
     if len(matched) < len(planned):
         raise ToolAbortedError(f"its export holds {len(matched)} of the {len(planned)} requests")
 
-    # The tools record no due time. No request goes early, so the most punctual one shows when the schedule began.
+    # The tools record no due time. No request is sent early, so the least delayed one shows when the schedule began.
     origin_s = min(sent.sent_s - (due_ms or 0) / 1000 for sent, _, due_ms in matched)
     records = []
     for sent, exchange, due_ms in matched:

@@ -1,4 +1,4 @@
-"""Trial requests before any load: does the server take these requests, and what does it add to a prompt?"""
+"""Sends trial requests before any load, to learn what the server accepts and how many tokens its template adds."""
 
 import dataclasses
 import secrets
@@ -6,6 +6,7 @@ import secrets
 from labctl.core.errors import InputError, LabError
 from labctl.core.messages import plain_text
 from labctl.core.records import Record
+from labctl.engines import ENGINES
 from labctl.measure.load_tester import LoadTester
 from labctl.spec.target import KEY_VARIABLE
 from labctl.workload import inputs
@@ -17,11 +18,11 @@ _ATTEMPTS = 3
 _REFUSALS = (400, 413, 422)
 # The bounds on the length of the prompt that tests the prefix cache. Hosted APIs cache from 1,024 tokens.
 _CACHE_TEST_TOKENS = (32, 2048)
-# A repeated prompt came from a cache if its TTFT is below this share of a new prompt's, by this many seconds more.
+# A repeated prompt came from a cache if its TTFT is below this share of a new prompt's TTFT, minus this margin.
 _CACHED_SHARE, _CACHED_MARGIN_S = 0.8, 0.01
 
 
-def check_and_adapt(tester: LoadTester, longest: inputs.Longest) -> None:
+def check_and_adapt(tester: LoadTester, longest: inputs.LongestRequest) -> None:
     """Adapts the tester's workload, so that its prompts have the exact length on this server and miss its cache.
 
     A server that fails for reasons of its own is still measured, because that is a result too.
@@ -33,8 +34,8 @@ def check_and_adapt(tester: LoadTester, longest: inputs.Longest) -> None:
     if record.tokens_from == "usage" and record.input_tokens:
         workload = dataclasses.replace(workload, template_tokens=max(0, record.input_tokens - _TRIAL_WORDS))
     elif not record.cause and not tester.tokenizer:
-        tester.tokenizer = _own_tokenizer(server.endpoint.model)
-        workload = inputs.with_tokenizer(workload, tester.tokenizer, server.endpoint.chat)
+        tester.tokenizer = _tokenizer_of(server.endpoint.model)
+        workload = inputs.with_tokenizer(workload, tester.tokenizer, server.endpoint.kind)
     inputs.check_room(workload)
 
     if workload.prompts and _needs_marked_prompts(tester, workload, longest, trial.output_tokens):
@@ -77,15 +78,17 @@ def _send_adapting(tester: LoadTester, trial: Workload) -> Record:
     """Sends the trial again for as long as the server names an optional field that it refuses."""
     server = tester.server
     while (record := tester.send_one(trial)).http_status in _REFUSALS:
-        if not (adapted := server.endpoint.adapted(record.message or "")):
+        if not (adapted := server.endpoint.without_rejected_field(record.message or "")):
             break
         server.endpoint, note = adapted
         server.notes += filter(None, [note])
     return record
 
 
-def _needs_marked_prompts(tester: LoadTester, workload: Workload, longest: inputs.Longest, output_tokens: int) -> bool:
-    """Whether the server may have a prefix cache that `cache_salt` does not divide.
+def _needs_marked_prompts(
+    tester: LoadTester, workload: Workload, longest: inputs.LongestRequest, output_tokens: int
+) -> bool:
+    """Whether the server may have a prefix cache that `cache_salt` does not isolate.
 
     One prompt is sent twice, with different salts, after another of the same length.
     """
@@ -99,9 +102,10 @@ def _needs_marked_prompts(tester: LoadTester, workload: Workload, longest: input
     )
     if again.cached_tokens is not None:
         # Behind a load balancer, or with a cache that is written late, one miss proves nothing.
-        has_salt = tester.server.engine in ("vllm", "sglang") and tester.server.endpoint.sends_salt
+        engine = ENGINES.get(tester.server.engine or "")
+        has_salt = engine and engine.honours_cache_salt and tester.server.endpoint.sends_salt
         return not has_salt or again.cached_tokens > workload.template_tokens + least // 4
-    if again.cause and not again.input_tokens:  # The test failed, so the cache is unknown.
+    if again.cause and not again.input_tokens:  # The test failed, so assume that there is a cache.
         return True
     *new_s, again_s = ((each.first_s or each.end_s) - each.start_s for each in (*new, again))
     return again_s < _CACHED_SHARE * min(new_s) - _CACHED_MARGIN_S
@@ -116,7 +120,7 @@ def _raise_if_refused(tester: LoadTester, record: Record) -> None:
     if status in (401, 403):
         advice = f"put the API key in {KEY_VARIABLE}, or name its variable with --api-key-env"
     elif status < 400:
-        advice = "labctl follows no redirect, so pass the final address as --url"
+        advice = "labctl does not follow redirects, so pass the final address as --url"
     elif status in (404, 405):
         advice = "check --model, --endpoint and --url, which is the API's base URL and usually ends in /v1"
     else:
@@ -124,7 +128,7 @@ def _raise_if_refused(tester: LoadTester, record: Record) -> None:
     raise InputError(f"{endpoint.address} answered HTTP {status}: {(record.message or '').rstrip('.')}; {advice}")
 
 
-def _own_tokenizer(model: str) -> Tokenizer:
+def _tokenizer_of(model: str) -> Tokenizer:
     try:
         return Tokenizer.named(model)
     except LabError as error:

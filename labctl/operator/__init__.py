@@ -1,1 +1,1 @@
-"""The lab's operator: it runs Benchmark resources, and sees to it that no GPU is left running."""
+"""The lab's operator: it runs Benchmark resources, and makes sure that no GPU is left running."""

@@ -1,4 +1,4 @@
-"""Gives each Benchmark its Workflow, and shows the Workflow's state in it."""
+"""Creates a Workflow for each Benchmark, and copies the Workflow's state into the Benchmark's status."""
 
 from labctl.cluster import workflow, workflow_status
 from labctl.core import gpus
@@ -12,7 +12,7 @@ from labctl.studies import parse_resource
 
 
 def reconcile(cluster: Cluster, benchmark: Object) -> None:
-    """Safe to repeat. A changed spec is a new benchmark, and ends the old one."""
+    """Idempotent. A changed spec stops the old workflow and starts a new one."""
     if is_terminating(benchmark):
         return
     kube, old = cluster.kube, benchmark.get("status", {})
@@ -23,7 +23,7 @@ def reconcile(cluster: Cluster, benchmark: Object) -> None:
             workflow_status.stop(kube, old["workflow"], "its Benchmark was changed")
         status |= dict.fromkeys(("workflow", "message", "headline", "figures")) | _start(cluster, benchmark)
     elif old["phase"] in ("Pending", "Running"):
-        status |= _state(kube.get("Workflow", old["workflow"]))
+        status |= _status_of(kube.get("Workflow", old["workflow"]))
     if any(old.get(key) != value for key, value in status.items()):
         kube.patch("Benchmark", name_of(benchmark), {"status": status}, "status")
 
@@ -37,13 +37,13 @@ def _start(cluster: Cluster, benchmark: Object) -> Object:
     except InputError as error:
         return {"phase": "Invalid", "message": str(error), "headline": str(error)[:100]}
     except ApiError as error:
-        if error.status != 409:  # It was made, and the operator died before it could say so.
+        if error.status != 409:  # 409: the operator created it earlier, and died before it updated the status.
             raise
     return {"phase": "Pending", "workflow": name}
 
 
 def submit(cluster: Cluster, fields: Object, name: str, owner: Object) -> None:
-    """For a spec that was written inside the cluster, whose files must be on the share already."""
+    """Submits a spec that was written inside the cluster. Its files must already be on the shared volume."""
     lab = installed_lab(cluster.kube)
     spec = parse_resource(fields)
     for field, path in spec.input_files.items():
@@ -54,15 +54,15 @@ def submit(cluster: Cluster, fields: Object, name: str, owner: Object) -> None:
     cluster.kube.create(rendered)
 
 
-def _state(found: Object | None) -> Object:
-    if not found:
+def _status_of(argo_workflow: Object | None) -> Object:
+    if not argo_workflow:
         return {"phase": "Failed", "message": "its Workflow was deleted"}
-    figures = annotations_of(found).get(workflow_status.FIGURES, "")
-    message, lines = "\n".join(workflow_status.reasons(found))[:4000], figures.splitlines()
+    figures = annotations_of(argo_workflow).get(workflow_status.FIGURES, "")
+    message, lines = "\n".join(workflow_status.reasons(argo_workflow))[:4000], figures.splitlines()
     more = f" (+{len(lines) - 1} more)" if len(lines) > 1 else ""
     headline = lines[0] + more if lines else message.partition("\n")[0][:100]
     return {
-        "phase": workflow_status.phase(found),
+        "phase": workflow_status.phase(argo_workflow),
         "message": message or None,
         "headline": headline or None,
         "figures": figures or None,

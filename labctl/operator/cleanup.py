@@ -1,4 +1,4 @@
-"""Removes engines that nobody measures, and ends workflows whose steps can never start.
+"""Removes orphaned engines, and stops workflows whose steps can never start.
 
 It looks at the cluster's present state, not at events, so an operator that was down misses nothing.
 """
@@ -15,7 +15,7 @@ from labctl.lab.cluster import Cluster
 
 def clean_up(cluster: Cluster) -> None:
     kube = cluster.kube
-    # Engines are listed first: an owner is older than its engine, and so cannot be missed.
+    # Engines are listed before pods. An owner is older than its engine, so a live owner is always in the later list.
     engines = releases.find(kube)
     steps = {pod["metadata"]["uid"]: pod for pod in kube.find("Pod", f"{ROLE_LABEL}=step")}
     names = {labels[BENCHMARK_LABEL] for labels in engines.values()}
@@ -33,7 +33,7 @@ def clean_up(cluster: Cluster) -> None:
             cluster.helm.uninstall(kube, release)
         except LabError as error:
             cluster.say(str(error))
-    _end_stuck_workflows(cluster, list(steps.values()))
+    _stop_stuck_workflows(cluster, list(steps.values()))
 
 
 def _why_remove(labels: dict[str, str], owner: Object | None, workflow: Object | None) -> str | None:
@@ -44,10 +44,12 @@ def _why_remove(labels: dict[str, str], owner: Object | None, workflow: Object |
     return "it is past its deadline" if time.time() > int(labels[releases.DEADLINE_LABEL]) else None
 
 
-def _end_stuck_workflows(cluster: Cluster, steps: list[Object]) -> None:
-    # A pod that finds no room while others measure is only waiting its turn.
-    placed = (pod for pod in steps if pod["spec"].get("nodeName") and pod["status"]["phase"] in ("Pending", "Running"))
-    busy = any(workflow_status.MEASURING_LABEL in labels_of(pod).items() for pod in placed)
+def _stop_stuck_workflows(cluster: Cluster, steps: list[Object]) -> None:
+    # A pod that cannot be scheduled while other pods are measuring is only waiting for its turn.
+    scheduled = (
+        pod for pod in steps if pod["spec"].get("nodeName") and pod["status"]["phase"] in ("Pending", "Running")
+    )
+    busy = any(workflow_status.MEASURING_LABEL in labels_of(pod).items() for pod in scheduled)
     for pod in steps:
         if pod["status"]["phase"] != "Pending" or is_terminating(pod) or (busy and not pod["spec"].get("nodeName")):
             continue

@@ -1,4 +1,4 @@
-"""The operator's process. It puts no finalizer on anything, so nothing waits for it while it is down."""
+"""The operator's process. It adds no finalizers, so no deletion is blocked while it is down."""
 
 import contextlib
 import threading
@@ -20,7 +20,7 @@ def run(
     """Checks the cluster every `round_s`, and whenever a Benchmark changes."""
     changed, stopping = threading.Event(), stop or threading.Event()
     registry, settings = kopf.OperatorRegistry(), kopf.OperatorSettings()
-    # Its role allows neither a look at the cluster's namespaces and CRDs, nor events.
+    # The operator's role may not list namespaces and CRDs, or post events.
     settings.scanning.disabled = True
     settings.posting.enabled = False
 
@@ -29,13 +29,13 @@ def run(
         return kopf.login_with_service_account(**context) or kopf.login_with_kubeconfig(**context)
 
     @kopf.on.event("labctl.dev", "v1alpha1", "benchmarks", registry=registry)
-    def notice(**_: Any) -> None:
+    def on_benchmark_event(**_: Any) -> None:
         changed.set()
 
     def reconcile_forever() -> None:
         while not stopping.is_set():
             changed.clear()
-            _round(cluster)
+            _reconcile_once(cluster)
             changed.wait(round_s)
             time.sleep(0.1)
 
@@ -51,8 +51,8 @@ def run(
     )
 
 
-def _round(cluster: Cluster) -> None:
-    """Nothing that goes wrong with one object may keep the GPUs from being freed, now or in the next round."""
+def _reconcile_once(cluster: Cluster) -> None:
+    """Errors are only logged, because a fault in one object must not keep GPUs from being freed."""
     with _logging_errors(cluster):
         cleanup.clean_up(cluster)
     with _logging_errors(cluster):

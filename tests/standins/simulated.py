@@ -9,7 +9,7 @@ import numpy as np
 
 from labctl.metrics.columns import Timings
 from labctl.studies.size.capacity_search import find_capacity
-from labctl.studies.tune.tuner import goal_of
+from labctl.studies.tune.tuner import trial_goal
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class VirtualClock:
         """As in a real search, a probe's arrivals depend only on the seed and on its number."""
         return np.random.default_rng(self.seeds.spawn(1)[0])
 
-    def alone(self, count):
+    def send_one_at_a_time(self, count):
         generator = self.next_generator()
         _, *lengths = self.case.requests(1, count, generator)
         timings = self.case.timings((np.arange(count) * 1e4, *lengths), generator.integers(2**32))
@@ -136,7 +136,7 @@ class VirtualClock:
         stop_s = next(
             tick_s
             for tick_s, sent, finished, misses in zip(ticks_s, *counts, strict=True)
-            if probe.is_over(tick_s, finished, misses, sent - finished)
+            if probe.should_stop(tick_s, finished, misses, sent - finished)
         )
         timings = self.case.timings([each[start_s < stop_s] for each in requests], seed)
         # A real probe also takes about this long to start and to store.
@@ -159,6 +159,6 @@ class VirtualBench:
         self.now_s += self.start_s
         case = self.case_of(settings)
         clock = VirtualClock(case, [self.seed, final])
-        found = find_capacity(clock, goal_of(case.slo, case.percentile, None, to_beat, final))
+        found = find_capacity(clock, trial_goal(case.slo, case.percentile, None, to_beat, final))
         self.now_s += found.seconds
         return found

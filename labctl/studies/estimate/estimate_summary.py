@@ -1,4 +1,4 @@
-"""An estimate, as text and a table."""
+"""The result of `labctl estimate`, as text and a table."""
 
 from labctl.core.formatting import TextTable, figure
 from labctl.core.results import ModelEstimate
@@ -15,7 +15,7 @@ def summarise_estimate(result: ModelEstimate) -> StudySummary:
     ]
     lines = [
         f"An estimate, not a measurement: {result.parameters / 1e9:.3g} billion parameters take "
-        f"{figure(result.weights_gib)} GiB, and a request's cache {figure(result.request_cache_mib)} MiB."
+        f"{figure(result.weights_gib)} GiB, and one request's KV cache takes {figure(result.request_cache_mib)} MiB."
     ]
     lines += dict.fromkeys(f"{each.gpu}: {each.reason}." for each in result.options if each.reason and len(rows) < 8)
     header = ["GPU", "fits", "cache GiB", "max streams", "at streams", "TTFT ms", "TPOT ms"]

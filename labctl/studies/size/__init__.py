@@ -37,13 +37,13 @@ class Size(SearchStudy, MetricsUrlOption):
             raise InputError("size takes one --rate: the load that must be served")
 
     def run(self, experiment: "Experiment") -> None:
-        from labctl.studies.size.capacity_search import Goal
+        from labctl.studies.size.capacity_search import SearchGoal
         from labctl.studies.size.probes import measure_capacity
 
         if experiment.run.capacity:
             return
         with experiment.catching_errors(), experiment.load_tester() as tester:
-            goal = Goal(self.slo, self.percentile, self.time_limit)
+            goal = SearchGoal(self.slo, self.percentile, self.time_limit)
             experiment.run.capacity = measure_capacity(tester, goal, store_in=experiment)
             experiment.save()
         if experiment.has_new_results:

@@ -1,4 +1,8 @@
-"""The search for a server's capacity: which probe to send next, and when there have been enough."""
+"""The search for a server's capacity: which probe to send next, and when to stop.
+
+It has three phases: measure the latency of an idle server, bracket the capacity between a rate that the server
+sustains and one that it does not, and refine the estimate with longer probes. docs/sizing.md describes the method.
+"""
 
 import math
 from collections.abc import Mapping
@@ -10,184 +14,201 @@ import numpy as np
 from labctl.core.results import Capacity
 from labctl.metrics import intervals
 from labctl.metrics.columns import Timings, known
-from labctl.studies.size import queueing
+from labctl.studies.size.queueing import CapacityEstimate, ProbeSample, estimate_capacity, sample_of
 
-# Unless given a limit, a search ends after the longer of a time and a count of requests, and at the latest at this.
-USUAL_S, USUAL_REQUESTS, LONGEST_S = 90, 3000, 600
-# With no limit on waiting, a queue could grow for ever. It counts as saturated at this many lone requests' time.
-_PATIENCE = 10
-_LIMITS_ON_WAITING = {"ttft", "ttfat", "e2e"}
-_RAMP = 2.5
-_TOO_SHORT = "its time was up before the capacity was bracketed; raise --time-limit"
-# Probes lie a little to each side of the estimate, which shows how fast the misses rise.
-_DITHER = (0, 0.06, -0.03)
-# Below this share of the time, a server that is busy has one request at once.
-_IDLE = 0.02
+# Without a time limit, a search has this time or the time for this many requests, whichever is longer.
+_DEFAULT_TIME_S, _DEFAULT_REQUESTS = 90, 3000
+LONGEST_S = 600
+# The SLO limits that include the time in the queue.
+_QUEUE_LIMITS = {"ttft", "ttfat", "e2e"}
+# Under an SLO without one of them, the queue could grow forever. TTFT is then limited to this many unloaded latencies.
+_SATURATION_FACTOR = 10
+# While bracketing, one probe's rate differs from the last by at most this factor.
+_MAX_RATE_STEP = 2.5
+# Probes cycle through these offsets from the estimate (logarithms), which shows how fast the misses rise with the rate.
+_RATE_OFFSETS = (0, 0.06, -0.03)
+# With fewer requests in flight on average, they hardly ever overlap, so a lower rate cannot do better.
+_MIN_CONCURRENCY = 0.02
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Poisson arrivals at `rate`, from an idle server until `is_over`. What is then under way is waited for."""
+    """Poisson arrivals at `rate`, from an idle server until `should_stop`. Requests in flight are then awaited."""
 
     rate: float
     duration_s: float
-    # Past these, the outcome is clear.
-    most_missing: float
-    most_in_flight: float
+    # Beyond either of these, the rate is clearly too high and the probe stops early.
+    max_miss_share: float
+    max_in_flight: float
 
-    def is_over(self, elapsed_s: float, finished: int, missed: int, in_flight: int) -> bool:
-        lost = in_flight > self.most_in_flight or (missed >= 10 and missed > self.most_missing * finished)
-        return lost or elapsed_s >= self.duration_s
+    def should_stop(self, elapsed_s: float, finished: int, missed: int, in_flight: int) -> bool:
+        overloaded = in_flight > self.max_in_flight or (missed >= 10 and missed > self.max_miss_share * finished)
+        return overloaded or elapsed_s >= self.duration_s
 
 
 class Prober(Protocol):
     @property
     def now_s(self) -> float:
-        """Since the search began."""
+        """The time since the search began."""
 
-    def alone(self, count: int) -> Timings: ...
+    def send_one_at_a_time(self, count: int) -> Timings: ...
 
     def send(self, probe: Probe) -> Timings: ...
 
 
 @dataclass(frozen=True)
-class Goal:
+class SearchGoal:
     slo_s: Mapping[str, float]
     percentile: float = 95
     limit_s: float | None = None
-    # The search ends when the interval reaches no further than this share to each side.
+    # The search ends when the confidence interval is within this share of the estimate.
     precision: float = 0.04
-    # A capacity to begin at, and to give up on once it is out of reach.
+    # The best capacity so far in a tuning. The search starts there, and stops early if it cannot reach it.
     to_beat: float | None = None
-    # The share of the usual time that it takes, unless given a limit.
-    effort: float = 1
-    # Whether it goes on past its time for as long as it has no figure at all.
-    insists: bool = False
+    # Scales the default time limit.
+    time_factor: float = 1
+    # Whether bracketing continues past the time limit, so that a short limit still gives an estimate.
+    always_bracket: bool = False
 
 
-def find_capacity(prober: Prober, goal: Goal) -> Capacity:
-    return _Search(prober, goal).run()
+def find_capacity(prober: Prober, goal: SearchGoal) -> Capacity:
+    return _CapacitySearch(prober, goal).run()
 
 
-def _growth(timings: Timings) -> float:
-    """Of the wait, in seconds a second. At 1, twice as much arrives as is served."""
+def _queue_growth(timings: Timings) -> float:
+    """How fast TTFT rises during a probe, in seconds per second. At 1, twice as much arrives as is served."""
     if len(timings) < 6:
         return 0
     first, _, last = (np.median(part) for part in np.array_split(np.nan_to_num(timings.ttft_s), 3))
     return max(0.0, float(last - first)) / (2 / 3 * float(timings.start_s[-1]))
 
 
-class _Search:
-    def __init__(self, prober: Prober, goal: Goal) -> None:
+class _CapacitySearch:
+    def __init__(self, prober: Prober, goal: SearchGoal) -> None:
         self._prober, self._goal, self._slo_s = prober, goal, dict(goal.slo_s)
-        self._allowed = max(1 - goal.percentile / 100, 1e-4)
-        self._probes: list[tuple[queueing.Sample, Timings]] = []
-        self._lone_s = self._near = 0.0
+        self._allowed_miss_share = max(1 - goal.percentile / 100, 1e-4)
+        self._probes: list[tuple[ProbeSample, Timings]] = []
+        # The median end-to-end latency of a request to the idle server.
+        self._unloaded_s = 0.0
+        # The current guess of the capacity, in requests per second.
+        self._guess = 0.0
 
     def run(self) -> Capacity:
-        if hopeless := self._alone():
-            return self._result(queueing.CapacityEstimate(0, 0, 0), "a lone request misses the SLO", hopeless)
-        if not self._slo_s.keys() & _LIMITS_ON_WAITING:
-            self._slo_s["ttft"] = _PATIENCE * self._lone_s
-        if ending := self._bracket():
-            return ending
-        duration_s, ended, turn = max(6 * self._lone_s, 40 / self._near), "its time was up", 0
-        least, most = 0.0, math.inf
-        while (left_s := self._left_s()) > 3 * self._lone_s and self._near * self._lone_s > _IDLE:
-            rate = min(max(self._near * math.exp(_DITHER[turn % len(_DITHER)]), least), most)
-            missing = self._send(rate, min(duration_s, left_s))[0].missed.mean()
-            # Whatever the model says, a probe with no miss is followed by a higher one, and a lost one by a lower.
-            least, most = 1.04 * rate * (not missing), rate / 1.04 if missing > 4 * self._allowed else math.inf
-            found, sent = self._estimate(20_000), sum(len(timings) for _, timings in self._nearby())
-            settled = abs(math.log(found.per_s / self._near)) < self._goal.precision
-            self._near = float(np.clip(found.per_s, self._near / 1.4, self._near * 1.4))
-            duration_s, turn = min(1.5 * duration_s, max(15, 25 * self._lone_s, 300 / self._near)), turn + 1
-            if found.high < (self._goal.to_beat or 0):
-                return self._pruned(found)
-            if settled and sent > 1 / self._goal.precision**2 and found.high < found.per_s * (1 + self._goal.precision):
-                ended = "it was precise"
-                break
-        return self._result(self._estimate(int(300 / self._goal.precision**2)), ended)
+        return self._measure_unloaded() or self._bracket() or self._refine()
 
-    def _alone(self) -> Timings | None:
-        """The lone requests, if too many of them miss."""
+    def _measure_unloaded(self) -> Capacity | None:
+        """Sends requests one at a time. Returns a capacity of 0 if even these miss the SLO too often."""
         for count in (3, 12):
-            timings = self._prober.alone(count)
-            missed = queueing.sample_of(0, timings, self._slo_s).missed
-            if missed.all() or (count > 3 and intervals.binomial(float(missed.mean()), count)[0] > self._allowed):
-                return timings
-            self._lone_s = float(np.median(known(timings.e2e_s)))
+            timings = self._prober.send_one_at_a_time(count)
+            missed = sample_of(0, timings, self._slo_s).missed
+            if missed.all() or (
+                count > 3 and intervals.binomial(float(missed.mean()), count)[0] > self._allowed_miss_share
+            ):
+                return self._result(CapacityEstimate(0, 0, 0), "even a single request misses the SLO", timings)
+            self._unloaded_s = float(np.median(known(timings.e2e_s)))
             if not missed.any():
                 break
+        if not self._slo_s.keys() & _QUEUE_LIMITS:
+            self._slo_s["ttft"] = _SATURATION_FACTOR * self._unloaded_s
         return None
 
     def _bracket(self) -> Capacity | None:
-        """Short probes, until one rate has been carried and another has not. Returns only what ends the search."""
-        rate, step = (self._goal.to_beat, 1.4) if self._goal.to_beat else (3 / self._lone_s, _RAMP)
-        carried = too_high = 0.0
-        while not (carried and too_high):
-            self._near = rate
-            left_s = math.inf if self._goal.insists else self._left_s()
-            if self._probes and (left_s <= 0 or rate * self._lone_s < _IDLE):
-                return self._result(None, "no rate met the SLO" if left_s > 0 else _TOO_SHORT)
-            sample, timings = self._send(rate, max(3 * self._lone_s, min(15 / rate, left_s)))
-            growth = _growth(timings)
-            if growth < 0.35 and sample.missed.mean() <= max(0.2, 2 * self._allowed):
-                carried, rate = rate, rate * step
+        """Sends short probes until one rate is sustained and another is not. Returns a result only to end early."""
+        rate, step = (self._goal.to_beat, 1.4) if self._goal.to_beat else (3 / self._unloaded_s, _MAX_RATE_STEP)
+        sustained = upper_bound = 0.0
+        while not (sustained and upper_bound):
+            self._guess = rate
+            left_s = math.inf if self._goal.always_bracket else self._time_left_s()
+            if self._probes and left_s <= 0:
+                return self._result(None, "the time limit was reached before any estimate; raise --time-limit")
+            if self._probes and rate * self._unloaded_s < _MIN_CONCURRENCY:
+                return self._result(None, "no rate met the SLO")
+            sample, timings = self._send(rate, max(3 * self._unloaded_s, min(15 / rate, left_s)))
+            growth = _queue_growth(timings)
+            if growth < 0.35 and sample.missed.mean() <= max(0.2, 2 * self._allowed_miss_share):
+                sustained, rate = rate, rate * step
             else:
-                too_high, rate = rate / (1 + growth), rate / step
-            if too_high and too_high < (self._goal.to_beat or 0) / 1.3:
-                return self._pruned(queueing.CapacityEstimate(too_high / 1.3, 0, too_high))
-            step = min(step * 1.3, _RAMP)
-        self._near = max(carried, min(math.sqrt(carried * self._probes_above(carried)), too_high))
+                # The growth of the queue shows how much of this rate was served.
+                upper_bound, rate = rate / (1 + growth), rate / step
+            if upper_bound and upper_bound < (self._goal.to_beat or 0) / 1.3:
+                return self._pruned(CapacityEstimate(upper_bound / 1.3, 0, upper_bound))
+            step = min(step * 1.3, _MAX_RATE_STEP)
+        next_higher = min(sample.rate for sample, _ in self._probes if sample.rate > 1.01 * sustained)
+        self._guess = max(sustained, min(math.sqrt(sustained * next_higher), upper_bound))
         return None
 
-    def _probes_above(self, rate: float) -> float:
-        return min(sample.rate for sample, _ in self._probes if sample.rate > 1.01 * rate)
+    def _refine(self) -> Capacity:
+        """Sends ever longer probes near the guess, until the estimate is precise or the time limit is reached."""
+        precision, unloaded_s = self._goal.precision, self._unloaded_s
+        duration_s, ended, turn = max(6 * unloaded_s, 40 / self._guess), "the time limit was reached", 0
+        min_rate, max_rate = 0.0, math.inf
+        while (left_s := self._time_left_s()) > 3 * unloaded_s and self._guess * unloaded_s > _MIN_CONCURRENCY:
+            rate = min(max(self._guess * math.exp(_RATE_OFFSETS[turn % len(_RATE_OFFSETS)]), min_rate), max_rate)
+            miss_share = self._send(rate, min(duration_s, left_s))[0].missed.mean()
+            # Whatever the regression says, the rate rises after a probe with no miss, and falls after one with many.
+            min_rate = 0.0 if miss_share else 1.04 * rate
+            max_rate = rate / 1.04 if miss_share > 4 * self._allowed_miss_share else math.inf
+            estimate = self._estimate(simulated=20_000)
+            requests = sum(len(timings) for _, timings in self._probes_near_guess())
+            converged = abs(math.log(estimate.per_s / self._guess)) < precision
+            self._guess = float(np.clip(estimate.per_s, self._guess / 1.4, self._guess * 1.4))
+            duration_s, turn = min(1.5 * duration_s, max(15, 25 * unloaded_s, 300 / self._guess)), turn + 1
+            if estimate.high < (self._goal.to_beat or 0):
+                return self._pruned(estimate)
+            if converged and requests > 1 / precision**2 and estimate.high < estimate.per_s * (1 + precision):
+                ended = "the target precision was reached"
+                break
+        return self._result(self._estimate(simulated=int(300 / precision**2)), ended)
 
-    def _left_s(self) -> float:
-        usual_s = min(max(USUAL_S * max(1, self._lone_s), USUAL_REQUESTS / self._near), LONGEST_S)
-        return (self._goal.limit_s or self._goal.effort * usual_s) - self._prober.now_s
+    def _time_left_s(self) -> float:
+        default_s = min(max(_DEFAULT_TIME_S * max(1, self._unloaded_s), _DEFAULT_REQUESTS / self._guess), LONGEST_S)
+        return (self._goal.limit_s or self._goal.time_factor * default_s) - self._prober.now_s
 
-    def _send(self, rate: float, duration_s: float) -> tuple[queueing.Sample, Timings]:
+    def _send(self, rate: float, duration_s: float) -> tuple[ProbeSample, Timings]:
         rate = float(f"{rate:.3g}")
-        patience_s = min(self._slo_s.get(name, math.inf) for name in _LIMITS_ON_WAITING)
-        most_in_flight = 30 + rate * (4 * self._lone_s + 2 * patience_s)
-        timings = self._prober.send(Probe(rate, duration_s, max(0.4, 4 * self._allowed), most_in_flight))
-        self._probes.append((queueing.sample_of(rate, timings, self._slo_s), timings))
+        longest_wait_s = min(self._slo_s.get(name, math.inf) for name in _QUEUE_LIMITS)
+        # By Little's law, this many requests in flight mean a latency far above the SLO.
+        max_in_flight = 30 + rate * (4 * self._unloaded_s + 2 * longest_wait_s)
+        timings = self._prober.send(Probe(rate, duration_s, max(0.4, 4 * self._allowed_miss_share), max_in_flight))
+        self._probes.append((sample_of(rate, timings, self._slo_s), timings))
         return self._probes[-1]
 
-    def _estimate(self, simulated: int) -> queueing.CapacityEstimate:
-        found = queueing.estimate([sample for sample, _ in self._probes], self._allowed, self._near, simulated)
-        # A server can be calm right up to a cliff, which no regression sees coming: only trouble shows where it is.
-        missing = [
-            each.rate
-            for each, timings in self._probes
-            if each.missed.mean() > self._allowed / 2 or _growth(timings) > 0.04
+    def _estimate(self, simulated: int) -> CapacityEstimate:
+        samples = [sample for sample, _ in self._probes]
+        estimate = estimate_capacity(samples, self._allowed_miss_share, self._guess, simulated)
+        # Latency can stay flat right up to saturation, which no regression can predict. So the interval extends at
+        # least to the lowest rate at which a probe showed misses or a growing queue.
+        stressed_rates = [
+            sample.rate
+            for sample, timings in self._probes
+            if sample.missed.mean() > self._allowed_miss_share / 2 or _queue_growth(timings) > 0.04
         ]
-        return found._replace(high=max(found.high, min(missing, default=0)))
+        return estimate._replace(high=max(estimate.high, min(stressed_rates, default=0)))
 
-    def _nearby(self) -> list[tuple[queueing.Sample, Timings]]:
-        return [each for each in self._probes if abs(math.log(each[0].rate / self._near)) < 0.25]
+    def _probes_near_guess(self) -> list[tuple[ProbeSample, Timings]]:
+        return [each for each in self._probes if abs(math.log(each[0].rate / self._guess)) < 0.25]
 
-    def _pruned(self, found: queueing.CapacityEstimate) -> Capacity:
-        capacity = self._result(found, "it cannot beat the best so far")
+    def _pruned(self, estimate: CapacityEstimate) -> Capacity:
+        capacity = self._result(estimate, "it cannot beat the best trial so far")
         capacity.pruned = True
         return capacity
 
-    def _result(self, found: queueing.CapacityEstimate | None, ended: str, lone: Timings | None = None) -> Capacity:
-        seen = [(queueing.sample_of(0, lone, self._slo_s), lone)] if lone else self._nearby() or self._probes
+    def _result(self, estimate: CapacityEstimate | None, ended: str, unloaded: Timings | None = None) -> Capacity:
+        if unloaded:
+            probes = [(sample_of(0, unloaded, self._slo_s), unloaded)]
+        else:
+            probes = self._probes_near_guess() or self._probes
         return Capacity(
-            per_s=found.per_s if found else None,
-            interval=(found.low, found.high) if found else (None, None),
-            binding=self._binding(seen) if found else None,
+            per_s=estimate.per_s if estimate else None,
+            interval=(estimate.low, estimate.high) if estimate else (None, None),
+            binding=self._binding_limit(probes) if estimate else None,
             ended=ended,
             seconds=float(self._prober.now_s),
         )
 
-    def _binding(self, seen: list[tuple[queueing.Sample, Timings]]) -> str:
-        """What makes most requests miss or, if none does, comes closest."""
-        each = [{"failures": np.where(timings.ok, 0, np.inf)} | sample.severities for sample, timings in seen]
-        whole = {name: np.concatenate([severities[name] for severities in each]) for name in each[0]}
-        name = max(whole, key=lambda name: ((whole[name] > 1).sum(), whole[name].max()))
+    def _binding_limit(self, probes: list[tuple[ProbeSample, Timings]]) -> str:
+        """The limit that most requests miss. If none is missed, the one that a request comes closest to."""
+        by_probe = [{"failures": np.where(timings.ok, 0, np.inf)} | sample.slo_ratios for sample, timings in probes]
+        ratios = {name: np.concatenate([each[name] for each in by_probe]) for name in by_probe[0]}
+        name = max(ratios, key=lambda name: ((ratios[name] > 1).sum(), ratios[name].max()))
         return "saturation" if name == "ttft" and name not in self._goal.slo_s else name

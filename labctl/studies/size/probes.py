@@ -12,13 +12,13 @@ from labctl.measure.point_attempt import Measurement, PointAttempt
 from labctl.metrics.columns import RecordColumns, Timings
 from labctl.spec.load import PointLength
 from labctl.studies.size import queueing
-from labctl.studies.size.capacity_search import Goal, Probe, find_capacity
+from labctl.studies.size.capacity_search import Probe, SearchGoal, find_capacity
 
 # A capacity is not valid if more than this share of its requests belong to probes that are not valid.
 _MOST_INVALID = 0.3
 
 
-def measure_capacity(tester: LoadTester, goal: Goal, store_in: Experiment | None = None) -> Capacity:
+def measure_capacity(tester: LoadTester, goal: SearchGoal, store_in: Experiment | None = None) -> Capacity:
     prober = _ServerProber(tester, store_in)
     tester.warm_up(Load(concurrency=4))
     capacity = find_capacity(prober, goal)
@@ -38,7 +38,7 @@ class _ServerProber:
     def now_s(self) -> float:
         return time.monotonic() - self._began_s
 
-    def alone(self, count: int) -> Timings:
+    def send_one_at_a_time(self, count: int) -> Timings:
         measurement = self._measure(Load(concurrency=1), PointLength(requests=count), PointAttempt.is_long_enough)
         if not measurement.point.ok:
             raise CrashError(f"every request failed: {next(iter(measurement.point.failures.values())).message}")
@@ -54,7 +54,7 @@ class _ServerProber:
             if new := attempt.records[counted:]:
                 counted += len(new)
                 missed += int(queueing.sample_of(0, RecordColumns(new), self._tester.spec.slo).missed.sum())
-            return probe.is_over(elapsed_s, counted, missed, attempt.in_flight)
+            return probe.should_stop(elapsed_s, counted, missed, attempt.in_flight)
 
         return self._measure(Load(rate=probe.rate), PointLength(), should_stop).columns
 

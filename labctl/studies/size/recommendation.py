@@ -1,4 +1,4 @@
-"""From the capacities that were measured to replicas, monthly cost and a recommendation."""
+"""Turns measured capacities into replica counts, monthly costs and a recommendation."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ class Candidate(Struct, kw_only=True):
     capacity_interval: Interval = (None, None)
     binding: str | None = None
     replicas: int | None = None
-    # What the capacity's interval allows.
+    # The replica counts at the two ends of the capacity's confidence interval.
     replicas_interval: tuple[int | None, int | None] = (None, None)
     gpus: int | None = None
     # The share of these replicas' capacity that the rate leaves unused.
@@ -33,7 +33,7 @@ class Candidate(Struct, kw_only=True):
     confirmed: bool = False
     # Why it cannot be recommended.
     problem: str | None = None
-    # What to know before trusting its capacity.
+    # Reasons to doubt its capacity.
     warnings: list[str] = []
 
 
@@ -69,11 +69,11 @@ def sizing(
 ) -> Sizing:
     """`runs` are searches under one workload and SLO, and the benchmarks that confirm them.
 
-    `rate` replaces the searches' own. `problems` and `warnings` hold what other runs show, by the id of a search.
+    `rate` overrides the rate of the searches. `problems` and `warnings` come from other runs, by the id of a search.
     """
     searches = {run.id: run for run in runs if run.study == Size.name}
     rate = rate or next((each for run in searches.values() for each in Size.restore(run.spec).rate), None)
-    largest_probes = {run.id: probes[0] for run in searches.values() if (probes := _decisive_probes(run))}
+    largest_probes = {run.id: probes[0] for run in searches.values() if (probes := _steady_probes(run))}
     options = []
     for run in searches.values():
         confirmations = [each for each in runs if each.confirms == run.id]
@@ -83,7 +83,7 @@ def sizing(
             option.warnings += caveats.unequal_work(largest_probes[run.id], list(largest_probes.values()))
         for each in confirmations:
             option.warnings += caveats.of_run(each, each.points)
-        option.warnings += caveats.of_run(run, _decisive_probes(run))
+        option.warnings += caveats.of_run(run, _steady_probes(run))
         options.append(option)
     by_cost = all(searches[str(each.run)].price_per_hour for each in options if not each.problem)
 
@@ -91,8 +91,8 @@ def sizing(
         if option.problem or not option.capacity_per_s:
             return math.inf, 0
         run = searches[str(option.run)]
-        each = run.price_per_hour if by_cost and run.price_per_hour else run.gpu_count
-        return each * (option.replicas or 1 / option.capacity_per_s), each / option.capacity_per_s
+        replica_cost = run.price_per_hour if by_cost and run.price_per_hour else run.gpu_count
+        return replica_cost * (option.replicas or 1 / option.capacity_per_s), replica_cost / option.capacity_per_s
 
     options.sort(key=rank)
     best = next((each for each in options if not each.problem), None)
@@ -106,36 +106,40 @@ def sizing(
     )
 
 
-def _decisive_probes(run: Run) -> list[Point]:
-    """The probes that the capacity mostly rests on, the largest first."""
+def _steady_probes(run: Run) -> list[Point]:
+    """The valid, steady probes that the capacity is mostly based on, the largest first."""
     probes = [point for point in run.points if point.load.rate and point.valid and point.steady]
     return sorted(probes, key=lambda point: -point.ok)
 
 
 def _candidate(run: Run, rate: float | None, confirmations: Sequence[Run], problem: str | None) -> Candidate:
     option = Candidate(gpu=run.gpu, model=run.model, run=run.id)
-    if not (found := run.capacity):
-        option.problem = (run.error or f"its search is {run.status}").splitlines()[0]
+    if not (capacity := run.capacity):
+        option.problem = (run.error or f"the search is {run.status}").splitlines()[0]
         return option
-    option.capacity_per_s, option.capacity_interval, option.binding = found.per_s, found.interval, found.binding
-    if found.problems or not found.per_s:
-        option.problem = f"not valid: {found.problems[0]}" if found.problems else found.ended
+    option.capacity_per_s, option.capacity_interval, option.binding = (
+        capacity.per_s,
+        capacity.interval,
+        capacity.binding,
+    )
+    if capacity.problems or not capacity.per_s:
+        option.problem = f"not valid: {capacity.problems[0]}" if capacity.problems else capacity.ended
     elif run.output_check_failed or problem:
         option.problem = caveats.NONSENSE if run.output_check_failed else problem
     elif rate:
-        verdicts = {}
+        met_slo_by_replicas = {}
         for each in confirmations:
             for point in each.points:
-                carried = bool(point.slo_met and not point.saturated)
-                judged = point.valid and (point.saturated or point.slo_met is not None)
+                met_slo = bool(point.slo_met and not point.saturated)
+                is_conclusive = point.valid and (point.saturated or point.slo_met is not None)
                 # A pass says nothing about a higher rate, and a miss nothing about a lower one.
-                if judged and (point.load.value >= rate if carried else point.load.value <= rate):
-                    verdicts[Confirm.restore(each.spec).replicas] = carried
-        too_few = max((count for count, carried in verdicts.items() if not carried), default=0)
-        option.replicas = replicas = max(replicas_for(rate, found.per_s), too_few + 1)
-        most, fewest = (replicas_for(rate, end) if end else None for end in found.interval)
+                if is_conclusive and (point.load.value >= rate if met_slo else point.load.value <= rate):
+                    met_slo_by_replicas[Confirm.restore(each.spec).replicas] = met_slo
+        too_few = max((count for count, met_slo in met_slo_by_replicas.items() if not met_slo), default=0)
+        option.replicas = replicas = max(replicas_for(rate, capacity.per_s), too_few + 1)
+        most, fewest = (replicas_for(rate, end) if end else None for end in capacity.interval)
         option.replicas_interval = fewest and max(fewest, too_few + 1), most and max(most, replicas)
-        option.gpus, option.headroom = replicas * run.gpu_count, 1 - rate / (replicas * found.per_s)
+        option.gpus, option.headroom = replicas * run.gpu_count, 1 - rate / (replicas * capacity.per_s)
         option.cost_per_month = run.price_per_hour and replicas * run.price_per_hour * HOURS_A_MONTH
-        option.confirmed = verdicts.get(replicas, False)
+        option.confirmed = met_slo_by_replicas.get(replicas, False)
     return option

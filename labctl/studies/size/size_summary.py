@@ -1,4 +1,4 @@
-"""A sizing, as text and a table."""
+"""The result of `labctl size`, as text and a table."""
 
 from collections.abc import Iterator
 
@@ -23,7 +23,7 @@ def summarise_sizing(result: Sizing) -> StudySummary:
         "GPU": [name(each) for each in result.options],
         "req/s": [figure(each.capacity_per_s) for each in result.options],
         "interval": [_interval(each.capacity_interval) for each in result.options],
-        "bound by": [each.binding or "-" for each in result.options],
+        "limited by": [each.binding or "-" for each in result.options],
     }
     if result.rate:
         columns["replicas"] = [str(each.replicas or "-") for each in result.options]
@@ -49,23 +49,26 @@ def _recommendation(result: Sizing, name: str) -> Iterator[str]:
     if not (best := result.best):
         yield "Nothing can be recommended."
         return
-    rivals = [each for each in result.options[1:] if not each.problem]
+    alternatives = [each for each in result.options[1:] if not each.problem]
     if result.rate and best.replicas and best.gpus:
         each = f" of {best.gpus // best.replicas} GPUs each" if best.gpus > best.replicas else ""
         cost = f", at {figure(best.cost_per_month)} a month" if best.cost_per_month else ""
-        checked = ", confirmed by measurement" if best.confirmed else ""
-        yield f"For {result.rate:g} requests/s: {best.replicas} × {name}{each}{cost}{checked}."
+        confirmation = ", confirmed by measurement" if best.confirmed else ""
+        yield f"For {result.rate:g} requests/s: {best.replicas} × {name}{each}{cost}{confirmation}."
         if best.replicas > 1 and not best.confirmed:
-            yield f"One replica was measured; that {best.replicas} carry {best.replicas} times as much is an estimate."
+            yield f"Only one replica was measured. The capacity of {best.replicas} replicas is an estimate."
         if not best.confirmed and (most := best.replicas_interval[1]) != best.replicas:
-            yield f"At the low end of its interval it takes {most or 'more'}; a longer --time-limit narrows that."
+            yield (
+                f"At the low end of the capacity's interval, {most or 'more'} replicas are needed. "
+                "A longer --time-limit narrows the interval."
+            )
     else:
-        lead = "" if not rivals else f", the most for its {'price' if result.ranked_by == 'cost' else 'GPUs'}"
-        yield f"{name} carries {figure(best.capacity_per_s)} requests/s{lead}. --rate gives the replicas for a load."
-        if rivals:
+        lead = "" if not alternatives else f", the most {'for its price' if result.ranked_by == 'cost' else 'per GPU'}"
+        yield f"{name} sustains {figure(best.capacity_per_s)} requests/s{lead}. Pass --rate to get a replica count."
+        if alternatives:
             yield "This ranking assumes full use of each GPU. At a lower load, another may cost less."
     if result.ranked_by == "gpus":
-        yield "Without a price for each GPU, they are ranked by how many it takes: pass --price GPU=AMOUNT."
+        yield "A price is missing, so the ranking is by the number of GPUs. Pass --price GPU=AMOUNT to rank by cost."
 
 
 def _interval(interval: Interval) -> str:

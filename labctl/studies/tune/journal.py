@@ -1,7 +1,7 @@
-"""A search's trials, in an Optuna journal that several workers share and that outlives a kill.
+"""Stores a tuning's trials in an Optuna journal, which several workers share and which survives a kill.
 
-A worker holds a lock on a file for its trial. The system frees it however the worker ends, so a trial that
-runs and is not locked was lost to its machine, not to its settings, and is tried again.
+A worker holds a file lock for its trial, and the operating system releases that lock when the worker dies. So a trial
+that is running but not locked has lost its worker. That is not the fault of its settings, and it is tried again.
 """
 
 import contextlib
@@ -21,16 +21,19 @@ from labctl.core.results import Trial
 from labctl.spec.search_space import Dimension
 
 FILE = "journal.log"
+# The TPE sampler begins with this many random trials.
 _RANDOM_TRIALS = 5
 # After this many proposals that were all tried before or impossible, the space counts as exhausted.
-_PROPOSALS = 100
+_MAX_PROPOSALS = 100
 
-Filter = Callable[[Mapping[str, Any]], bool]
+SettingsFilter = Callable[[Mapping[str, Any]], bool]
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
-class Claim(NamedTuple):
+class TrialClaim(NamedTuple):
+    """The settings that one worker has reserved, and the function that stores their result."""
+
     settings: dict[str, Any]
     record: Callable[[Trial], None]
 
@@ -52,64 +55,65 @@ class Journal:
         self._lock: Any = filelock.FileLock(folder / "lock")
 
     def trials(self) -> list[Trial]:
-        """Those that have a result."""
-        with self._opened() as study:
+        """The trials that have a result."""
+        with self._locked_study() as study:
             return _results(study)
 
     def running(self) -> int:
-        with self._opened() as study:
-            return len(self._running(study))
+        with self._locked_study() as study:
+            return len(self._recover_lost_trials(study))
 
     def importance(self) -> dict[str, float]:
-        with self._opened() as study, warnings.catch_warnings(action="ignore"):
+        with self._locked_study() as study, warnings.catch_warnings(action="ignore"):
             if len(study.get_trials(states=[TrialState.COMPLETE])) < _RANDOM_TRIALS:
                 return {}
             return {name: float(share) for name, share in optuna.importance.get_param_importances(study).items()}
 
     @contextlib.contextmanager
     def claim(
-        self, may_begin: Callable[[list[Trial], int], bool], is_possible: Filter = lambda _: True
-    ) -> Iterator[Claim | None]:
-        """Possible settings that nobody has tried or is trying. The first claim has none: it is for the defaults."""
+        self, may_begin: Callable[[list[Trial], int], bool], is_possible: SettingsFilter = lambda _: True
+    ) -> Iterator[TrialClaim | None]:
+        """Reserves settings that no worker has tried. The first claim has empty settings, which means the defaults."""
         with contextlib.ExitStack() as stack:
-            with self._opened() as study:
-                running = self._running(study)
-                asked = self._ask(study, running, is_possible) if may_begin(_results(study), len(running)) else None
-                if asked:
-                    stack.enter_context(self._lock_of(asked.number))
+            with self._locked_study() as study:
+                running = self._recover_lost_trials(study)
+                trial = self._ask(study, running, is_possible) if may_begin(_results(study), len(running)) else None
+                if trial:
+                    stack.enter_context(self._trial_lock(trial.number))
 
             def record(result: Trial) -> None:
-                assert asked
-                with self._opened() as study:
+                assert trial
+                with self._locked_study() as study:
                     result.number = len(_results(study))
-                    results = study.user_attrs.get("results", {}) | {str(asked.number): msgspec.to_builtins(result)}
+                    results = study.user_attrs.get("results", {}) | {str(trial.number): msgspec.to_builtins(result)}
                     study.set_user_attr("results", results)
-                    self._tell(study, asked.number, result)
+                    self._tell(study, trial.number, result)
 
-            yield Claim(_settings(asked.params), record) if asked else None
+            yield TrialClaim(_settings(trial.params), record) if trial else None
 
-    def _ask(self, study: optuna.Study, running: list[FrozenTrial], is_possible: Filter) -> optuna.Trial | None:
-        known = [(each.settings, each) for each in _results(study)] + [(_settings(t.params), None) for t in running]
-        if not any(settings == {} for settings, _ in known):
+    def _ask(self, study: optuna.Study, running: list[FrozenTrial], is_possible: SettingsFilter) -> optuna.Trial | None:
+        taken = [each.settings for each in _results(study)] + [_settings(each.params) for each in running]
+        if {} not in taken:
             return study.ask()
-        for proposal in range(_PROPOSALS):
+        for proposal in range(_MAX_PROPOSALS):
             seed = (self._seed + len(study.trials)) % 2**32
-            # In a small space TPE keeps proposing its favourite.
+            # In a small space TPE keeps proposing the same settings, so after three proposals they are random.
             study.sampler = optuna.samplers.TPESampler(
                 n_startup_trials=_RANDOM_TRIALS if proposal < 3 else 10**9, seed=seed
             )
-            asked = study.ask(self._distributions)
-            proposed = _settings(asked.params)
-            if not any(settings == proposed for settings, _ in known) and is_possible(proposed):
-                return asked
-            study.tell(asked, state=TrialState.FAIL)
+            trial = study.ask(self._distributions)
+            proposed = _settings(trial.params)
+            if proposed not in taken and is_possible(proposed):
+                return trial
+            study.tell(trial, state=TrialState.FAIL)
         return None
 
-    def _running(self, study: optuna.Study) -> list[FrozenTrial]:
+    def _recover_lost_trials(self, study: optuna.Study) -> list[FrozenTrial]:
+        """Returns the trials whose worker is alive. The others are closed, and queued again if they have no result."""
         alive = []
         for trial in study.get_trials(states=[TrialState.RUNNING]):
             try:
-                with self._lock_of(trial.number).acquire(blocking=False):
+                with self._trial_lock(trial.number).acquire(blocking=False):
                     result = study.user_attrs.get("results", {}).get(str(trial.number))
                     self._tell(study, trial.number, result and msgspec.convert(result, Trial))
                     if trial.params and not result:
@@ -121,18 +125,18 @@ class Journal:
     def _tell(self, study: optuna.Study, number: int, result: Trial | None) -> None:
         """A crash scores 0, which steers the search away.
 
-        An invalid trial says nothing about its settings, and the defaults have no place in the space.
+        Optuna does not learn from an invalid trial, or from the defaults, which are not a point in the search space.
         """
         if result and result.settings and result.outcome != "invalid":
             study.tell(number, result.score)
         else:
             study.tell(number, state=TrialState.FAIL)
 
-    def _lock_of(self, number: int) -> filelock.BaseFileLock:
+    def _trial_lock(self, number: int) -> filelock.BaseFileLock:
         return filelock.FileLock(self.folder / f"{number}.lock")
 
     @contextlib.contextmanager
-    def _opened(self) -> Iterator[optuna.Study]:
+    def _locked_study(self) -> Iterator[optuna.Study]:
         with self._lock:
             with (self.folder / FILE).open("a+b") as file:  # A full disk can leave half a line.
                 file.seek(0)

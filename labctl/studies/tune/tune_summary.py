@@ -1,4 +1,4 @@
-"""A tuning, as text and a table."""
+"""The result of `labctl tune`, as text and a table."""
 
 from labctl.core.formatting import TextTable, figure
 from labctl.core.notation import text_of
@@ -13,9 +13,9 @@ _UNMEASURED = ("pruned", "crashed", "invalid", "skipped")
 def summarise_tuning(run: Run) -> StudySummary:
     assert run.tuning
     tuning, spec = run.tuning, Tune.restore(run.spec)
-    finished = sorted(tuning.trials, key=lambda trial: -trial.score)
+    ranked = sorted(tuning.trials, key=lambda trial: -trial.score)
     shown = sorted(
-        [*finished[:_TRIALS_SHOWN], *(each for each in finished[_TRIALS_SHOWN:] if not each.settings)],
+        [*ranked[:_TRIALS_SHOWN], *(each for each in ranked[_TRIALS_SHOWN:] if not each.settings)],
         key=lambda trial: -trial.score,
     )
     names = list(spec.space)
@@ -37,17 +37,17 @@ def summarise_tuning(run: Run) -> StudySummary:
     outcomes = [trial.outcome for trial in tuning.trials]
     counts = ", ".join(f"{outcomes.count(each)} {each}" for each in _UNMEASURED if each in outcomes)
     lines = [
-        _gain(run, spec),
-        f"{len(outcomes)} trials{f' ({counts})' if counts else ''}; the best are below.",
+        _verdict(run, spec),
+        f"{len(outcomes)} trials{f' ({counts})' if counts else ''}; the best are listed below.",
         *run.notes,
     ]
-    for outcome, words in (("crashed", "A crash"), ("invalid", "An invalid trial"), ("skipped", "Not started")):
+    for outcome, label in (("crashed", "A crash"), ("invalid", "An invalid trial"), ("skipped", "Not started")):
         messages = [each.message.partition("\n")[0] for each in tuning.trials if each.outcome == outcome]
-        lines += [f"{words}: {message}" for message in dict.fromkeys(messages)][:3]
+        lines += [f"{label}: {message}" for message in dict.fromkeys(messages)][:3]
     return StudySummary(f"Tune: {run.model} on {run.gpu}, {slo_text(spec)}", lines, TextTable(header, rows, (2,)))
 
 
-def _gain(run: Run, spec: Tune) -> str:
+def _verdict(run: Run, spec: Tune) -> str:
     assert run.tuning
     tuning, options = run.tuning, " ".join(f"--set {each}" for each in setting_texts(run.tuning.best_settings))
     if tuning.problem:
@@ -63,20 +63,20 @@ def _gain(run: Run, spec: Tune) -> str:
             return "No settings met the SLO."
         return "No trial beat the defaults." if run.status == "complete" else "The search has not finished."
     if tuning.defaults and tuning.defaults.problems:
-        choice = f"{options} carries {_carried(tuning.winner)}" if tuning.best_settings else "Keep the defaults"
+        choice = f"{options} sustains {_rate_text(tuning.winner)}" if tuning.best_settings else "Keep the defaults"
         return (
             f"{choice}. The gain is unknown, as the defaults' measurement was not valid: {tuning.defaults.problems[0]}."
         )
     if tuning.gain is None or not tuning.defaults:
-        return f"The defaults do not meet the SLO; {options} carries {_carried(tuning.winner)}."
+        return f"The defaults do not meet the SLO; {options} sustains {_rate_text(tuning.winner)}."
     low, high = (f"{end or 0:+.0%}" for end in tuning.gain_interval)
-    each = " for each GPU" if spec.objective == "cost" and "tensor_parallel_size" in spec.space else ""
-    figures = f"{_carried(tuning.winner)} against {_carried(tuning.defaults)}"
+    unit = " per GPU" if spec.objective == "cost" and "tensor_parallel_size" in spec.space else ""
+    figures = f"{_rate_text(tuning.winner)} against {_rate_text(tuning.defaults)}"
     if tuning.improved:
-        return f"{options} gains {tuning.gain:.0%}{each} ({low} to {high}) over the defaults: {figures}."
-    choice = f"{options} is the better guess" if tuning.best_settings else "Keep the defaults"
-    return f"No gain beyond the noise ({low} to {high}): {figures}. {choice}."
+        return f"{options} gains {tuning.gain:.0%}{unit} ({low} to {high}) over the defaults: {figures}."
+    choice = f"{options} is probably better" if tuning.best_settings else "Keep the defaults"
+    return f"The gain is within the noise ({low} to {high}): {figures}. {choice}."
 
 
-def _carried(capacity: Capacity) -> str:
+def _rate_text(capacity: Capacity) -> str:
     return f"{figure(capacity.per_s)} requests/s"

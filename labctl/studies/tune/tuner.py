@@ -1,4 +1,4 @@
-"""The search for the best settings, apart from how a trial is measured."""
+"""The search for the best engine settings. A `TrialRunner` measures each trial."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -9,31 +9,31 @@ from typing import Any, Protocol
 from labctl.core.errors import CrashError, InputError
 from labctl.core.formatting import figure
 from labctl.core.results import Capacity, Trial, Tuning
-from labctl.studies.size.capacity_search import Goal
+from labctl.studies.size.capacity_search import SearchGoal
 from labctl.studies.summary import setting_texts
 from labctl.studies.tune import REMEASURE_TRIALS
 from labctl.studies.tune.journal import Journal
 
 
-def goal_of(
+def trial_goal(
     slo_s: Mapping[str, float], percentile: float, limit_s: float | None, to_beat: float | None, final: bool
-) -> Goal:
-    """A trial is a third of the usual search, and stops at a wider interval."""
+) -> SearchGoal:
+    """A trial gets a third of the default time and half the precision. A final measurement gets all of both."""
     if final:
-        return Goal(slo_s, percentile, limit_s and 2 * limit_s, insists=True)
-    return Goal(slo_s, percentile, limit_s, precision=0.08, to_beat=to_beat, effort=1 / 3, insists=True)
+        return SearchGoal(slo_s, percentile, limit_s and 2 * limit_s, always_bracket=True)
+    return SearchGoal(
+        slo_s, percentile, limit_s, precision=0.08, to_beat=to_beat, time_factor=1 / 3, always_bracket=True
+    )
 
 
 class TrialRunner(Protocol):
-    """Where trials are run."""
-
     @property
     def now_s(self) -> float: ...
 
     def gpus(self, settings: Mapping[str, Any]) -> int: ...
 
     def capacity(self, settings: Mapping[str, Any], to_beat: float | None, final: bool) -> Capacity:
-        """Starts an engine and searches. Raises CrashError if the settings make it fail."""
+        """Starts an engine and finds its capacity. Raises CrashError if the settings make it fail."""
 
 
 @dataclass(frozen=True)
@@ -44,25 +44,25 @@ class Budget:
     workers: int = 1
 
     def allows(self, done: list[Trial], running: int) -> bool:
-        """One more trial, with the final measurements still to come."""
+        """Whether there is room for one more trial, and for the final measurements after it."""
         done = [each for each in done if each.outcome != "skipped"]
         if len(done) + running >= self.trials or not done:
             return len(done) + running < self.trials
         mean_s, spent_s = fmean(each.seconds for each in done), sum(each.seconds for each in done)
-        held = [each.seconds * each.gpus for each in done]
+        gpu_seconds = [each.seconds * each.gpus for each in done]
         in_time = (spent_s + running * mean_s) / self.workers + (1 + REMEASURE_TRIALS) * mean_s <= self.seconds
-        return in_time and sum(held) + (running + 1 + REMEASURE_TRIALS) * fmean(held) <= self.gpu_seconds
+        return in_time and sum(gpu_seconds) + (running + 1 + REMEASURE_TRIALS) * fmean(gpu_seconds) <= self.gpu_seconds
 
 
 @dataclass(frozen=True)
 class Tuner:
     runner: TrialRunner
     journal: Journal
-    # Whether a trial scores its capacity for each GPU, which is to say for its cost.
+    # Whether a trial's score is its capacity per GPU, or the capacity of the whole engine.
     per_gpu: bool
     say: Callable[[str], None]
-    # Why the engine surely cannot start with some settings, where that is known beforehand.
-    obstacle: Callable[[Mapping[str, Any]], str | None] = lambda _: None
+    # Returns a reason if the engine is known not to start with some settings.
+    why_cannot_start: Callable[[Mapping[str, Any]], str | None] = lambda _: None
     # One example of the settings that were left out, for each such reason.
     dropped: dict[str, Mapping[str, Any]] = field(default_factory=dict)
 
@@ -72,77 +72,86 @@ class Tuner:
                 if not claim:
                     return
                 best = max((each.score for each in _eligible(self.journal.trials())), default=0)
-                claim.record(trial := self._trial(claim.settings, best))
+                claim.record(trial := self._run_trial(claim.settings, best))
             per_s = trial.capacity.per_s if trial.capacity else None
-            found = trial.message.partition("\n")[0] or f"{figure(per_s)} requests/s"
+            result = trial.message.partition("\n")[0] or f"{figure(per_s)} requests/s"
             tried = " ".join(setting_texts(trial.settings)) or "the defaults"
-            self.say(f"Trial {trial.number + 1}, {tried}: {trial.outcome}, {found}")
+            self.say(f"Trial {trial.number + 1}, {tried}: {trial.outcome}, {result}")
 
     def _is_possible(self, settings: Mapping[str, Any]) -> bool:
-        if reason := self.obstacle(settings):
+        if reason := self.why_cannot_start(settings):
             self.dropped.setdefault(reason, settings)
         return not reason
 
-    def _trial(self, settings: dict[str, Any], best: float) -> Trial:
+    def _run_trial(self, settings: dict[str, Any], best: float) -> Trial:
         began_s, gpus = self.runner.now_s, self.runner.gpus(settings)
-        if reason := self.obstacle(settings):  # The defaults are claimed even if they are impossible.
+        if reason := self.why_cannot_start(settings):  # The defaults are claimed even if they are impossible.
             return Trial(settings=settings, gpus=gpus, outcome="skipped", message=reason)
         trial = Trial(settings=settings, gpus=gpus)
         try:
-            # The defaults are never pruned: they are what a gain is measured from.
-            to_beat = best * self._divisor(settings) if settings and best else None
-            trial.capacity = found = self.runner.capacity(settings, to_beat, final=False)
-            if found.problems:
-                trial.outcome, trial.message = "invalid", found.problems[0]
+            # The defaults are never pruned: they are the baseline for the gain.
+            to_beat = best * self._score_divisor(settings) if settings and best else None
+            trial.capacity = capacity = self.runner.capacity(settings, to_beat, final=False)
+            if capacity.problems:
+                trial.outcome, trial.message = "invalid", capacity.problems[0]
             else:
-                trial.outcome = "pruned" if found.pruned else "measured"
-                trial.score = (found.per_s or 0) / self._divisor(settings)
+                trial.outcome = "pruned" if capacity.pruned else "measured"
+                trial.score = (capacity.per_s or 0) / self._score_divisor(settings)
         except (CrashError, InputError) as crash:
-            if isinstance(crash, InputError) and not settings:  # Then the workload is at fault.
+            if isinstance(crash, InputError) and not settings:  # With the defaults, the workload must be wrong.
                 raise
             trial.outcome, trial.message = "crashed", str(crash)[:2000]
         trial.seconds = self.runner.now_s - began_s
         return trial
 
-    def _divisor(self, settings: Mapping[str, Any]) -> int:
+    def _score_divisor(self, settings: Mapping[str, Any]) -> int:
         return self.runner.gpus(settings) if self.per_gpu else 1
 
-    def remeasure(self, found: Tuning) -> None:
-        """The best of many noisy trials is partly lucky, so it and the defaults are measured anew."""
-        eligible = _eligible(found.trials)
+    def remeasure(self, tuning: Tuning) -> None:
+        """Measures the best trial and the defaults again, because the best of many noisy scores is biased upward."""
+        eligible = _eligible(tuning.trials)
         if not (best := max(eligible, key=lambda each: each.score, default=None)):
-            if invalid := next((each for each in found.trials if each.outcome == "invalid"), None):
-                found.problem = f"no valid trial met the SLO. Trial {invalid.number + 1} is invalid: {invalid.message}"
+            if invalid := next((each for each in tuning.trials if each.outcome == "invalid"), None):
+                tuning.problem = f"no valid trial met the SLO. Trial {invalid.number + 1} is invalid: {invalid.message}"
             return
         if not best.settings:
             return
-        self.say(f"Measuring trial {best.number + 1} again, beside the defaults")
-        first = next((each for each in eligible if not each.settings), None)
-        if first or any(each.outcome == "invalid" for each in found.trials if not each.settings):
-            found.defaults = self.runner.capacity({}, None, final=True)
-        found.winner, found.winner_settings = self.runner.capacity(best.settings, None, final=True), best.settings
-        self._judge(found, found.winner, first)
+        self.say(f"Measuring trial {best.number + 1} and the defaults again")
+        defaults_trial = next((each for each in eligible if not each.settings), None)
+        if defaults_trial or any(each.outcome == "invalid" for each in tuning.trials if not each.settings):
+            tuning.defaults = self.runner.capacity({}, None, final=True)
+        tuning.winner, tuning.winner_settings = self.runner.capacity(best.settings, None, final=True), best.settings
+        self._choose(tuning, tuning.winner, defaults_trial)
 
-    def _judge(self, found: Tuning, winner: Capacity, first: Trial | None) -> None:
-        """Chooses between the winner and the defaults, by valid measurements only. `first` is the defaults' trial."""
-        again = found.defaults if found.defaults and not found.defaults.problems else None
-        defaults_score = (again.per_s or 0) / self._divisor({}) if again else first.score if first else 0
-        score = 0 if winner.problems else (winner.per_s or 0) / self._divisor(found.winner_settings)
-        found.best_settings = found.winner_settings if score > defaults_score else {}
+    def _choose(self, tuning: Tuning, winner: Capacity, defaults_trial: Trial | None) -> None:
+        """Chooses between the winner and the defaults, using only valid measurements."""
+        remeasured = tuning.defaults if tuning.defaults and not tuning.defaults.problems else None
+        defaults_score = (
+            (remeasured.per_s or 0) / self._score_divisor({})
+            if remeasured
+            else defaults_trial.score
+            if defaults_trial
+            else 0
+        )
+        score = 0 if winner.problems else (winner.per_s or 0) / self._score_divisor(tuning.winner_settings)
+        tuning.best_settings = tuning.winner_settings if score > defaults_score else {}
         if not (score or defaults_score):
             why = f"was not valid: {winner.problems[0]}" if winner.problems else "did not meet the SLO"
-            found.problem = f"the second measurement of the best trial {why}"
-        elif score and again and defaults_score:
+            tuning.problem = f"the second measurement of the best trial {why}"
+        elif score and remeasured and defaults_score:
             ratio = score / defaults_score
-            # If the defaults moved between their two starts by more than chance, that is noise that no search can see.
-            moved = abs(math.log(first.score / defaults_score)) if first else 0
-            drift = max(0, moved - _half_width((first and first.capacity) or again))
-            half = math.hypot(_half_width(winner), _half_width(again), drift)
-            found.gain, found.gain_interval = ratio - 1, (ratio / math.exp(half) - 1, ratio * math.exp(half) - 1)
-            found.improved = math.log(ratio) > half
+            # If the defaults' two measurements differ by more than their interval, the machine drifts. That adds error.
+            difference = abs(math.log(defaults_trial.score / defaults_score)) if defaults_trial else 0
+            drift = max(0, difference - _half_width((defaults_trial and defaults_trial.capacity) or remeasured))
+            half_width = math.hypot(_half_width(winner), _half_width(remeasured), drift)
+            tuning.gain, tuning.gain_interval = (
+                ratio - 1,
+                (ratio / math.exp(half_width) - 1, ratio * math.exp(half_width) - 1),
+            )
+            tuning.improved = math.log(ratio) > half_width
         else:
-            # Defaults that crash or miss the SLO are beaten. Against an invalid measurement nothing is claimed.
-            found.improved = bool(score) and again is found.defaults
+            # The winner beats defaults that crash or miss the SLO. No gain is claimed over an invalid measurement.
+            tuning.improved = bool(score) and remeasured is tuning.defaults
 
 
 def _eligible(trials: list[Trial]) -> list[Trial]:
@@ -152,5 +161,6 @@ def _eligible(trials: list[Trial]) -> list[Trial]:
 
 
 def _half_width(capacity: Capacity) -> float:
+    """Half the width of the confidence interval on a log scale. An open interval counts as very wide."""
     low, high = capacity.interval
     return math.log(high / low) / 2 if low and high else 3

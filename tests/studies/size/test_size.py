@@ -63,7 +63,7 @@ def test_a_server_is_sized_in_real_time_and_reported(labctl, serve):
 def test_an_slo_out_of_reach_fails_after_a_few_requests(labctl, serve):
     server = serve()
     result = labctl(f"size --model m --url {server.url} {LENGTHS} --slo ttft=10ms", status=1)
-    assert "a lone request misses the SLO" in result.stdout
+    assert "a single request misses the SLO" in result.stdout
     assert len(server.requests()) < 10
 
 
