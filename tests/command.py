@@ -14,6 +14,7 @@ leave out two things unless the test asks for them: see `draws_plots` and `check
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -88,7 +89,7 @@ class Labctl:
     def refusal(self, line, *more, status=2):
         """The one message of a command that must fail."""
         stderr = self(line, *more, status=status).stderr
-        assert stderr.count("Error: ") == 1, stderr
+        assert len(re.findall(r"\bError: ", stderr)) == 1, stderr  # The message may quote an engine's ValueError.
         return stderr.partition("Error: ")[2].strip()
 
     def run(self, server, options, *more, **settings):
