@@ -96,7 +96,8 @@ def command(run: Run) -> str:
     study = STUDIES[spec.command]
     words, defaults = ["labctl", study.name], study.defaults()
     fields: dict[str, Any] = {"model": spec.model or [run.model]} | spec.as_file(study.options().keys() - {"model"})
-    for name, value in (fields | {"seed": run.seed}).items():
+    fields["seed"] = run.seed
+    for name, value in fields.items():
         if value in (defaults[name], None, [], {}):
             continue
         if name in ("prompts", "trace", "ca_cert") and value.startswith(_UPLOADS):

@@ -23,8 +23,8 @@ _WORKLOAD_OPTIONS = (
     "trace", "max_input_tokens", "max_output_tokens", "endpoint", "arrivals", "burstiness", "body", "follow_up_tokens",
 )  # fmt: skip
 _DEFAULTS = PointOptions.defaults()
-# The keys of `Run.versions` that a server reports. The versions of other programs do not separate deployments.
-_SERVER_VERSIONS = [engine.version_key for engine in ENGINES.values()]
+# The keys of `Run.versions` that hold an engine's version. Other programs' versions do not separate deployments.
+_ENGINE_VERSIONS = [engine.version_key for engine in ENGINES.values()]
 # With no SLO, a point carries its load only if at most this share of its requests failed.
 _MAX_FAILED_SHARE = 0.01
 
@@ -62,7 +62,7 @@ class LoadedRun:
     @cached_property
     def serving_conditions(self) -> dict[str, Any]:
         run = self.run
-        conditions = {"engine": run.engine, **{name: run.versions.get(name) for name in _SERVER_VERSIONS}}
+        conditions = {"engine": run.engine, **{name: run.versions.get(name) for name in _ENGINE_VERSIONS}}
         conditions |= run.engine_settings
         conditions |= {"revision": (run.model_revision or "")[:7], "weights": None, "url": self.spec.url}
         device = (run.hardware.get("device") or "").removeprefix(f"{run.gpu_count} × ")

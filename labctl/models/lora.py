@@ -65,9 +65,8 @@ class ModelWithAdapter:
 
 def is_adapter(source: hub.ModelFiles) -> bool:
     """A merged model may keep the config of the adapter that went into it."""
-    return ADAPTER_CONFIG in source.files and not any(
-        file.startswith(("model", "pytorch_model")) for file in source.files
-    )
+    has_model_weights = any(file.startswith(("model", "pytorch_model")) for file in source.files)
+    return ADAPTER_CONFIG in source.files and not has_model_weights
 
 
 def resolve(model: str, adapter: str | None, find: Callable[[str], hub.ModelFiles] = hub.find) -> ModelWithAdapter:

@@ -77,8 +77,9 @@ def spec_of(run: "Run") -> LoadStudy:
     study = STUDIES.get(run.study, Bench)
     assert issubclass(study, LoadStudy)
     stored = run.spec
-    # Earlier releases stored the fields of all studies, and wrote the default limit where none was given.
-    if stored.get("max_duration") == DEFAULT_MAX_DURATION_S and stored.keys() - {"study", *study.fields}:
+    # Earlier releases stored another set of fields, and wrote the default limit where the user gave none.
+    is_older = stored.keys() != {"study", *study.options()} - {"results"}
+    if is_older and stored.get("max_duration") == DEFAULT_MAX_DURATION_S:
         stored = stored | {"max_duration": None}
     return study.restore(stored)
 
