@@ -7,6 +7,6 @@ from tests.testbed.vllm_flags import flags
 
 def test_the_shipped_flags_are_those_of_the_pinned_vllms_parser():
     """If this fails, run `python -m tests.testbed.vllm_flags`."""
-    real = msgspec.convert(flags(), vllm_flags.Table)
+    real = msgspec.convert(flags(), vllm_flags.FlagTable)
     assert Images().vllm.endswith(f":v{real.version}")
     assert vllm_flags.table() == real
