@@ -10,6 +10,7 @@ from hypothesis import settings
 from tests.command import Labctl
 from tests.small_models import MODEL
 from tests.standins import llama_server
+from tests.standins.echo import Echo
 from tests.standins.hub import Hub
 from tests.standins.server import Running
 
@@ -88,3 +89,9 @@ def page():
     chromium = shutil.which("chromium") or pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium).new_page()
+
+
+@pytest.fixture
+def echo():
+    with Echo() as server:
+        yield server

@@ -2,14 +2,6 @@ import csv
 
 import pytest
 
-from tests.standins.echo import Echo
-
-
-@pytest.fixture
-def echo():
-    with Echo() as server:
-        yield server
-
 
 @pytest.fixture
 def batch(labctl, echo):

@@ -131,5 +131,5 @@ def test_the_real_engine_answers_and_a_missing_model_is_passed_over(labctl):
         f"batch in.csv --model ./none --model {MODEL} {LOCAL} --max-tokens 16 --set max_model_len=512", status=1
     )
     assert "Paris" in table(labctl.folder / "in-answers.csv")[1][2]
-    assert "./none: there is no file or folder" in result.stderr
+    assert "./none stopped: there is no file or folder ./none" in result.stderr
     assert "context" in table(labctl.folder / "in-answers.errors.csv")[-1][3]

@@ -89,4 +89,4 @@ def test_a_config_that_cannot_be_read_is_named(labctl, text):
 def test_a_benchmark_that_fits_nowhere_is_refused_before_any_cluster_is_reached(labctl, qwen):
     assert "qwen on t4: it does not fit" in labctl.refusal(f"bench {qwen} --gpu t4 --rate 1")
     (labctl.folder / "qwen" / "config.json").write_text("{}")
-    assert "Going on without knowing whether qwen fits" in labctl(f"bench {qwen} --gpu t4 --rate 1", status=2).stderr
+    assert "Continuing without knowing whether qwen fits" in labctl(f"bench {qwen} --gpu t4 --rate 1", status=2).stderr

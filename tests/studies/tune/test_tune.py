@@ -63,7 +63,7 @@ def test_a_lost_trial_is_no_crash_and_is_tried_again(tmp_path):
     with (tmp_path / FILE).open("a") as journal:
         journal.write('{"half a li')
     (second := tuner_of(tmp_path)).search(Budget(trials=2).allows)
-    assert second.bench.started == first.bench.started[1:]
+    assert second.runner.started == first.runner.started[1:]
 
 
 def test_workers_never_hold_the_same_settings(tmp_path):
