@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from labctl.cli.options import lab_option, spec_from, study_command
-from labctl.cli.terminal import complain
+from labctl.cli.terminal import print_stderr
 from labctl.studies.batch import Batch
 
 
@@ -37,4 +37,4 @@ def api(host: str, port: int, max_upload: int, lab_file: Path, **options: Any) -
 
     # Each job brings its own models, but a spec needs one to be valid.
     spec = spec_from(Batch, options | {"model": ("of each job",)})
-    app.serve(job_queue.JobQueue(spec, lab_file, complain), host, port, max_upload << 20, click.echo)
+    app.serve(job_queue.JobQueue(spec, lab_file, print_stderr), host, port, max_upload << 20, click.echo)

@@ -9,7 +9,7 @@ import click
 from labctl.cli import on_cluster
 from labctl.cli.lab_connection import connect
 from labctl.cli.options import detach_option, dry_run_option, json_option, lab_option, spec_from, study_command
-from labctl.cli.terminal import complain, force_option, print_fields, print_json, printable
+from labctl.cli.terminal import force_option, print_fields, print_json, print_stderr, printable
 from labctl.studies.batch import Batch
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def batch(
     output = output or prompts_file.parent / f"{stem}-answers{source.default_output_format}"
     with open_batch(spec, source, output, force) as job:
         for note in job.snapshot.notes:
-            complain(note)
+            print_stderr(note)
         if dry_run:
             _print_plan(job, lab_file, as_json)
             return
@@ -118,17 +118,17 @@ def _write_and_report(job: "BatchJob", as_json: bool) -> int:
         if result.written:
             click.echo(printable(f"Wrote {result.output} and {result.page}"))
     for notice in job.output.notices:
-        complain(notice)
+        print_stderr(notice)
     if not result.written:
-        complain(f"No row was answered, so {result.output} still holds the answers of an earlier run.")
+        print_stderr(f"No row was answered, so {result.output} still holds the answers of an earlier run.")
     if result.warnings:
         count = sum(each.warnings for each in result.models)
-        complain(f"{count:,} answer(s) did not end normally: {result.warnings} lists them.")
+        print_stderr(f"{count:,} answer(s) did not end normally: {result.warnings} lists them.")
     for each in result.models:
         if each.error and each.failed:
-            complain(f"Error: {each.model} stopped: {each.error}")
+            print_stderr(f"Error: {each.model} stopped: {each.error}")
     if result.errors:
         failed = sum(each.failed for each in result.models)
         advice = " Run the same command to retry them." if failed > sum(each.withheld for each in result.models) else ""
-        complain(f"{failed:,} answer(s) are missing: {result.errors} lists the reasons.{advice}")
+        print_stderr(f"{failed:,} answer(s) are missing: {result.errors} lists the reasons.{advice}")
     return int(bool(result.errors) or not result.written)

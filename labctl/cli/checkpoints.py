@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from labctl.cli.options import json_option
-from labctl.cli.terminal import complain, print_json, printable
+from labctl.cli.terminal import print_json, print_stderr, printable
 from labctl.core.errors import InputError, LabError
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ def list_checkpoints(folder: Path, as_json: bool) -> None:
         for ranking in rankings:
             click.echo(printable(f"{ranking}."))
     else:
-        complain(f"No checkpoints in {folder}")
+        print_stderr(f"No checkpoints in {folder}")
 
 
 def _metrics_or_problem(checkpoint: "Checkpoint") -> str:

@@ -6,7 +6,7 @@ import click
 
 from labctl.cli.options import lab_option, results_option
 from labctl.cli.plan_prompt import confirm_plan, dry_run_option, show_plan, yes_option
-from labctl.cli.terminal import complain
+from labctl.cli.terminal import print_stderr
 
 
 @click.command()
@@ -30,5 +30,5 @@ def down(results: str | None, abandon_results: bool, yes: bool, dry_run: bool, l
     if dry_run:
         show_plan(teardown.outline(lab, store))
     else:
-        teardown.down(lab, lab_file, store, lambda lines: confirm_plan(lines, yes), complain)
-        complain("Done.")
+        teardown.down(lab, lab_file, store, lambda lines: confirm_plan(lines, yes), print_stderr)
+        print_stderr("Done.")

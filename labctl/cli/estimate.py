@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from labctl.cli.options import json_option, lab_option, spec_from, study_command
-from labctl.cli.terminal import complain, print_json
+from labctl.cli.terminal import print_json, print_stderr
 from labctl.studies.estimate import Estimate
 
 
@@ -46,4 +46,4 @@ def estimate(as_json: bool, lab_file: Path, **options: Any) -> None:
             try:
                 estimates.save(store, each)
             except OSError as error:
-                complain(f"Could not store the estimate in {store}: {error.strerror}")
+                print_stderr(f"Could not store the estimate in {store}: {error.strerror}")

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from labctl.cli.options import json_option, results_option
-from labctl.cli.terminal import complain, print_json
+from labctl.cli.terminal import print_json, print_stderr
 
 
 @click.command("import", short_help="Import the results of other load tools.")
@@ -45,13 +45,13 @@ def import_results(
     from labctl.store.run_folders import root
 
     options = ImportOptions(gpu, gpu_count, comma_listed(tag), tokenizer, model)
-    summary = import_all(paths, root(results), options, complain)
+    summary = import_all(paths, root(results), options, print_stderr)
     if as_json:
         print_json({"runs": summary.runs})
     elif summary.runs:
         print_listing(summary.runs)
     for note in sorted(summary.notes):
-        complain(note)
+        print_stderr(note)
     if summary.known:
-        complain(f"{summary.known} point(s) were in the store already.")
+        print_stderr(f"{summary.known} point(s) were in the store already.")
     sys.exit(bool(summary.failures))

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from labctl.cli.options import lab_option
-from labctl.cli.terminal import complain
+from labctl.cli.terminal import print_stderr
 
 
 class _ProviderChoice(click.Choice[str]):
@@ -42,5 +42,5 @@ def init(provider: str, lab_file: Path, **options: Any) -> None:
     from labctl.lab.providers.interface import InitOptions
     from labctl.provision.first_lab_file import write_lab_file
 
-    write_lab_file(lab_file, provider, InitOptions(**options), complain)
-    complain(f"Wrote {lab_file}. Review it, add the prices, and run `labctl up`.")
+    write_lab_file(lab_file, provider, InitOptions(**options), print_stderr)
+    print_stderr(f"Wrote {lab_file}. Review it, add the prices, and run `labctl up`.")

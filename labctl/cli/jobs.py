@@ -8,7 +8,7 @@ import click
 from labctl.cli import on_cluster
 from labctl.cli.lab_connection import connect
 from labctl.cli.options import detach_option, json_option, lab_option, results_option
-from labctl.cli.terminal import complain, print_json, printable
+from labctl.cli.terminal import print_json, print_stderr, printable
 from labctl.core.errors import InputError
 from labctl.studies import spec_of_workflow
 
@@ -110,10 +110,10 @@ def cancel(name: str, lab_file: Path) -> None:
     kube = connect(lab_file).kube
     workflow = workflow_status.named(kube, name)
     if workflow_status.has_ended(workflow):
-        complain("That benchmark has already ended.")
+        print_stderr("That benchmark has already ended.")
     else:
         workflow_status.stop(kube, workflow["metadata"]["name"], "cancelled")
-        complain("Cancelled.")
+        print_stderr("Cancelled.")
 
 
 @jobs_group.command()

@@ -22,7 +22,7 @@ from labctl.cli.serve import serve
 from labctl.cli.size import size
 from labctl.cli.status import status
 from labctl.cli.step import step
-from labctl.cli.terminal import complain
+from labctl.cli.terminal import print_stderr
 from labctl.cli.tune import tune
 from labctl.cli.up import up
 from labctl.core.errors import InputError, LabError
@@ -56,7 +56,7 @@ class _Labctl(click.Group):
         try:
             return super().invoke(context)
         except LabError as error:
-            complain(f"Error: {error}")
+            print_stderr(f"Error: {error}")
             sys.exit(error.exit_status)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from labctl.cli.lab_connection import connect
-from labctl.cli.terminal import complain, print_json
+from labctl.cli.terminal import print_json, print_stderr
 from labctl.studies.base import LoadStudy, Study
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def print_workflow(spec: Study, lab_file: Path, as_json: bool) -> None:
     from labctl.cluster import workflow
     from labctl.system import templates
 
-    plan = spec.plan_workflow(lab := lab_or_any(lab_file), complain, dry_run=True)
+    plan = spec.plan_workflow(lab := lab_or_any(lab_file), print_stderr, dry_run=True)
     rendered = workflow.render_workflow(plan.spec, lab, workflow.new_name(spec.name), plan.branches)
     print_json(rendered) if as_json else click.echo(templates.dump(rendered), nl=False)
 
@@ -40,7 +40,7 @@ def run(spec: LoadStudy, lab_file: Path, dry_run: bool, detach: bool, as_json: b
     from labctl.cli.presenter import Presenter
     from labctl.cluster import submission
 
-    plan = spec.plan_workflow(lab_or_any(lab_file), complain)
+    plan = spec.plan_workflow(lab_or_any(lab_file), print_stderr)
     cluster = connect(lab_file).for_new_work(lab_file)
     name = submission.submit(cluster, plan)
     return follow_or_detach(cluster, name, spec.results, detach, Presenter(spec, as_json, plan.misfits))
@@ -53,20 +53,20 @@ def follow(cluster: "Cluster", name: str, cancel_on_interrupt: bool) -> dict[str
 
     try:
         if cancel_on_interrupt:
-            complain(f"Benchmark {name}; `labctl open argo` shows it.")
+            print_stderr(f"Benchmark {name}; `labctl open argo` shows it.")
         with branch_progress() as show:
             return workflow_watch.follow(cluster, name, show)
     except KeyboardInterrupt:
         if not cancel_on_interrupt:
             raise
     workflow_status.stop(cluster.kube, name, "cancelled")
-    complain("Cancelled. Waiting to download the finished results; another Ctrl-C leaves them on the share.")
+    print_stderr("Cancelled. Waiting to download the finished results; another Ctrl-C leaves them on the share.")
     return follow(cluster, name, cancel_on_interrupt=False)
 
 
 def print_detached(name: str, as_json: bool, how_to_return: str) -> None:
     print_json({"benchmark": name}) if as_json else click.echo(name)
-    complain(how_to_return)
+    print_stderr(how_to_return)
 
 
 def follow_or_detach(
@@ -91,7 +91,7 @@ def collect(
             presenter.add(run_folders.read_run(store / path))
     status, reasons = presenter.conclude(), workflow_status.reasons(ended)
     for reason in reasons:
-        complain(f"Error: {reason}")
+        print_stderr(f"Error: {reason}")
     if advice := presenter.spec.advice_after_workflow(name, failed=bool(reasons and ended)):
-        complain(advice)
+        print_stderr(advice)
     return status or int(bool(reasons))

@@ -7,7 +7,7 @@ import click
 
 from labctl.cli.lab_connection import connect
 from labctl.cli.options import lab_option, results_option
-from labctl.cli.terminal import complain, print_fields
+from labctl.cli.terminal import print_fields, print_stderr
 from labctl.core.errors import InputError
 
 
@@ -38,4 +38,4 @@ def open_ui(ui: str, port: int | None, local: bool, results: str | None, lab_fil
     with contextlib.suppress(KeyboardInterrupt):
         for login in logins:
             print_fields(login)
-            complain("Press Ctrl-C to close it.")
+            print_stderr("Press Ctrl-C to close it.")

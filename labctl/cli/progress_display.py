@@ -11,7 +11,7 @@ from rich.progress import BarColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 from rich.text import Text
 
-from labctl.cli.terminal import complain, printable
+from labctl.cli.terminal import print_stderr, printable
 from labctl.core.progress import Progress
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class TerminalProgress(Progress):
 
     def say(self, message: str) -> None:
         self.clear()
-        complain(message)
+        print_stderr(message)
 
     def advance(self, label: str, share: float, finished: int, failed: int, in_flight: int) -> None:
         if not sys.stderr.isatty():
@@ -59,7 +59,7 @@ def branch_progress() -> "Iterator[ShowStates]":
         for task, state in states.items():
             if shown.get(task) != state.activity:
                 shown[task] = state.activity
-                complain(f"{task}: {state.activity}")
+                print_stderr(f"{task}: {state.activity}")
 
     def in_place(states: "dict[str, TaskState]") -> None:
         width = max(map(len, states))

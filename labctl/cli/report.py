@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from labctl.cli.options import json_option, selection_options
-from labctl.cli.terminal import complain, force_option, print_json
+from labctl.cli.terminal import force_option, print_json, print_stderr
 from labctl.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -64,9 +64,9 @@ def report(
     if destination and (loaded.entries or loaded.findings):
         documents.write(loaded, destination)
         if destination.notice:
-            complain(destination.notice)
+            print_stderr(destination.notice)
     for message in loaded.skipped:
-        complain(f"Skipped: {message}")
+        print_stderr(f"Skipped: {message}")
     if not (loaded.entries or loaded.findings):
         raise InputError("none of the selected runs has a measured point; `labctl runs` lists the stored runs")
     if not as_json:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from labctl.cli.options import json_option, selection_options
-from labctl.cli.terminal import complain, print_json
+from labctl.cli.terminal import print_json, print_stderr
 
 
 @click.command()
@@ -26,15 +26,15 @@ def runs(results: str | None, as_json: bool, **filters: Any) -> None:
 
     selected, errors = select(results, **filters)
     for message in errors:
-        complain(f"Skipped: {message}")
+        print_stderr(f"Skipped: {message}")
     if as_json:
         print_json({"runs": selected})
     elif filters["ids"]:
         for run in selected:
             show(run)
             if run.error:
-                complain(f"The run ended with this error: {run.error}")
+                print_stderr(f"The run ended with this error: {run.error}")
     elif selected:
         print_listing(selected)
     else:
-        complain(f"No runs in {root(results)}")
+        print_stderr(f"No runs in {root(results)}")

@@ -10,7 +10,7 @@ import click
 from labctl.cli.lab_connection import connect
 from labctl.cli.on_cluster import lab_or_any, print_workflow
 from labctl.cli.options import detach_option, json_option, lab_option, spec_from, study_command
-from labctl.cli.terminal import complain, print_json
+from labctl.cli.terminal import print_json, print_stderr
 from labctl.core.errors import LabError
 from labctl.studies.serve import Serve
 
@@ -34,20 +34,20 @@ def serve(dry_run: bool, detach: bool, as_json: bool, lab_file: Path, **options:
     if dry_run and spec.on_cluster:
         print_workflow(spec, lab_file, as_json)
     elif dry_run:
-        complain(f"It would serve {spec.model[0]} on this machine.")
+        print_stderr(f"It would serve {spec.model[0]} on this machine.")
     elif spec.on_cluster:
         _serve_on_cluster(spec, lab_file, detach, as_json)
     else:
         from labctl.sites.choice import site_for
 
-        site = site_for(spec, spec.model[0], complain)
+        site = site_for(spec, spec.model[0], print_stderr)
         with contextlib.suppress(KeyboardInterrupt), spec.serving(site, spec.deadline or math.inf) as server:
             _announce(server.endpoint.origin, server.endpoint.path, spec, as_json)
 
 
 def _announce(origin: str, path: str, spec: Serve, as_json: bool) -> None:
     print_json({"url": origin, "path": path, "model": spec.model[0]}) if as_json else click.echo(origin)
-    complain(f"Serving {spec.model[0]}: POST {origin}{path}")
+    print_stderr(f"Serving {spec.model[0]}: POST {origin}{path}")
 
 
 def _serve_on_cluster(spec: Serve, lab_file: Path, detach: bool, as_json: bool) -> None:
@@ -55,11 +55,11 @@ def _serve_on_cluster(spec: Serve, lab_file: Path, detach: bool, as_json: bool) 
     from labctl.cluster import submission, workflow_status, workflow_watch
     from labctl.lab.port_forward import forwarded
 
-    plan = spec.plan_workflow(lab_or_any(lab_file), complain)
+    plan = spec.plan_workflow(lab_or_any(lab_file), print_stderr)
     cluster = connect(lab_file).for_new_work(lab_file)
     name, keep = submission.submit(cluster, plan), False
     try:
-        complain(
+        print_stderr(
             f"Benchmark {name} ends within {(plan.spec.deadline or 0) / 60:.0f} min; `labctl jobs cancel` ends it."
         )
         with branch_progress() as show:
@@ -74,7 +74,7 @@ def _serve_on_cluster(spec: Serve, lab_file: Path, detach: bool, as_json: bool) 
         if reasons := workflow_status.reasons(cluster.kube.get("Workflow", name)):
             raise LabError(reasons[0])
     except KeyboardInterrupt:
-        complain("Stopped.")
+        print_stderr("Stopped.")
     finally:
         if not (keep or workflow_watch.has_ended(cluster, name)):
             workflow_status.stop(cluster.kube, name, "cancelled")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from labctl.cli.terminal import complain
+from labctl.cli.terminal import print_stderr
 from labctl.core.errors import LabError, PreemptedError
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def prepare() -> None:
     import labctl.store.run_plots  # Matplotlib lists the fonts on its first import.
     from labctl.system import programs
 
-    programs.find("helm", complain)
+    programs.find("helm", print_stderr)
     compileall.compile_dir(Path(labctl.__file__).parent, quiet=1)
 
 
@@ -44,7 +44,7 @@ def _as_a_step() -> Iterator["Step"]:
     from labctl.studies import workflow_steps
 
     try:
-        yield workflow_steps.this_step(complain)
+        yield workflow_steps.this_step(print_stderr)
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGTERM)
     except LabError as error:
@@ -126,7 +126,7 @@ def operator() -> None:
     from labctl.lab.cluster import Cluster
     from labctl.operator.controller import run
 
-    run(Cluster.from_pod(complain), health_url="http://0.0.0.0:8080/")
+    run(Cluster.from_pod(print_stderr), health_url="http://0.0.0.0:8080/")
 
 
 @step.command()

@@ -6,7 +6,7 @@ from typing import Any
 
 from labctl.cli import on_cluster
 from labctl.cli.options import F, detach_option, dry_run_option, json_option, lab_option, spec_from
-from labctl.cli.terminal import complain, print_fields, print_json
+from labctl.cli.terminal import print_fields, print_json, print_stderr
 from labctl.core.errors import InputError
 from labctl.spec.load import PointOptions
 from labctl.studies.base import LoadStudy
@@ -49,7 +49,7 @@ def _run_here(spec: LoadStudy, as_json: bool) -> int:
             if run.points or not isinstance(error, InputError):
                 presenter.add(run)
             if run.error:
-                complain(f"Error: {run.error}")
+                print_stderr(f"Error: {run.error}")
             status = max(status, 0 if run.succeeded else getattr(error, "exit_status", 1))
             if run.status == "interrupted":
                 break

@@ -16,7 +16,7 @@ def printable(text: str) -> str:
     return redaction.without_escapes(text)
 
 
-def complain(message: str) -> None:
+def print_stderr(message: str) -> None:
     with contextlib.suppress(OSError):  # A closed terminal must not cost the results.
         click.echo(redaction.clean(message), err=True)
 

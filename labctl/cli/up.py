@@ -6,7 +6,7 @@ import click
 
 from labctl.cli.options import lab_option
 from labctl.cli.plan_prompt import confirm_plan, dry_run_option, show_plan, yes_option
-from labctl.cli.terminal import complain
+from labctl.cli.terminal import print_stderr
 from labctl.core.notation import comma_listed
 
 
@@ -34,5 +34,5 @@ def up(stage: tuple[str, ...], image: str | None, yes: bool, dry_run: bool, lab_
     if dry_run:
         show_plan(installation.dry_run(lab, stages))
     elif stages:
-        installation.up(lab, lab_file, stages, lambda lines: confirm_plan(lines, yes), complain)
-        complain("Done." if stage else "The lab is up. Next: `labctl status`, `labctl open argo`, `labctl bench`.")
+        installation.up(lab, lab_file, stages, lambda lines: confirm_plan(lines, yes), print_stderr)
+        print_stderr("Done." if stage else "The lab is up. Next: `labctl status`, `labctl open argo`, `labctl bench`.")
