@@ -47,7 +47,7 @@ def timings(labctl, server, scale):
     from labctl import load
 
     yield "labctl.load().requests, of 10,000", seconds(lambda: load(folder / "results").requests)
-    api, text = Api(labctl, f"{where} --max-upload 100"), (folder / "in.csv").read_text()
+    api, text = Api(labctl, where, max_upload=100), (folder / "in.csv").read_text()
     yield (
         "the API, from posting 10,000 rows to their output",
         seconds(

@@ -11,8 +11,8 @@ TOKEN = "a-long-enough-token"
 
 
 class Api:
-    def __init__(self, labctl, options):
-        self.process = labctl.start(f"api --port 0 --max-upload 1 {options}")
+    def __init__(self, labctl, options, max_upload=1):
+        self.process = labctl.start(f"api --port 0 --max-upload {max_upload} {options}")
         self.url = self.process.stdout.readline().strip()
 
     def get(self, path, **options):
