@@ -17,7 +17,7 @@ from labctl.core.timestamps import now
 from labctl.files.atomic import checksum
 from labctl.measure import external_tools, preflight
 from labctl.measure.load_tester import LoadTester
-from labctl.measure.loadgen.pool import Pool
+from labctl.measure.loadgen.pool import WorkerPool
 from labctl.measure.point_attempt import Measurement
 from labctl.serving.server import Server, Site
 from labctl.spec.load import PointOptions, WorkloadOptions
@@ -29,7 +29,7 @@ def seed_of(spec: WorkloadOptions) -> int:
     return secrets.randbits(32) if spec.seed is None else spec.seed
 
 
-def read_files(spec: WorkloadOptions, seed: int) -> inputs.Files:
+def read_files(spec: WorkloadOptions, seed: int) -> inputs.WorkloadFiles:
     """Reads the prompts or the trace, and checks that the load tool can send them."""
     files = inputs.read_files(spec, seed)
     if isinstance(spec, PointOptions):
@@ -40,14 +40,16 @@ def read_files(spec: WorkloadOptions, seed: int) -> inputs.Files:
 class Experiment:
     """One model on one GPU or endpoint. Creating it checks all that can be checked before the server starts."""
 
-    def __init__(self, spec: WorkloadOptions, site: Site, files: inputs.Files, seed: int, progress: Progress) -> None:
+    def __init__(
+        self, spec: WorkloadOptions, site: Site, files: inputs.WorkloadFiles, seed: int, progress: Progress
+    ) -> None:
         self.spec, self.site, self.progress = spec, site, progress
         workload = inputs.build_workload(spec, files, seed, site.on_cpu, site.tokenizer)
         notes = inputs.notes_on(files, workload)
         for line in filter(None, (files.trace_timing, *notes)):
             progress.say(line)
         self._workload = external_tools.without_repeats(spec, workload) if isinstance(spec, PointOptions) else workload
-        self._longest = inputs.longest(self._workload, site.tokenizer, spec.endpoint == "chat")
+        self._longest = inputs.longest(self._workload, site.tokenizer, spec.request_kind)
         self._longest.check(site.context_tokens)
         if not spec.url:  # A server that already runs may have another chat template than the tokenizer's.
             inputs.check_room(self._workload)
@@ -116,9 +118,8 @@ class Experiment:
     def load_tester(self, settings: Mapping[str, Any] | None = None) -> Iterator[LoadTester]:
         """The server runs while this lasts. `settings` override those of the spec."""
         run = self.run
-        with Pool() as pool, self.site.serving(self.request_tokens, self.path / "logs", settings or {}) as server:
+        with WorkerPool() as pool, self.site.serving(self.request_tokens, self.path / "logs", settings or {}) as server:
             tester = LoadTester(self.spec, server, pool, self._workload, self.site.tokenizer, self.progress)
-            server.under_load_s = lambda: tester.under_load_s
             if run.engine_settings or run.points:  # The server may have cached what an earlier attempt sent.
                 tester.synthetic_sent = secrets.randbits(24)
                 tester.prompts_sent = sum(point.ok + point.failed for point in run.points)

@@ -12,15 +12,16 @@ from labctl.core.progress import Progress
 from labctl.core.records import Record
 from labctl.core.results import Load
 from labctl.measure.loadgen import pool
-from labctl.measure.loadgen.exchange import Finished
-from labctl.measure.loadgen.pacer import Job
-from labctl.measure.loadgen.pool import Pool
-from labctl.measure.loadgen.worker import Report
+from labctl.measure.loadgen.exchange import FinishedRequest
+from labctl.measure.loadgen.pacer import LoadJob
+from labctl.measure.loadgen.pool import WorkerPool
+from labctl.measure.loadgen.worker import WorkerReport
 from labctl.measure.point_attempt import Measurement, PointAttempt
 from labctl.metrics import stopping, telemetry
 from labctl.serving.server import Server
 from labctl.serving.telemetry_sampler import Sampler
 from labctl.spec.load import CPU_LENGTHS, PointLength, WorkloadOptions
+from labctl.system import hardware
 from labctl.workload import inputs
 from labctl.workload.conversations import Workload
 from labctl.workload.schedule import Schedule
@@ -39,7 +40,7 @@ StopCondition = Callable[[PointAttempt, float], bool]
 class LoadTester:
     spec: WorkloadOptions
     server: Server
-    pool: Pool
+    pool: WorkerPool
     workload: Workload
     tokenizer: Tokenizer | None
     progress: Progress
@@ -47,7 +48,6 @@ class LoadTester:
     # Synthetic conversations and the user's prompts are counted separately: a warm-up uses none of the latter.
     synthetic_sent: int = 0
     prompts_sent: int = 0
-    under_load_s: float = 0.0
 
     def measure(
         self,
@@ -60,7 +60,7 @@ class LoadTester:
     ) -> Measurement:
         """When one process cannot keep up and there are cores to spare, the point starts again with more."""
         streams = load.concurrency or 0
-        most = min(self.spec.workers or pool.cores(), streams or math.inf)
+        most = min(self.spec.workers or hardware.cores(), streams or math.inf)
         workers = max(fewest_workers, pool.workers_for(streams), int(most) if self.spec.workers else 1)
         while True:
             schedule = self._schedule_of_point(load, length, self.warm_up(load, workers) if warm_up else [])
@@ -70,7 +70,7 @@ class LoadTester:
                 try:
                     self._run_attempt(schedule, attempt, should_stop, can_add_workers=workers < most)
                     if attempt.failed:
-                        self.server.confirm()
+                        self.server.confirm_alive()
                 except (KeyboardInterrupt, LabError) as error:
                     if not attempt.records:
                         raise
@@ -82,7 +82,7 @@ class LoadTester:
             workers = int(min(2 * workers, most))
             self.progress.say(f"One core is not enough to send {load}: starting it again with {workers} processes")
 
-    def judge(self, attempt: PointAttempt, samples: list[telemetry.Sample]) -> Measurement:
+    def judge(self, attempt: PointAttempt, samples: list[telemetry.TelemetrySample]) -> Measurement:
         return attempt.judge(self.spec, self.workload, self.server, self.price_per_hour, samples)
 
     def warm_up(self, load: Load, workers: int = 1) -> list[Record]:
@@ -133,10 +133,10 @@ class LoadTester:
         else:
             self.synthetic_sent = max(self.synthetic_sent, schedule.first + conversations)
 
-    def with_token_counts(self, finished: Finished) -> Record:
+    def with_token_counts(self, finished: FinishedRequest) -> Record:
         """The record, with the tokenizer's counts where the server gave none."""
         if self.tokenizer:
-            finished.count(self.tokenizer, self.server.endpoint.chat)
+            finished.count(self.tokenizer, self.server.endpoint.kind)
         return finished.record
 
     def _schedule_of_point(self, load: Load, length: PointLength, warm_up: Sequence[Record]) -> Schedule:
@@ -177,12 +177,15 @@ class LoadTester:
             if draining := bool(attempt.problems) or should_stop(attempt, elapsed_s):
                 self.pool.stop()
 
-    def _send(self, schedule: Schedule, workers: int = 1) -> Iterator[Report]:
-        before_s = self.under_load_s + schedule.lead_in_s
-        for report in self.pool.run(Job(self.server.endpoint, schedule, self.spec.timeout, self.spec.drain), workers):
+    def _send(self, schedule: Schedule, workers: int = 1) -> Iterator[WorkerReport]:
+        before_s = self.server.under_load_s + schedule.lead_in_s
+        for report in self.pool.run(
+            LoadJob(self.server.endpoint, schedule, self.spec.timeout, self.spec.drain), workers
+        ):
             self.mark_as_sent(schedule, report.conversations)
             for finished in report.finished:
-                self.under_load_s = max(self.under_load_s, before_s + self.with_token_counts(finished).end_s)
+                end_s = before_s + self.with_token_counts(finished).end_s
+                self.server.under_load_s = max(self.server.under_load_s, end_s)
             yield report
 
     def _show(self, label: str, share: float, attempt: PointAttempt) -> None:

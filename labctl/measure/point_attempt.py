@@ -7,10 +7,10 @@ from statistics import fmean
 from labctl.core.records import Record
 from labctl.core.results import Load, Point
 from labctl.core.timestamps import now
-from labctl.measure.loadgen.worker import Report
+from labctl.measure.loadgen.worker import WorkerReport
 from labctl.measure.point_telemetry import add_telemetry
 from labctl.metrics import point_summary, stopping, telemetry, validity
-from labctl.metrics.columns import Columns
+from labctl.metrics.columns import RecordColumns
 from labctl.serving.server import Server
 from labctl.spec.load import Targets
 from labctl.workload.conversations import Workload
@@ -25,8 +25,8 @@ _UNEXPECTED_HITS = 0.1
 @dataclass
 class Measurement:
     point: Point
-    columns: Columns
-    samples: list[telemetry.Sample]
+    columns: RecordColumns
+    samples: list[telemetry.TelemetrySample]
     # What cut the point short. The caller stores the point, and then raises this.
     error: BaseException | None = None
 
@@ -56,7 +56,7 @@ class PointAttempt:
     def in_flight(self) -> int:
         return sum(self._in_flight.values())
 
-    def add(self, report: Report) -> None:
+    def add(self, report: WorkerReport) -> None:
         for finished in report.finished:
             self.records.append(record := finished.record)
             if record.cause:
@@ -78,7 +78,7 @@ class PointAttempt:
     def is_long_enough(self, elapsed_s: float) -> bool:
         rule = self.stopping_rule
         return bool(
-            rule and rule.is_due(elapsed_s) and rule.should_stop(Columns(self.records), elapsed_s, self.in_flight)
+            rule and rule.is_due(elapsed_s) and rule.should_stop(RecordColumns(self.records), elapsed_s, self.in_flight)
         )
 
     def judge(
@@ -87,10 +87,10 @@ class PointAttempt:
         workload: Workload,
         server: Server,
         price_per_hour: float | None,
-        samples: list[telemetry.Sample],
+        samples: list[telemetry.TelemetrySample],
     ) -> Measurement:
         """Computes the point's figures, and decides whether they are valid."""
-        columns = Columns(self.records)
+        columns = RecordColumns(self.records)
         point = point_summary.summarise(columns, self.load, targets.slo, targets.percentile, price_per_hour)
         point.workers, point.started, point.cut_short = self.workers or None, self.started, bool(self.error)
         samples, problems, warnings = add_telemetry(point, columns, server, samples)
@@ -106,5 +106,5 @@ class PointAttempt:
                 f"{point.cache_hit_rate:.0%} of the input came from the prefix cache, though these prompts share "
                 f"only {shared:.0%}: the server has seen this --seed before, or has other clients"
             )
-        validity.judge(point, columns, [*server.doubts, *self.problems, *problems], warnings)
+        validity.judge(point, columns, [*server.problems, *self.problems, *problems], warnings)
         return Measurement(point, columns, samples, self.error)

@@ -1,7 +1,7 @@
 """What a study would do on this machine. It reads the user's files and lists a model's files, and changes nothing."""
 
 from labctl.measure.experiment import read_files
-from labctl.sites.choice import describe_local_server
+from labctl.sites.local import describe_local_server
 from labctl.spec.load import CPU_LENGTHS, GPU_LENGTHS
 from labctl.store import run_folders
 from labctl.studies.base import LoadStudy
@@ -17,7 +17,7 @@ def describe(spec: LoadStudy) -> dict[str, str]:
     return {name: text for name, text in plan.items() if text} | {"results": str(run_folders.root(spec.results))}
 
 
-def _requests(spec: LoadStudy, files: inputs.Files) -> str:
+def _requests(spec: LoadStudy, files: inputs.WorkloadFiles) -> str:
     if (trace := files.trace) and not trace.offsets_s:
         return f"the lengths of {len(trace.input_tokens):,} recorded requests"
     if trace:

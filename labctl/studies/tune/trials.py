@@ -23,7 +23,7 @@ from labctl.store import run_folders
 from labctl.studies.size.probes import measure_capacity
 from labctl.studies.summary import setting_texts
 from labctl.studies.tune import DEFAULT_TRIALS, Tune, journal
-from labctl.studies.tune.tuner import Budget, Tuner, goal_of
+from labctl.studies.tune.tuner import Budget, Tuner, trial_goal
 from labctl.system import processes
 
 # Under a time limit, a trial takes no more than this share of it.
@@ -110,7 +110,7 @@ class _EngineTrials:
             # All trials get the same arrivals, which makes them easier to compare. A winner must win on others too.
             if final:
                 tester.workload = dataclasses.replace(tester.workload, seed=tester.workload.seed + 10**6)
-            capacity = measure_capacity(tester, goal_of(spec.slo, spec.percentile, limit_s, to_beat, final))
+            capacity = measure_capacity(tester, trial_goal(spec.slo, spec.percentile, limit_s, to_beat, final))
         capacity.engine_settings = tester.server.settings
         return capacity
 
@@ -122,7 +122,7 @@ def _site(experiment: Experiment) -> TunableSite:
 
 def _prepare(spec: Tune, experiment: Experiment) -> tuple[Tuner, Budget]:
     run, site = experiment.run, _site(experiment)
-    space = spec.space or search_space.without(site.usual_space(), spec.set)
+    space = spec.space or search_space.without(site.default_space(), spec.set)
     if not space:
         raise InputError("--set leaves nothing to tune; name the settings to try with --space")
     for name, dimension in space.items():
@@ -135,10 +135,10 @@ def _prepare(spec: Tune, experiment: Experiment) -> tuple[Tuner, Budget]:
     budget = Budget(
         trials=spec.trials or (math.inf if spec.time_limit or spec.budget else DEFAULT_TRIALS),
         seconds=spec.time_limit or math.inf,
-        gpu_seconds=3600 * site.spendable / spec.price[run.gpu] if spec.budget else math.inf,
+        gpu_seconds=3600 * site.engine_budget / spec.price[run.gpu] if spec.budget else math.inf,
         workers=spec.parallel or 1,
     )
-    obstacle = functools.partial(site.obstacle, experiment.request_tokens)
+    obstacle = functools.partial(site.why_cannot_start, experiment.request_tokens)
     tuner = Tuner(_EngineTrials(spec, experiment), trials, spec.objective == "cost", experiment.progress.say, obstacle)
     return tuner, budget
 
