@@ -15,7 +15,7 @@ from labctl.metrics.telemetry import TelemetrySample
 from labctl.spec.load import PointOptions, Targets
 from labctl.store import record_files
 from labctl.studies import spec_of, study_of
-from labctl.studies.base import LoadStudy
+from labctl.studies.study_types import LoadStudy
 
 # The options that define a workload. Runs are compared only if all of these are equal.
 _WORKLOAD_OPTIONS = (

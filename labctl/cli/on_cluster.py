@@ -7,7 +7,7 @@ import click
 
 from labctl.cli.lab_connection import connect
 from labctl.cli.terminal import print_json, print_stderr
-from labctl.studies.base import LoadStudy, Study
+from labctl.studies.study_types import LoadStudy, Study
 
 if TYPE_CHECKING:
     from labctl.cli.presenter import Presenter

@@ -10,7 +10,7 @@ from labctl.cli.tables import print_finding, print_run
 from labctl.cli.terminal import print_json, printable
 from labctl.core.results import Run
 from labctl.studies import spec_of
-from labctl.studies.base import Study
+from labctl.studies.study_types import Study
 
 if TYPE_CHECKING:
     from labctl.cluster.submission import Misfit

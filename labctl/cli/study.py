@@ -9,7 +9,7 @@ from labctl.cli.options import F, detach_option, dry_run_option, json_option, la
 from labctl.cli.terminal import print_fields, print_json, print_stderr
 from labctl.core.errors import InputError
 from labctl.spec.load import PointOptions
-from labctl.studies.base import LoadStudy
+from labctl.studies.study_types import LoadStudy
 
 
 def run_options(command: F) -> F:

@@ -7,12 +7,12 @@ from labctl.core.errors import InputError
 from labctl.core.notation import flag
 from labctl.spec.base import Spec
 from labctl.spec.value_types import DEFAULT_MAX_DURATION_S
-from labctl.studies.base import LoadStudy, Study
 from labctl.studies.batch import Batch
 from labctl.studies.bench import Bench
 from labctl.studies.estimate import Estimate
 from labctl.studies.serve import Serve
 from labctl.studies.size import Confirm, Size
+from labctl.studies.study_types import LoadStudy, Study
 from labctl.studies.tune import Tune
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from labctl.measure.experiment import read_files
 from labctl.sites.local import describe_local_server
 from labctl.spec.load import CPU_LENGTHS, GPU_LENGTHS
 from labctl.store import run_folders
-from labctl.studies.base import LoadStudy
+from labctl.studies.study_types import LoadStudy
 from labctl.workload import inputs
 
 

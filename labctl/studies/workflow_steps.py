@@ -30,7 +30,7 @@ from labctl.spec.load import WorkloadOptions
 from labctl.spec.target import EndpointOptions
 from labctl.store import run_folders
 from labctl.studies import spec_of, spec_of_workflow
-from labctl.studies.base import Study
+from labctl.studies.study_types import Study
 
 _PROGRESS_EVERY_S = 2
 

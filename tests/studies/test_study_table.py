@@ -20,9 +20,9 @@ from labctl.spec.load import PointLength
 from labctl.spec.target import MetricsUrlOption
 from labctl.spec.value_types import Tokens
 from labctl.store import run_folders
-from labctl.studies.base import LoadStudy
 from labctl.studies.size.confirmation import confirmation_spec
 from labctl.studies.size.recommendation import Candidate
+from labctl.studies.study_types import LoadStudy
 from tests.labs import EXISTING, lab_of
 from tests.specs import parse_spec
 

@@ -10,7 +10,7 @@ from labctl.spec.base import Section, internal, option
 from labctl.spec.load import Concurrencies, Seed
 from labctl.spec.target import EndpointOptions
 from labctl.spec.value_types import MAX_GPUS, MAX_TOKENS, Name, Tokens, Values, number, whole_number
-from labctl.studies.base import ENGINE_START_S, Study
+from labctl.studies.study_types import ENGINE_START_S, Study
 
 if TYPE_CHECKING:
     from labctl.cluster.current_step import Step

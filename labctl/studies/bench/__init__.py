@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Self
 from labctl.spec.load import PointOptions
 from labctl.spec.target import MetricsUrlOption, ReplicasOption
 from labctl.spec.value_types import DEFAULT_MAX_DURATION_S
-from labctl.studies.base import DRAIN_S, ENGINE_START_S, LoadStudy
+from labctl.studies.study_types import DRAIN_S, ENGINE_START_S, LoadStudy
 
 if TYPE_CHECKING:
     from labctl.core.results import Point, Run

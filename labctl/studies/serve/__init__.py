@@ -10,7 +10,7 @@ from labctl.core.errors import InputError
 from labctl.spec.base import Section, option
 from labctl.spec.target import ReplicasOption
 from labctl.spec.value_types import Seconds, whole_number
-from labctl.studies.base import Study
+from labctl.studies.study_types import Study
 
 if TYPE_CHECKING:
     from labctl.cluster.current_step import Step

@@ -9,8 +9,8 @@ from labctl.spec.base import Section, internal, option
 from labctl.spec.load import Rates
 from labctl.spec.target import MetricsUrlOption
 from labctl.spec.value_types import Seconds
-from labctl.studies.base import DRAIN_S, ENGINE_START_S, Conclusion, SearchStudy
 from labctl.studies.bench import Bench
+from labctl.studies.study_types import DRAIN_S, ENGINE_START_S, Conclusion, SearchStudy
 
 if TYPE_CHECKING:
     from labctl.cluster.current_step import Step

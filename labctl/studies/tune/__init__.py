@@ -7,7 +7,7 @@ from labctl.engines import engine_of
 from labctl.spec import search_space
 from labctl.spec.base import Section, option
 from labctl.spec.value_types import MAX_GPUS, Positive, Seconds, one_of, whole_number
-from labctl.studies.base import ENGINE_START_S, SearchStudy
+from labctl.studies.study_types import ENGINE_START_S, SearchStudy
 
 if TYPE_CHECKING:
     from labctl.cluster.current_step import Step
