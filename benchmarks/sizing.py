@@ -73,7 +73,7 @@ def drawn():
             server = Slots(round(between(2, 200)), between(0.02, 0.15), between(0.003, 0.02), rng.choice([0, 0.2]))
         else:
             server = Batching(between(0.004, 0.02), between(3e-5, 4e-4), between(3e-6, 5e-5), round(between(32, 256)))
-        lone = VirtualClock(Case(server, {}), 0).alone(1)
+        lone = VirtualClock(Case(server, {}), 0).send_one_at_a_time(1)
         slo = {"ttft": lone.ttft_s[0] + lone.e2e_s[0] * between(0.3, 3), "tpot": lone.tpot_s[0] * between(1.8, 4)}
         case = Case(server, slo, spread=rng.choice([0, 0.3]))
         if 2 <= (truth := case.true_capacity(200_000)) <= 500:

@@ -1,5 +1,6 @@
 """How an option is declared, and how a spec is parsed, changed and written out."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -131,13 +132,11 @@ class Spec:
     @classmethod
     def restore(cls, stored: Mapping[str, Any]) -> Self:
         """A spec that labctl wrote itself, into a run or a workflow. It was checked then, and is not checked again."""
-        values, defaults = {}, cls.defaults()
-        for name in stored.keys() & cls.fields.keys():
-            if stored[name] not in (None, defaults[name]):
-                try:
-                    values[name] = validation.validate(cls.fields[name].type, stored[name], str)
-                except InputError:  # A redacted secret, or a value that another tool's results had.
-                    values[name] = stored[name]
+        values = {k: v for k, v in stored.items() if k in cls.fields and v not in (None, cls.fields[k].default)}
+        for name, value in values.items():
+            if isinstance(value, str | dict):  # A path, an SLO or a search space is converted. The rest is plain JSON.
+                with contextlib.suppress(InputError):  # A redacted secret, or a value from another tool's results.
+                    values[name] = validation.validate(cls.fields[name].type, value, str)
         return cls.__new__(cls)._fill(values)
 
     def changed(self, **changes: Any) -> Self:

@@ -43,7 +43,8 @@ def under_load(lab, options=ENDLESS):
 def sending(lab, name, words):
     def found():
         pods = lab.kube.find("Pod", f"labctl.dev/benchmark={name},labctl.dev/role=step")
-        said = ((pod, pod["metadata"].get("annotations", {}).get(workflow_status.PROGRESS, "")) for pod in pods)
+        keys = (workflow_status.ACTIVITY, workflow_status.ACTIVITY_DETAIL)
+        said = ((pod, ", ".join(pod["metadata"].get("annotations", {}).get(key, "") for key in keys)) for pod in pods)
         return next((pod for pod, text in said if words in text and "%" in text and "warm" not in text), None)
 
     return wait_until(found, 120)

@@ -68,7 +68,7 @@ def test_another_studys_field_is_refused_unless_it_has_its_default():
 def test_a_spec_that_an_earlier_release_stored_is_a_valid_spec_file(manifest):
     run = run_folders.read_run(manifest.parent)
     if not run.imported_from:
-        assert parse_spec({}, run.spec) == studies.spec_of(run)
+        assert parse_spec({}, run.spec).changed(max_duration=None) == studies.spec_of(run)
     assert studies.spec_of(run).model == [run.model]
 
 

@@ -11,9 +11,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from labctl.engines.llamacpp import gguf_weights
 from labctl.engines.server_process import free_port, started_server
 from labctl.files.atomic import digest
+from labctl.models import hub
 from labctl.models.hub import TOKENIZER_FILES
 from labctl.system import programs
 from tests.small_models import MODEL
@@ -66,7 +66,7 @@ def warm_up() -> None:
 
 def small_model() -> Path:
     """A folder with the config and the tokenizer of the tests' model. The simulated GPU needs no weights."""
-    return gguf_weights.source_of(MODEL).fetch(["config.json", "generation_config.json", *TOKENIZER_FILES])
+    return hub.find(MODEL).fetch(["config.json", "generation_config.json", *TOKENIZER_FILES])
 
 
 def read_steps(step_log: Path) -> list[dict]:
