@@ -56,6 +56,8 @@ class Lab(Labctl):
         charts = tools.chart_mirror(folder / "charts", real=["vllm", *["argo"] * has_real_argo()])
         fields = self.written | {"name": name, "mirrors": {"charts": str(charts), "hub": hub.url}}
         fields["load"] = {"cpu": "100m", "memory": "256Mi"}
+        # The one node may have only two cores for two engines and their router.
+        fields["values"] = {"vllm": {"routerSpec": {"resources": {"requests": {"cpu": "100m"}}}}}
         fields["gpus"] = {"l4": fields["gpus"]["l4"] | {"price": 0.5}}
         (folder / "lab.yaml").write_text(yaml.safe_dump(fields))
 

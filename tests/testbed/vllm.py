@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from labctl.engines.server_process import free_port, started_server
+from labctl.engines.vllm.vllm_engine import Vllm
 from labctl.files.atomic import digest
 from labctl.models import hub
 from labctl.models.hub import TOKENIZER_FILES
@@ -94,5 +95,8 @@ def serving(model_folder: Path, *arguments: object, **simgpu_settings: object) -
     with tempfile.TemporaryDirectory(prefix="vllm-") as folder:
         step_log, log = Path(folder, "steps.jsonl"), Path(folder, "vllm.log")
         own = environment(log=step_log, **simgpu_settings)
-        with started_server("vLLM", list(map(str, command)), own, log, port, "/health") as (url, _):
+        with started_server("vLLM", list(map(str, command)), own, log, port, Vllm.ready_path, Vllm.crash_patterns) as (
+            url,
+            _,
+        ):
             yield Server(url, step_log, log)
