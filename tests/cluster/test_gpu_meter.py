@@ -156,7 +156,7 @@ def test_settings_that_cannot_start_hold_no_gpu(engine):
 @pytest.mark.parametrize("kube", ["room on the share"], indirect=True)
 def test_the_fetch_step_refuses_a_context_that_is_too_long_before_it_downloads_weights(engine, kube, tmp_path):
     fields = {"model": str(tmp_path), "gpu": "l4", "rate": 1, "tool": "builtin", "set": {"max_model_len": 5000}}
-    kube.workflow["metadata"]["annotations"][workflow.SPEC] = json.dumps(fields)
+    kube.workflow["metadata"]["annotations"][workflow.SPEC] = json.dumps(workflow.fields_of_spec(parse_spec(fields)))
     engine.step.pod["metadata"]["name"] = "p"
     with pytest.raises(InputError, match="above the model's context of 4096 tokens"):
         workflow_steps.fetch(engine.step, 0)
