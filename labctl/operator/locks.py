@@ -25,7 +25,8 @@ def recover(cluster: Cluster) -> None:
         for pod in kube.find("Pod", controller_selector):
             if pod["metadata"]["creationTimestamp"] < holder["status"]["finishedAt"] and not is_terminating(pod):
                 cluster.say(f"Restarting Argo's controller, which still holds a GPU slot for {name}")
-                kube.delete("Pod", name_of(pod))
+                # It must stop before the new one starts, which ignores any workflow that both have updated.
+                kube.delete("Pod", name_of(pod), grace_s=1)
 
 
 def _slot_holders(workflow: Object) -> list[tuple[str, str]]:
