@@ -5,18 +5,20 @@ from collections.abc import Mapping
 
 import click
 
-from labctl.core import redaction
-
 force_option = click.option(
     "--force", is_flag=True, help="Replace an output file that labctl did not write, or that was edited since."
 )
 
 
 def printable(text: str) -> str:
+    from labctl.core import redaction
+
     return redaction.without_escapes(text)
 
 
 def print_stderr(message: str) -> None:
+    from labctl.core import redaction
+
     with contextlib.suppress(OSError):  # A closed terminal must not cost the results.
         click.echo(redaction.clean(message), err=True)
 

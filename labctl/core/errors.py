@@ -1,6 +1,5 @@
 """The failures that reach the user as one message, and the exit status of each."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -28,5 +27,7 @@ class PreemptedError(LabError):
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of a message about a misspelt `word`. It is empty if no choice is similar."""
+    import difflib
+
     close = difflib.get_close_matches(word, list(choices), n=1)
     return f"; did you mean {close[0]}?" if close else ""

@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any, ClassVar, NamedTuple, Self, dataclass_transform
 
-from labctl.core import notation, redaction, validation
+from labctl.core import notation, validation
 from labctl.core.errors import InputError, suggestion
 from labctl.core.notation import flag
 
@@ -173,6 +173,8 @@ class Spec:
 
     def public(self) -> dict[str, Any]:
         """The study and its options, with secrets hidden."""
+        from labctl.core import redaction
+
         return {"study": self.name} | redaction.public_fields(self.as_file())
 
     @classmethod
