@@ -46,7 +46,17 @@ def test_when_genai_perf_gives_up_the_builtin_tool_measures_and_says_so(labctl, 
     server = serve(fault="http_500", fault_every=5)
     point = labctl.point(server, "--tool genai-perf --rate 20 --requests 20 --output-tokens 4 --warmup 0")
     assert (point["tool"], point["ok"], point["failed"]) == ("builtin", 16, 4)
-    assert "genai-perf gave up: OpenAI response returns HTTP code 500" in point["warnings"][-1]
+    causes = ("OpenAI response returns HTTP code 500", "a request failed, and perf_analyzer hung")
+    assert any(f"genai-perf gave up: {cause}" in point["warnings"][-1] for cause in causes)
+
+
+def test_a_genai_perf_that_hangs_before_it_names_the_cause_is_not_waited_for(labctl, serve, tmp_path):
+    said = "Failed to retrieve results from inference request."
+    (tmp_path / "genai-perf").write_text(f"#!/bin/sh\necho '{said}'\nexec sleep 3600\n")
+    (tmp_path / "genai-perf").chmod(0o755)
+    labctl.environment["PATH"] = f"{tmp_path}:{labctl.environment['PATH']}"
+    point = labctl.point(serve(), "--tool genai-perf --rate 20 --requests 4 --output-tokens 2 --warmup 0")
+    assert "perf_analyzer hung" in point["warnings"][-1]
 
 
 def test_a_genai_perf_that_hangs_after_giving_up_is_not_waited_for(labctl, serve, tmp_path):

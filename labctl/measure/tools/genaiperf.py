@@ -47,8 +47,12 @@ class GenAiPerf(ExternalTool):
 
     def watch(self, run: ToolRun) -> None:
         """After a failed request perf_analyzer sometimes never exits."""
-        if failure := re.search(r"had error: (.+)\n", run.log.read_text(errors="replace")):
+        log = run.log.read_text(errors="replace")
+        if failure := re.search(r"had error: (.+)\n", log):
             raise ToolAbortedError(failure[1][:300])
+        # The cause usually follows this line at once, but it can hang before it prints the cause.
+        if "Failed to retrieve results" in log and time.time() - run.log.stat().st_mtime > 2:
+            raise ToolAbortedError("a request failed, and perf_analyzer hung without naming the cause")
 
     def read(self, run: ToolRun) -> Iterator[ExportedRequest]:
         """Ignores the exit status, because genai-perf's final summary fails on the chunk that holds the usage."""
