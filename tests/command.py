@@ -44,11 +44,14 @@ class Labctl:
         self.environment = {name: value for name, value in os.environ.items() if name not in _OWN_VARIABLES}
         self.environment["COLUMNS"] = "80"
         self._processes = []
+        self._forked = []
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        for process in self._forked:  # After a timeout, another thread may still be waiting for one.
+            process.kill()
         for process in self._processes:
             with process:
                 process.kill()
@@ -84,7 +87,7 @@ class Labctl:
             self.draws_plots,
             self.checks_client_lag,
         )
-        return _checked(forking.run(command), status)
+        return _checked(forking.run(command, on_start=self._forked.append), status)
 
     def refusal(self, line, *more, status=2):
         """The one message of a command that must fail."""

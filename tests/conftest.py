@@ -24,6 +24,9 @@ os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+_TIMEOUT_SETTINGS = pytest.StashKey()
+# How long the cleanup inside a test may take once the test has timed out.
+_CLEANUP_S = 15
 
 
 def pytest_sessionstart(session):
@@ -41,6 +44,23 @@ def pytest_collection_modifyitems(items):
         # A busy machine can spoil a wall-clock figure, so a test of one is retried. No other test is.
         if item.get_closest_marker("wall_clock"):
             item.add_marker(pytest.mark.flaky(reruns=2))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_timeout_set_timer(item, settings):
+    """Makes the alarm repeat. Otherwise cleanup inside the test, such as a thread pool's, could wait for ever."""
+    item.stash[_TIMEOUT_SETTINGS] = settings
+    result = yield
+    if remaining_s := signal.getitimer(signal.ITIMER_REAL)[0]:
+        signal.setitimer(signal.ITIMER_REAL, remaining_s, min(settings.timeout, _CLEANUP_S))
+    return result
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """pytest-timeout cancels its timer when a test fails, so each retry needs a new one."""
+    if getattr(item, "execution_count", 1) > 1 and _TIMEOUT_SETTINGS in item.stash:
+        item.ihook.pytest_timeout_set_timer(item=item, settings=item.stash[_TIMEOUT_SETTINGS])
 
 
 @pytest.fixture(scope="session", autouse=True)

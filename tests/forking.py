@@ -34,13 +34,14 @@ class Command:
     checks_client_lag: bool
 
 
-def run(command):
-    """The finished process, as `subprocess.run` would return it."""
+def run(command, on_start):
+    """The finished process, as `subprocess.run` would return it. `on_start` is given the running process."""
     readers, writers = zip(*(_CONTEXT.Pipe(duplex=False) for _ in range(2)), strict=True)
     process = _CONTEXT.Process(target=_be_labctl, args=(command, *writers))
     with _BOOKKEEPING:
         process.start()
     try:
+        on_start(process)
         for writer in writers:
             writer.close()
         stdout, stderr = _read_to_end(readers)
