@@ -13,7 +13,7 @@ from labctl.analysis.loaded_runs import RunPoint
 from labctl.core.formatting import TextTable, figure, share, verdict
 from labctl.core.notation import flag, listed
 from labctl.core.results import Run
-from labctl.studies import STUDIES, spec_of
+from labctl.studies.study_table import STUDIES, spec_of
 
 # On the cluster, a spec names the copies of the user's files, which are in this folder.
 _UPLOADS = "/work/.labctl/inputs/"

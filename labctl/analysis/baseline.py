@@ -12,7 +12,7 @@ from labctl.core.errors import InputError
 from labctl.core.formatting import TextTable, figure
 from labctl.core.results import Point, Run
 from labctl.metrics import caveats
-from labctl.studies import study_of
+from labctl.studies.study_table import study_of
 
 _VERDICT_LABELS = {"worse": "WORSE", "too few requests": "too few"}
 

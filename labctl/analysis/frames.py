@@ -18,10 +18,10 @@ from labctl.metrics import point_summary
 from labctl.spec.load import Targets
 from labctl.store import estimates, record_files, run_folders
 from labctl.store.selection import DateFilter, Names, select
-from labctl.studies import study_of
 from labctl.studies.estimate.estimate_summary import summarise_estimate
 from labctl.studies.size.recommendation import Sizing
 from labctl.studies.size.size_summary import summarise_sizing
+from labctl.studies.study_table import study_of
 from labctl.studies.summary import StudySummary
 from labctl.studies.tune.tune_summary import summarise_tuning
 

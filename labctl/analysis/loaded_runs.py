@@ -14,7 +14,7 @@ from labctl.metrics.columns import Timings
 from labctl.metrics.telemetry import TelemetrySample
 from labctl.spec.load import PointOptions, Targets
 from labctl.store import record_files
-from labctl.studies import spec_of, study_of
+from labctl.studies.study_table import spec_of, study_of
 from labctl.studies.study_types import LoadStudy
 
 # The options that define a workload. Runs are compared only if all of these are equal.

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 _folder_argument = click.argument("folder", metavar="DIR", type=Path)
 
 
-@click.group("checkpoints")
-def checkpoints_group() -> None:
+@click.group()
+def checkpoints() -> None:
     """List, pick, annotate and prune fine-tuned checkpoints.
 
     \b
@@ -28,7 +28,7 @@ def checkpoints_group() -> None:
     """
 
 
-@checkpoints_group.command("list")
+@checkpoints.command("list")
 @_folder_argument
 @json_option
 def list_checkpoints(folder: Path, as_json: bool) -> None:
@@ -70,7 +70,7 @@ def _metrics_or_problem(checkpoint: "Checkpoint") -> str:
     return " ".join(f"{name}={value:g}" for name, value in checkpoint.metrics.items())
 
 
-@checkpoints_group.command()
+@checkpoints.command()
 @_folder_argument
 def latest(folder: Path) -> None:
     """Print the path of the latest complete checkpoint.
@@ -84,7 +84,7 @@ def latest(folder: Path) -> None:
     click.echo(folders.expand([f"{folder}@latest"])[0])
 
 
-@checkpoints_group.command()
+@checkpoints.command()
 @_folder_argument
 @click.option("--round", "round_number", type=click.IntRange(0), metavar="N", help="The round of training.")
 @click.option("--metric", multiple=True, metavar="NAME=VALUE", help="Such as eval_loss=0.41. Repeatable.")
@@ -115,7 +115,7 @@ def annotate(folder: Path, round_number: int | None, metric: tuple[str, ...]) ->
         click.echo(printable(str(Path(path, INFO))))
 
 
-@checkpoints_group.command()
+@checkpoints.command()
 @_folder_argument
 @click.option("--keep", type=click.IntRange(1), required=True, metavar="N", help="Keep the newest N of each series.")
 @click.option(

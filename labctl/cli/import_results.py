@@ -9,7 +9,7 @@ from labctl.cli.options import json_option, results_option
 from labctl.cli.terminal import print_json, print_stderr
 
 
-@click.command("import", short_help="Import the results of other load tools.")
+@click.command("import")
 @click.argument("paths", nargs=-1, required=True, type=Path, metavar="PATH...")
 @click.option("--gpu", metavar="G", help="The GPU that was measured. [from the folder's name]")
 @click.option(

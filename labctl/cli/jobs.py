@@ -10,13 +10,13 @@ from labctl.cli.lab_connection import connect
 from labctl.cli.options import detach_option, json_option, lab_option, results_option
 from labctl.cli.terminal import print_json, print_stderr, printable
 from labctl.core.errors import InputError
-from labctl.studies import spec_of_workflow
+from labctl.studies.study_table import spec_of_workflow
 
 _name_argument = click.argument("name", required=False)
 
 
-@click.group("jobs")
-def jobs_group() -> None:
+@click.group()
+def jobs() -> None:
     """List, follow, cancel and rerun benchmarks on the cluster.
 
     \b
@@ -28,7 +28,7 @@ def jobs_group() -> None:
     """
 
 
-@jobs_group.command("list")
+@jobs.command("list")
 @json_option
 @lab_option
 def list_jobs(as_json: bool, lab_file: Path) -> None:
@@ -53,7 +53,7 @@ def list_jobs(as_json: bool, lab_file: Path) -> None:
     print_json({"benchmarks": benchmarks}) if as_json else print_jobs(benchmarks)
 
 
-@jobs_group.command()
+@jobs.command()
 @_name_argument
 @results_option
 @json_option
@@ -77,7 +77,7 @@ def attach(name: str | None, results: str | None, as_json: bool, lab_file: Path)
     )
 
 
-@jobs_group.command()
+@jobs.command()
 @_name_argument
 @lab_option
 def logs(name: str | None, lab_file: Path) -> None:
@@ -95,7 +95,7 @@ def logs(name: str | None, lab_file: Path) -> None:
         click.echo(printable(text))
 
 
-@jobs_group.command()
+@jobs.command()
 @click.argument("name")
 @lab_option
 def cancel(name: str, lab_file: Path) -> None:
@@ -116,7 +116,7 @@ def cancel(name: str, lab_file: Path) -> None:
         print_stderr("Cancelled.")
 
 
-@jobs_group.command()
+@jobs.command()
 @_name_argument
 @results_option
 @detach_option

@@ -1,32 +1,37 @@
 """The `labctl` command, and the one place where errors become messages and exit statuses."""
 
+import importlib
 import sys
+from collections import UserDict
 from typing import Any
 
 import click
 
 from labctl import __version__
-from labctl.cli import checkpoints
-from labctl.cli.api import api
-from labctl.cli.batch import batch
-from labctl.cli.bench import bench
-from labctl.cli.down import down
-from labctl.cli.estimate import estimate
-from labctl.cli.import_results import import_results
-from labctl.cli.init import init
-from labctl.cli.jobs import jobs_group
-from labctl.cli.open_ui import open_ui
-from labctl.cli.report import report
-from labctl.cli.runs import runs
-from labctl.cli.serve import serve
-from labctl.cli.size import size
-from labctl.cli.status import status
-from labctl.cli.step import step
-from labctl.cli.terminal import print_stderr
-from labctl.cli.tune import tune
-from labctl.cli.up import up
 from labctl.core.errors import InputError, LabError
-from labctl.system.signals import handle_stop_signals
+
+# For each command: its module in this package, and its line in `labctl --help`. The module holds the command under the
+# module's own name, and is imported only when that command is used. A command without a line is hidden.
+COMMANDS = {
+    "api": ("api", "Accept batches over HTTP."),
+    "batch": ("batch", "Run a file of prompts through a list of models."),
+    "bench": ("bench", "Measure each model at each load, and store the results."),
+    "checkpoints": ("checkpoints", "List, pick, annotate and prune fine-tuned checkpoints."),
+    "down": ("down", "Download the results, then remove the lab."),
+    "estimate": ("estimate", "Estimate, without a GPU, what fits and how fast it will be."),
+    "import": ("import_results", "Import the results of other load tools."),
+    "init": ("init", "Write a lab.yaml."),
+    "jobs": ("jobs", "List, follow, cancel and rerun benchmarks on the cluster."),
+    "open": ("open_ui", "Open the web UI of Argo, Jupyter or Grafana."),
+    "report": ("report", "Report which GPU carries what load, at what cost."),
+    "runs": ("runs", "List the stored runs, or show some of them."),
+    "serve": ("serve", "Keep one engine running, and print its address."),
+    "size": ("size", "Find each GPU's capacity under an SLO, and recommend one."),
+    "status": ("status", "Show the lab's components, GPU nodes, engines and cost."),
+    "step": ("step", None),
+    "tune": ("tune", "Find the engine's best settings under an SLO."),
+    "up": ("up", "Create or update the lab that lab.yaml describes."),
+}
 
 
 def _refuse_repeated_options(command: click.Command, context: click.Context, arguments: list[str]) -> None:
@@ -42,7 +47,17 @@ def _refuse_repeated_options(command: click.Command, context: click.Context, arg
         _refuse_repeated_options(inner, context, rest[1:])
 
 
+class _LazyCommands(UserDict[str, Any]):
+    def __getitem__(self, name: str) -> Any:
+        module, _ = self.data[name]
+        return getattr(importlib.import_module(f"labctl.cli.{module}"), module)
+
+
 class _Labctl(click.Group):
+    def format_commands(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, line) for name, (_, line) in sorted(COMMANDS.items()) if line])
+
     def resolve_command(
         self, context: click.Context, arguments: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
@@ -52,15 +67,23 @@ class _Labctl(click.Group):
         return name, command, rest
 
     def invoke(self, context: click.Context) -> Any:
+        from labctl.system.signals import handle_stop_signals
+
         handle_stop_signals()
         try:
             return super().invoke(context)
         except LabError as error:
+            from labctl.cli.terminal import print_stderr
+
             print_stderr(f"Error: {error}")
             sys.exit(error.exit_status)
 
 
-@click.group(cls=_Labctl, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.group(
+    cls=_Labctl,
+    commands=_LazyCommands(COMMANDS),
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
 @click.version_option(__version__, prog_name="labctl")
 def main() -> None:
     """Measure how fast a language model is served, and at what cost.
@@ -70,26 +93,3 @@ def main() -> None:
       labctl bench --model HuggingFaceTB/SmolLM2-135M-Instruct --gpu local \\
         --rate 1,2,4
     """
-
-
-for command in (
-    init,
-    up,
-    status,
-    open_ui,
-    down,
-    bench,
-    estimate,
-    size,
-    tune,
-    batch,
-    api,
-    serve,
-    checkpoints.checkpoints_group,
-    jobs_group,
-    runs,
-    report,
-    import_results,
-    step,
-):
-    main.add_command(command)

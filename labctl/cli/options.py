@@ -11,7 +11,6 @@ from labctl.core.errors import InputError
 from labctl.core.notation import flag
 from labctl.spec.base import Option, Section, Spec
 from labctl.spec.target import EngineOptions
-from labctl.studies import parse_spec
 
 F = TypeVar("F", bound=Callable[..., Any])
 S = TypeVar("S", bound=Spec)
@@ -89,6 +88,8 @@ def study_command(study: type[Spec], without: Collection[str] = ()) -> Callable[
 
 
 def spec_from(study: type[S], options: dict[str, Any], detach: bool = False) -> S:
+    from labctl.studies.study_table import parse_spec
+
     given, fields = {name: value for name, value in options.items() if value not in (None, ())}, None
     if file := given.pop("file", None):
         from labctl.spec.spec_file import read_spec_file

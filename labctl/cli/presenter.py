@@ -9,7 +9,7 @@ import click
 from labctl.cli.tables import print_finding, print_run
 from labctl.cli.terminal import print_json, printable
 from labctl.core.results import Run
-from labctl.studies import spec_of
+from labctl.studies.study_table import spec_of
 from labctl.studies.study_types import Study
 
 if TYPE_CHECKING:

@@ -87,7 +87,8 @@ def measure(place: str, gpu: str) -> None:
 @step.command()
 def recommend() -> None:
     """Run the study's final step, after all its branches."""
-    from labctl.studies import spec_of_workflow, workflow_steps
+    from labctl.studies import workflow_steps
+    from labctl.studies.study_table import spec_of_workflow
 
     with _as_a_step() as this:
         spec_of_workflow(this.workflow).final_step(this, workflow_steps.PodProgress(this))

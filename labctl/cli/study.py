@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from labctl.cli import on_cluster
 from labctl.cli.options import F, detach_option, dry_run_option, json_option, lab_option, spec_from
 from labctl.cli.terminal import print_fields, print_json, print_stderr
 from labctl.core.errors import InputError
@@ -21,6 +20,8 @@ def run_study(
 ) -> None:
     spec = spec_from(study, options, detach)
     if spec.on_cluster:
+        from labctl.cli import on_cluster
+
         sys.exit(on_cluster.run(spec, lab_file, dry_run, detach, as_json))
     if dry_run:
         _print_plan(spec, as_json)

@@ -13,7 +13,7 @@ from labctl.core.formatting import TextTable, figure, share, verdict
 from labctl.core.notation import milliseconds, short_name
 from labctl.core.results import Load, Point, Run
 from labctl.spec.load import PointOptions, WorkloadOptions
-from labctl.studies import spec_of, study_of
+from labctl.studies.study_table import spec_of, study_of
 
 if TYPE_CHECKING:
     from labctl.analysis.baseline import BaselineVerdict

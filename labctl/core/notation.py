@@ -1,10 +1,9 @@
 """How values are written in options and spec files: `500ms`, `1,2,4`, `KEY=VALUE`.
 
 Each function takes the typed text, or the value that YAML has already parsed. Anything else
-passes through untouched, for the spec to refuse.
+passes through untouched, for the spec to refuse. The help imports this module, so json is imported only when needed.
 """
 
-import json
 import re
 from collections.abc import Callable
 from typing import Any
@@ -59,6 +58,8 @@ def pairs(value: Any, read: Callable[[str], Any] = str) -> dict[Any, Any]:
 
 def json_pairs(value: Any) -> dict[Any, Any]:
     """Like `pairs`, but a typed value is read as JSON if it is JSON; so is a whole `{…}` object."""
+    import json
+
     items = [json.loads(each) if isinstance(each, str) and each.lstrip()[:1] == "{" else each for each in listed(value)]
     return pairs(items, _json_or_text)
 
@@ -73,6 +74,8 @@ def _without_repeats(items: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _json_or_text(text: str) -> Any:
+    import json
+
     if text.lower() in ("true", "false", "null"):
         return json.loads(text.lower())
     try:
@@ -116,6 +119,8 @@ def short_name(model: str) -> str:
 
 def text_of(value: Any) -> str:
     """A value as the user would type it, and as `json_pairs` reads it back."""
+    import json
+
     return value if isinstance(value, str) else json.dumps(value)
 
 

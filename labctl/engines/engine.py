@@ -1,6 +1,5 @@
 """What labctl needs to know about an engine. The defaults describe a plain server with OpenAI's API."""
 
-import json
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -66,6 +65,8 @@ class Engine:
 
     def read_version(self, endpoint: "Endpoint", root: str = "", timeout_s: float = 2) -> str | None:
         """`root` is the path under which the engine is served. It is empty unless a proxy adds a prefix."""
+        import json
+
         for path in self.version_paths:
             try:
                 answer = json.loads(endpoint.page(root + path, timeout_s) or b"")

@@ -8,7 +8,7 @@ from labctl.files.atomic import digest
 from labctl.kube.client import ApiError, Object, annotations_of, is_terminating, name_of, owned_by
 from labctl.kube.share import MOUNT
 from labctl.lab.cluster import Cluster, installed_lab
-from labctl.studies import parse_resource
+from labctl.studies.study_table import parse_resource
 
 
 def reconcile(cluster: Cluster, benchmark: Object) -> None:

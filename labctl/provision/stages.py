@@ -14,7 +14,7 @@ from labctl.lab import charts, runtime
 from labctl.lab.cluster import Cluster, render
 from labctl.lab.config import GPU_TOLERATION
 from labctl.provision import preexisting
-from labctl.studies import resource_schema
+from labctl.studies.study_table import resource_schema
 
 _DEFAULT_DCGM_INTERVAL_S = 30
 

@@ -1,7 +1,6 @@
 """How an option is declared, and how a spec is parsed, changed and written out."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum
@@ -183,6 +182,8 @@ class Spec:
 
 
 def _as_json(value: Any) -> Any:
+    import dataclasses
+
     if dataclasses.is_dataclass(value):
         return {
             f.name: getattr(value, f.name) for f in dataclasses.fields(value) if getattr(value, f.name) is not f.default

@@ -10,7 +10,6 @@ from labctl.core.validation import Check
 from labctl.spec.base import Section, internal, option
 from labctl.spec.target import PriceOption, RequestOptions
 from labctl.spec.value_types import (
-    DEFAULT_MAX_DURATION_S,
     MAX_REQUESTS,
     MAX_TOKENS,
     Name,
@@ -219,8 +218,7 @@ class PointOptions(WorkloadOptions):
 
     def check(self) -> None:
         super().check()
-        # The spec that release 0.2 stored with every run holds the default limit, and may be given to -f.
-        if self.max_duration not in (None, DEFAULT_MAX_DURATION_S) and not self.length.until_steady:
+        if self.max_duration and not self.length.until_steady:
             raise InputError("--max-duration does not apply with --requests, --duration or --trace")
         if self.tool_arg and self.load_tool == "builtin":
             raise InputError("--tool-arg needs --tool genai-perf or aiperf")

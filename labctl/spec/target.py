@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from labctl.core import gpus, notation
 from labctl.core.errors import InputError
@@ -11,7 +11,6 @@ from labctl.core.notation import flag
 from labctl.core.request_kinds import REQUEST_KINDS, RequestKind
 from labctl.core.validation import Check
 from labctl.spec.base import Section, Spec, internal, option
-from labctl.spec.search_space import Dimension
 from labctl.spec.value_types import (
     MAX_GPUS,
     Choice,
@@ -26,6 +25,9 @@ from labctl.spec.value_types import (
     one_of,
     whole_number,
 )
+
+if TYPE_CHECKING:
+    from labctl.spec.search_space import Dimension
 
 # Not OPENAI_API_KEY: that one is set on many machines, and must not be sent to whatever server is measured.
 KEY_VARIABLE = "LABCTL_API_KEY"
@@ -108,7 +110,7 @@ class EngineOptions(PriceOption):
     parallel: int | None = internal(None)
     port: int | None = internal(None)
     concurrency: list[int] = internal([])
-    space: dict[str, Dimension] = internal({})
+    space: "dict[str, Dimension]" = internal({})
     endpoint: str = internal("chat")
     body: dict[str, Any] = internal({})
     # On the cluster: where on the share each of the user's folders was copied.

@@ -29,7 +29,7 @@ from labctl.sites.url import UrlSite
 from labctl.spec.load import WorkloadOptions
 from labctl.spec.target import EndpointOptions
 from labctl.store import run_folders
-from labctl.studies import spec_of, spec_of_workflow
+from labctl.studies.study_table import spec_of, spec_of_workflow
 from labctl.studies.study_types import Study
 
 _PROGRESS_EVERY_S = 2

@@ -13,7 +13,7 @@ import yaml
 from labctl.cli.main import main
 from labctl.lab.config import Catalog
 from labctl.lab.lab_file import parse_lab
-from labctl.studies import STUDIES
+from labctl.studies.study_table import STUDIES
 from labctl.system.bundle import ROOT
 from tests.specs import parse_spec
 

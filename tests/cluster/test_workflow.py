@@ -14,7 +14,7 @@ from labctl.engines.vllm import vllm_settings, vllm_stack
 from labctl.kube.helm import Helm
 from labctl.lab.cluster import render
 from labctl.models.lora import ModelFolders
-from labctl.studies import spec_of_workflow
+from labctl.studies.study_table import spec_of_workflow
 from tests.labs import EXISTING, GKE, lab_of
 from tests.releases import release_of
 from tests.specs import parse_spec

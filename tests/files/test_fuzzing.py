@@ -15,11 +15,11 @@ from labctl.files.table_reader import TableFile
 from labctl.files.table_writer import write_sheet
 from labctl.lab.lab_file import read_lab
 from labctl.spec.spec_file import read_spec_file
-from labctl.studies import STUDIES
 from labctl.studies.batch import Batch
 from labctl.studies.batch.batch_input import BatchInput, read_models, take_snapshot
 from labctl.studies.batch.request_file import RequestEncoder
 from labctl.studies.estimate import estimator
+from labctl.studies.study_table import STUDIES
 from labctl.workload.prompts_file import PromptReader, read_prompts
 from labctl.workload.trace_file import read_trace
 from tests.small_models import CONFIGS

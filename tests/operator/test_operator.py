@@ -17,7 +17,7 @@ from labctl.lab import charts
 from labctl.lab.cluster import Cluster, render
 from labctl.operator import cleanup, locks
 from labctl.provision import stages
-from labctl.studies import resource_schema
+from labctl.studies.study_table import resource_schema
 from labctl.system import templates
 from tests.command import wait_until
 from tests.labs import EXISTING, lab_of

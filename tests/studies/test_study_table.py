@@ -7,7 +7,6 @@ import click
 import pytest
 from click.testing import CliRunner
 
-from labctl import studies
 from labctl.cli.main import main
 from labctl.cli.options import study_command
 from labctl.cli.study import run_options, run_study
@@ -20,6 +19,7 @@ from labctl.spec.load import PointLength
 from labctl.spec.target import MetricsUrlOption
 from labctl.spec.value_types import Tokens
 from labctl.store import run_folders
+from labctl.studies import study_table
 from labctl.studies.size.confirmation import confirmation_spec
 from labctl.studies.size.recommendation import Candidate
 from labctl.studies.study_types import LoadStudy
@@ -31,15 +31,15 @@ OLD_RUNS = sorted((Path(__file__).parents[1] / "data" / "stores" / "1").glob("*/
 SIZE = {"study": "size", "model": "m", "gpu": "l4", "slo": "ttft=1s", "rate": 20}
 
 
-@pytest.mark.parametrize("name", sorted(studies.STUDIES.keys() & main.commands.keys()))
+@pytest.mark.parametrize("name", sorted(study_table.STUDIES.keys() & main.commands.keys()))
 def test_a_command_has_an_option_for_each_field(name):
     flags = {each for parameter in main.commands[name].params for each in parameter.opts}
-    assert set(map(flag, studies.STUDIES[name].options())) <= flags
+    assert set(map(flag, study_table.STUDIES[name].options())) <= flags
 
 
 def test_the_crd_offers_exactly_the_fields_that_some_study_accepts():
-    accepted = {name for study in studies.resource_studies().values() for name in study.options()}
-    schema = studies.resource_schema()
+    accepted = {name for study in study_table.resource_studies().values() for name in study.options()}
+    schema = study_table.resource_schema()
     assert schema.keys() == accepted - {"results"} | {"study"}
     assert "temperature" not in schema
     assert (schema["replicas"]["type"], schema["in_cluster"]["type"], schema["url"]["type"]) == (
@@ -53,7 +53,7 @@ def test_the_crd_offers_exactly_the_fields_that_some_study_accepts():
 @pytest.mark.parametrize("study", ["batch", "confirm", "other"])
 def test_a_resource_names_only_a_study_that_stores_runs_for_the_user(study):
     with pytest.raises(InputError, match="study must be one of bench, size, tune"):
-        studies.parse_resource(SIZE | {"study": study})
+        study_table.parse_resource(SIZE | {"study": study})
 
 
 def test_another_studys_field_is_refused_unless_it_has_its_default():
@@ -68,8 +68,15 @@ def test_another_studys_field_is_refused_unless_it_has_its_default():
 def test_a_spec_that_an_earlier_release_stored_is_a_valid_spec_file(manifest):
     run = run_folders.read_run(manifest.parent)
     if not run.imported_from:
-        assert parse_spec({}, run.spec).changed(max_duration=None) == studies.spec_of(run)
-    assert studies.spec_of(run).model == [run.model]
+        assert parse_spec({}, run.spec) == study_table.spec_of(run)
+    assert study_table.spec_of(run).model == [run.model]
+
+
+def test_a_limit_that_the_user_wrote_in_a_file_is_kept():
+    bench = {"model": "m", "url": "localhost:1", "rate": 1, "max_duration": 120}
+    assert parse_spec({}, bench).max_duration == 120
+    with pytest.raises(InputError, match="--max-duration does not apply"):
+        parse_spec({}, bench | {"requests": 5})
 
 
 def test_a_confirmation_of_an_earlier_release_is_linked_to_its_search(tmp_path):
@@ -87,7 +94,7 @@ def test_a_changed_spec_is_checked_again():
 def test_a_confirmation_sends_the_rate_with_the_lengths_of_a_trace():
     search = parse_spec(SIZE | {"trace": "/work/t.csv", "time_limit": "100s", "tag": "mine"}).for_lab(LAB)
     child = confirmation_spec(search, Candidate(gpu="l4", model="m", run="id", replicas=3), None).for_lab(LAB)
-    child = studies.spec_of_workflow(workflow.render_workflow(child, LAB, "w"))
+    child = study_table.spec_of_workflow(workflow.render_workflow(child, LAB, "w"))
     assert (child.loads, child.length, child.replays_trace) == ([Load(rate=20)], PointLength(duration_s=60), False)
     assert (child.confirms, child.replicas, child.tag, child.load_tool) == ("id", 3, ["mine"], "builtin")
 
@@ -110,7 +117,7 @@ class Ping(LoadStudy, MetricsUrlOption):
 
 
 def test_a_new_study_needs_one_class_and_a_line_in_the_table(monkeypatch, serve, tmp_path):
-    monkeypatch.setitem(studies.STUDIES, Ping.name, Ping)
+    monkeypatch.setitem(study_table.STUDIES, Ping.name, Ping)
 
     @study_command(Ping)
     @run_options
@@ -121,8 +128,8 @@ def test_a_new_study_needs_one_class_and_a_line_in_the_table(monkeypatch, serve,
     assert isinstance(ping, click.Command)
     CliRunner().invoke(ping, line, catch_exceptions=False)
     (run,), _ = run_folders.list_runs(tmp_path)
-    assert (run.study, run.status, run.points[0].ok, studies.spec_of(run).count) == ("ping", "complete", 5, 5)
+    assert (run.study, run.status, run.points[0].ok, study_table.spec_of(run).count) == ("ping", "complete", 5, 5)
 
-    assert studies.resource_schema()["count"]["type"] == "integer"
-    spec = studies.parse_resource({"study": "ping", "model": "m", "gpu": "l4", "count": 7}).for_lab(LAB)
-    assert studies.spec_of_workflow(workflow.render_workflow(spec, LAB, "w")) == spec
+    assert study_table.resource_schema()["count"]["type"] == "integer"
+    spec = study_table.parse_resource({"study": "ping", "model": "m", "gpu": "l4", "count": 7}).for_lab(LAB)
+    assert study_table.spec_of_workflow(workflow.render_workflow(spec, LAB, "w")) == spec

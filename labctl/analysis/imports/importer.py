@@ -28,8 +28,8 @@ from labctl.core.timestamps import timestamp
 from labctl.metrics import point_summary, validity
 from labctl.metrics.columns import RecordColumns
 from labctl.store import record_files, run_folders
-from labctl.studies import spec_of
 from labctl.studies.bench import Bench
+from labctl.studies.study_table import spec_of
 from labctl.workload.tokenizer import Tokenizer
 
 _LOCK = ".importing"
