@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
+from labctl.core.engine_model import Calibration, FitCheck
+
 FORMAT_VERSION = 1
 
 # A 95% confidence interval. An end that the sample cannot bound is None.
@@ -133,6 +135,13 @@ class Capacity(Struct, kw_only=True):
     engine_settings: dict[str, Any] = {}
     # In a tuning: whether the search stopped early, because it could not beat the best trial.
     pruned: bool = False
+    # "probes": estimated from measured loads around it.
+    # "verified": simulated, with a model that agreed with a measurement at `verified_per_s`.
+    basis: Literal["probes", "verified"] = "probes"
+    verified_per_s: float | None = None
+    verification: FitCheck | None = None
+    # What the reader must know to trust it, such as that the server slowed down.
+    notes: list[str] = []
 
 
 class Trial(Struct, kw_only=True):
@@ -242,6 +251,7 @@ class Run(Struct, kw_only=True):
     points: list[Point] = []
     capacity: Capacity | None = None
     tuning: Tuning | None = None
+    calibration: Calibration | None = None
 
     @property
     def tags(self) -> list[str]:

@@ -87,16 +87,23 @@ class Workload:
         serial = first + index
         if self.trace:
             return self._from_trace(self.trace, first, index)
-        lengths = random.Random(f"{self.seed} lengths {index}")
-        output_tokens = _random_length(lengths, self.output_tokens, self.output_stddev, minimum=1)
+        input_tokens, output_tokens = self.lengths(index)
         if self.prompts:
             return self._from_prompts(serial, index, output_tokens)
         fixed = self.template_tokens + self.prefix_tokens
-        input_tokens = _random_length(lengths, self.input_tokens, self.input_stddev, minimum=fixed + 1)
         words = self._words("prefix", 0, self.prefix_tokens) + self._words("own", serial, input_tokens - fixed)
         added = self.follow_up_tokens or input_tokens - fixed
         followups = [" ".join(self._words(turn, serial, added)) for turn in range(1, self.turns)]
         return Conversation([user(" ".join(words))], followups, output_tokens, input_tokens)
+
+    def lengths(self, index: int) -> tuple[int, int]:
+        """The tokens of the first request of a synthetic conversation, and those of each answer."""
+        shortest_input = self.template_tokens + self.prefix_tokens + 1
+        if not (self.input_stddev or self.output_stddev):
+            return max(self.input_tokens, shortest_input), self.output_tokens
+        lengths = random.Random(f"{self.seed} lengths {index}")
+        output_tokens = _random_length(lengths, self.output_tokens, self.output_stddev, minimum=1)
+        return _random_length(lengths, self.input_tokens, self.input_stddev, shortest_input), output_tokens
 
     def turns_of(self, serial: int) -> int:
         if self.prompts:

@@ -1,0 +1,90 @@
+"""A workload's requests as the simulator sees them: their lengths, and which parts of their prompts they share."""
+
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from labctl.core.request_kinds import DEFAULT_KIND, RequestKind
+from labctl.workload.conversations import Prompt, Trace, Workload
+from labctl.workload.tokenizer import Tokenizer
+
+# A part of a prompt that other requests may have too: a key for its text and all the text before it, and its tokens.
+Segment = tuple[Hashable, int]
+
+# What a chat template adds around an answer and the next question.
+_TURN_TOKENS = 10
+# Without a tokenizer, a token is taken for this many bytes of text.
+_BYTES_PER_TOKEN = 4
+# The user's prompts are compared in pieces of this size, to find the prefixes that they share.
+_PIECE_BYTES = 256
+
+
+class Request(NamedTuple):
+    input_tokens: int
+    output_tokens: int
+    # The beginning of the prompt, as far as it may be in the prefix cache.
+    shared: Sequence[Segment] = ()
+    # The rest of the prompt and the answer, if the next turn repeats them.
+    history: Segment | None = None
+    # For a request that was measured: how much of its prompt the server found in its cache.
+    cached_tokens: int = 0
+
+
+class RequestSource:
+    """Gives the same lengths as `Workload.conversation`, without building any text."""
+
+    def __init__(
+        self, workload: Workload, tokenizer: Tokenizer | None = None, kind: RequestKind = DEFAULT_KIND
+    ) -> None:
+        self.workload, self._tokenizer, self._kind = workload, tokenizer, kind
+        self._prompts: dict[int, tuple[int, list[Segment], list[int]]] = {}
+
+    @property
+    def has_exact_lengths(self) -> bool:
+        return bool(self._tokenizer) or not self.workload.prompts
+
+    def conversation(self, index: int, first: int = 0) -> list[Request]:
+        """The turns of conversation number `index`, in a point before which the run had sent `first` of them."""
+        workload = self.workload
+        if workload.trace:
+            return [self._from_trace(workload.trace, index, first)]
+        input_tokens, output_tokens = workload.lengths(index)
+        if workload.prompts:
+            row, lap = (first + index) % len(workload.prompts), index // len(workload.prompts)
+            if row not in self._prompts:
+                self._prompts[row] = self._measure(workload.prompts[row])
+            input_tokens, pieces, added = self._prompts[row]
+            output_tokens = workload.prompts[row].output_tokens or output_tokens
+            shared: list[Segment] = [((lap, key), tokens) for key, tokens in pieces]  # Each lap has its own salt.
+        else:
+            fixed = workload.template_tokens + workload.prefix_tokens
+            shared = [("prefix", fixed)] if workload.prefix_tokens else []
+            added = [workload.follow_up_tokens or input_tokens - fixed] * (workload.turns - 1)
+        turns = []
+        for turn, tokens in enumerate(added):
+            history = ("turn", index, turn), input_tokens + output_tokens - sum(size for _, size in shared)
+            turns.append(Request(input_tokens, output_tokens, shared, history))
+            input_tokens, shared = input_tokens + output_tokens + _TURN_TOKENS + tokens, [*shared, history]
+        return [*turns, Request(input_tokens, output_tokens, shared)]
+
+    def _from_trace(self, trace: Trace, index: int, first: int) -> Request:
+        lap, row = (0, index) if trace.offsets_s else divmod(first + index, len(trace.input_tokens))
+        tokens = max(trace.input_tokens[row], self.workload.template_tokens + 1)
+        blocks = trace.blocks[row][: tokens // trace.block_tokens] if trace.blocks else ()
+        return Request(tokens, max(1, trace.output_tokens[row]), [((lap, each), trace.block_tokens) for each in blocks])
+
+    def _measure(self, prompt: Prompt) -> tuple[int, list[Segment], list[int]]:
+        """The tokens of its first request, that request in pieces, and the tokens of each later question."""
+        text = msgspec.json.encode([(prompt.fields or {}).get("tools"), prompt.messages])
+        if tokenizer := self._tokenizer:
+            tokens = tokenizer.count_prompt(prompt.messages, self._kind, prompt.fields)
+            added = [tokenizer.count(str(each)) for each in prompt.followups]
+        else:
+            tokens = self.workload.template_tokens + len(text) // _BYTES_PER_TOKEN
+            added = [len(str(each).encode()) // _BYTES_PER_TOKEN for each in prompt.followups]
+        key, pieces = 0, list[Segment]()
+        for end in range(_PIECE_BYTES, len(text), _PIECE_BYTES):
+            key = hash((key, text[end - _PIECE_BYTES : end]))
+            pieces.append((key, tokens * end // len(text) - tokens * (end - _PIECE_BYTES) // len(text)))
+        return tokens, pieces, added
