@@ -128,6 +128,42 @@ def test_every_spelling_and_split_gives_the_same_answer(stream):
     assert said(read(*parts)) == (None, "".join(texts), len(texts), None)
 
 
+TRICKY_TEXTS = ["a", " b", "m", "content", "é", ":", ",", '"', "\\", "\n", "", None, "<think>", "\n</think>", ["x"]]
+
+
+@given(st.lists(st.tuples(st.sampled_from(TRICKY_TEXTS), st.sampled_from("mmma")), max_size=12), st.booleans())
+def test_events_that_repeat_their_bytes_read_the_same_as_any_others(steps, ensure_ascii):
+    documents = [{"model": model, "choices": [{"delta": {"content": text}}]} for text, model in steps]
+    events = [b"data: %b\n\n" % json.dumps(each, ensure_ascii=ensure_ascii).encode() for each in documents]
+    # After a comment, an event is always parsed in full.
+    short, full = (read(*response(*(start + each for each in events), event("stop"))) for start in (b"", b":\n"))
+    for name in ("cause", "content", "reasoning", "times_s", "answer_chunk"):
+        assert getattr(short, name) == getattr(full, name)
+
+
+@pytest.mark.parametrize(
+    ("later", "content", "finish_reason"),
+    [
+        (b'"c", "x": "d"', b"abc", "stop"),
+        (b'"c"}, "finish_reason": "length"}, {"delta": {"content": "d"', b"abc", "length"),
+        (b'"c\xf0"', "abc\ufffd".encode(), "stop"),
+    ],
+)
+def test_more_than_a_text_in_the_place_of_the_text_is_parsed_in_full(later, content, finish_reason):
+    changed = event(content="b").replace(b'"b"', later)
+    answer = read(*response(event(content="a"), event(content="b"), changed, event("stop")))
+    assert (answer.content, answer.finish_reason) == (content, finish_reason)
+
+
+def test_ctrl_c_during_parsing_is_not_taken_for_a_broken_response():
+    class Interrupted(StreamedResponse):
+        def on_body(self, piece):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        Interrupted().feed(HEAD + chunk(b"data"), 0)
+
+
 @given(st.sampled_from(sorted(ANSWERS)), st.data())
 def test_a_damaged_stream_ends_in_an_answer_or_a_failure(name, data):
     raw = (CAPTURES / f"{name}.http").read_bytes()

@@ -22,7 +22,7 @@ READ_BYTES = 1 << 16
 
 
 class Connection:
-    __slots__ = ("_after_handshake", "_incoming", "_outgoing", "_unsent", "fd", "recvmsg", "socket", "tls")
+    __slots__ = ("_after_handshake", "_incoming", "_outgoing", "_unsent", "fd", "is_writing", "socket", "tls")
 
     def __init__(self, endpoint: Endpoint, context: ssl.SSLContext | None) -> None:
         self.socket = socket.socket(socket.AF_INET6 if ":" in endpoint.ip else socket.AF_INET)
@@ -34,7 +34,8 @@ class Connection:
             self.socket.close()
             raise OSError(code, os.strerror(code))
         self.fd = self.socket.fileno()
-        self.recvmsg = self.socket.recvmsg
+        # Whether the poller is waiting for room in the socket, to send the rest of a request.
+        self.is_writing = False
         self._unsent = bytearray()
         self.tls: ssl.SSLObject | None = None
         # The request to send after the TLS handshake. None when no handshake is in progress.

@@ -48,6 +48,8 @@ class Exchange:
     # True while the request is on a reused connection and no byte has come back.
     may_be_stale: bool = False
     resent: bool = False
+    # Whether the client has called `on_done` with it.
+    reported: bool = False
 
     def continue_conversation(self) -> bool:
         """Adds the answer and the user's next turn to the messages. Returns False if there is no next turn."""
@@ -66,7 +68,7 @@ class Exchange:
             start_s=self.start_s,
             first_s=times_s[0] if times_s else None,
             first_answer_s=None if response.answer_chunk is None else times_s[response.answer_chunk],
-            last_s=times_s[-1] if times_s else None,
+            last_s=response.last_output_s,
             end_s=end_s,
             gaps_s=array("f", map(operator.sub, times_s[1:], times_s)).tobytes(),
             text_bytes=len(response.reasoning) + len(response.content) if not response.tool_calls else None,

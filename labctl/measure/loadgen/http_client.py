@@ -35,7 +35,6 @@ class HttpClient:
             self._poller, self._per_second = select.poll(), 1000
         self._busy: dict[int, tuple[Connection, Exchange]] = {}
         self._idle: dict[int, Connection] = {}
-        self._writing: set[int] = set()
         self._polled_s = time.monotonic()
         self._wall_offset_s = time.time() - self._polled_s
         # How long the sockets were not polled before the current reads.
@@ -94,7 +93,7 @@ class HttpClient:
                     exchange.read_lag_s += self._unpolled_s
                     self._flush(connection)
                     continue
-                data, stamps, _, _ = connection.recvmsg(READ_BYTES, stamp_bytes)
+                data, stamps, _, _ = connection.socket.recvmsg(READ_BYTES, stamp_bytes)
                 if not data:
                     self._on_connection_lost(connection, exchange, None)
                     continue
@@ -114,12 +113,15 @@ class HttpClient:
                 at_s = seconds - offset_s + nanoseconds * 1e-9
             else:
                 at_s = self.now_s()
-            if response.times_s and not response.done:
-                response.feed(data, at_s)
-                if response.done:
-                    self._finish(connection, exchange, at_s)
-            else:
-                self._on_first_or_last_read(connection, exchange, data, at_s, bool(stamps))
+            chunks_before = len(response.times_s)
+            response.feed(data, at_s)
+            if not chunks_before:
+                exchange.may_be_stale = False
+                # A read has only the timestamp of its last packet. If the client was late, the first text looks late.
+                if response.times_s and (len(response.times_s) > 1 or response.finish_reason or not stamps):
+                    exchange.read_lag_s += self._unpolled_s + time.monotonic() - polled_s
+            if response.done:
+                self._finish(connection, exchange, at_s)
         return len(events)
 
     def in_flight(self) -> list[Exchange]:
@@ -134,7 +136,7 @@ class HttpClient:
     def fail_if_stalled(self, timeout_s: float) -> None:
         """Fails requests only if no stream has received text. Until then they may just be in the server's queue."""
         if (since_s := self.now_s() - timeout_s) > self._latest_text_s:
-            latest = (each.response.times_s[-1] for each in self.in_flight() if each.response.times_s)
+            latest = (exchange.response.last_output_s or 0 for _, exchange in self._busy.values())
             self._latest_text_s = max(self._latest_text_s, max(latest, default=0.0))
         if since_s > self._latest_text_s:
             self.fail_requests(since_s, "stalled", f"no text arrived for {timeout_s:g} s (--timeout)")
@@ -155,27 +157,10 @@ class HttpClient:
         for connection in list(self._idle.values()):
             self._close(connection)
 
-    def _on_first_or_last_read(
-        self, connection: Connection, exchange: Exchange, data: bytes, at_s: float, stamped: bool
-    ) -> None:
-        """Handles the reads up to the first one with text, and those after [DONE]."""
-        response, was_done = exchange.response, exchange.response.done
-        exchange.may_be_stale = False
-        response.feed(data, at_s)
-        if was_done:
-            self._reuse_or_close(connection, exchange)
-            return
-        # A read has only the timestamp of its last packet. If the client was late, the first text looks late too.
-        if response.times_s and (len(response.times_s) > 1 or response.finish_reason or not stamped):
-            exchange.read_lag_s += self._unpolled_s + time.monotonic() - self._polled_s
-        if response.done:
-            self._finish(connection, exchange, at_s)
-
     def _flush(self, connection: Connection) -> None:
-        fd = connection.fd
-        if connection.flush() == (fd in self._writing):
-            self._writing ^= {fd}
-            self._poller.modify(fd, _READ | _WRITE if fd in self._writing else _READ)
+        if (is_writing := not connection.flush()) != connection.is_writing:
+            connection.is_writing = is_writing
+            self._poller.modify(connection.fd, _READ | _WRITE if is_writing else _READ)
 
     def _on_connection_lost(self, connection: Connection, exchange: Exchange, error: OSError | None) -> None:
         response, now_s = exchange.response, self.now_s()
@@ -187,38 +172,34 @@ class HttpClient:
             exchange.resent = True
             self.send(exchange)
             return
-        was_done = response.done
         if error and response.status is None:
             response.fail(*_cause_and_message(error))
         response.eof(now_s)
         self._close(connection)
-        if not was_done:
-            self._report(exchange, now_s)
+        self._report(exchange, now_s)
 
     def _finish(self, connection: Connection, exchange: Exchange, end_s: float) -> None:
-        self._reuse_or_close(connection, exchange)
-        self._report(exchange, end_s)
-
-    def _report(self, exchange: Exchange, end_s: float) -> None:
-        if times_s := exchange.response.times_s:
-            self._latest_text_s = max(self._latest_text_s, times_s[-1])
-        self.on_done(exchange, end_s)
-
-    def _reuse_or_close(self, connection: Connection, exchange: Exchange) -> None:
+        """The answer has ended. The connection stays busy until the HTTP message has ended too."""
         response = exchange.response
-        if response.reusable and connection.fd not in self._writing:
+        if response.complete and response.keep_alive and not connection.is_writing:
             del self._busy[connection.fd]
             self._idle[connection.fd] = connection
             response.release()
         elif response.complete or response.cause:
             self._close(connection)
+        self._report(exchange, end_s)
+
+    def _report(self, exchange: Exchange, end_s: float) -> None:
+        if not exchange.reported:
+            exchange.reported = True
+            self._latest_text_s = max(self._latest_text_s, exchange.response.last_output_s or 0)
+            self.on_done(exchange, end_s)
 
     def _close(self, connection: Connection) -> None:
         fd = connection.fd
         if fd in self._busy:
             self._busy.pop(fd)[1].response.release()
         self._idle.pop(fd, None)
-        self._writing.discard(fd)
         self._poller.unregister(fd)
         connection.socket.close()
 

@@ -119,7 +119,7 @@ def write_lines(path: Path, run: ToolRun, line: Callable[[dict[str, Any]], dict[
 def parse_response(reads: Iterable[tuple[bytes, float]], end_s: float, status: int = 200) -> StreamedResponse:
     """Parses the body of a response with the same parser as the builtin load generator."""
     response = StreamedResponse()
-    response.skip_http(status)
+    response.feed(b"HTTP/1.0 %d \r\n\r\n" % status, 0)  # With no length in the head, the body lasts until `eof`.
     for data, at_s in reads:
         response.feed(data, at_s)
     response.eof(end_s)

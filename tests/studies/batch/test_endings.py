@@ -11,7 +11,7 @@ from tests.studies.batch.conftest import table
 
 def reply(deltas, ending):
     answer = StreamedResponse()
-    answer.skip_http(200)
+    answer.feed(b"HTTP/1.0 200 OK\r\n\r\n", 0)
     for choice in [*({"delta": each} for each in deltas), {"delta": {}, "finish_reason": ending}]:
         answer.feed(b"data: %b\n\n" % json.dumps({"choices": [choice]}).encode(), 0)
     return parse_reply(0, answer, 512)
