@@ -1,8 +1,9 @@
-"""Fits `estimate` to public measurements of vLLM, and prints the errors of each fit on held-out data.
+"""Fits `estimate` to public measurements of vLLM, and prints its errors on data that the fit did not see.
 
-    python -m benchmarks.estimate FOLDER
+    python -m benchmarks.estimate FOLDER [CHECK.csv ...]
 
-FOLDER holds aiconfigurator_vllm_dense.csv and llm_inference_bench_vllm.csv: docs/sizing.md says what they are.
+FOLDER holds `measured` and `model-configs`: docs/performance.md says what they are. A CHECK file has the columns of
+aiconfigurator_aggregated.csv, and is never fitted. Every error that is printed comes from the simulator.
 """
 
 import sys
@@ -12,62 +13,116 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import least_squares
 
-from labctl.core.gpus import CARDS
-from labctl.models.architecture import shape_of
-from labctl.models.roofline import FITTED, RooflineFit, RooflineModel
-from tests.small_models import CONFIGS
+from benchmarks import estimate_memory, estimate_runs
+from labctl.models import step_cost
+from labctl.models.step_cost import SpeedFit, Work
 
-# The starting point of the fit: round numbers that were chosen without looking at the data.
-START = np.array(RooflineFit(0.8, 0.8, 0.6, 30, 20, 20, 1, 0.5))
+# Round numbers that were chosen before any fit. A constant that the data say nothing about stays near its own.
+START = SpeedFit(
+    dense_bandwidth=0.9, expert_bandwidth=0.8, cache_bandwidth=0.8, dense_compute=0.7, expert_compute=0.5,
+    attention_compute=0.5, layer_us=50, expert_layer_us=40, activation_bytes=40, routing_evenness=2, link_us=5,
+    link_bandwidth=0.6, pcie_us=20, pcie_gb_s=12, request_us=10, prefill_layer_us=100, frontend_ms=10,
+    frontend_token_us=3,
+)  # fmt: skip
+_HIGHEST = [1 if name.endswith(("_bandwidth", "_compute")) else np.inf for name in SpeedFit._fields]
+# The weights of TTFT and TPOT in the fit. TTFT depends more on details of the load that the data do not record.
+_WEIGHTS = np.array([0.25, 1])
 
 
-def deployment(row):
-    settings = {"tensor_parallel_size": row.tensor_parallel, "quantization": row.precision}
-    # The data do not say so, but NVIDIA's quantised Llama checkpoints come with an FP8 cache.
-    settings["kv_cache_dtype"] = "fp8" if "70B" in row.model else "auto"
-    card = CARDS[{"h100_sxm": "h100-sxm", "b200_sxm": "b200"}[row.gpu]]
-    return RooflineModel(shape_of(CONFIGS[row.model]), card, settings)
+class Fitter:
+    """Fits on a closed form of the closed loop, scaled for each run to what the simulator gives for it."""
+
+    def __init__(self, runs):
+        self.measured_s = np.array([(run.ttft_s, run.tpot_s) for run in runs])
+        lengths = [int(run.inputs + run.outputs) for run in runs]
+        self._work = Work(*np.array([run.deployment.work(n) for run, n in zip(runs, lengths, strict=True)]).T)
+        engines = [run.deployment.engine_model(n) for run, n in zip(runs, lengths, strict=True)]
+        self._inputs, self._outputs = np.array([(run.inputs, run.outputs) for run in runs]).T
+        self._clients = np.array([min(run.concurrency, run.requests) for run in runs])
+        self._rounds = np.array([run.requests for run in runs]) / self._clients
+        self._budget, slots, cache = np.array(
+            [(e.max_num_batched_tokens, e.max_num_seqs, e.cache_tokens) for e in engines]
+        ).T
+        self._running = np.clip(cache / (self._inputs + self._outputs / 2), 1, np.minimum(slots, self._clients))
+        self.shipped_s = np.array([run.simulated_s(SpeedFit()) for run in runs])
+        self._scale = self.shipped_s / self._closed_form_s(SpeedFit())
+        # A model on a GPU counts with the root of its number of runs, so that a long sweep does not drown the others.
+        groups = pd.Series([(run.name, run.gpu) for run in runs])
+        self._weights = groups.map(groups.value_counts()).to_numpy(float)[:, None] ** -0.5 * [1, 1]
+
+    def _closed_form_s(self, fit):
+        work, inputs, outputs, running = self._work, self._inputs, self._outputs, self._running
+        chunks = np.ceil(inputs / self._budget)
+        mixed_steps = np.minimum(outputs, running * chunks)
+        mixed_s = step_cost.tokens_s(work, fit, running + running * inputs / mixed_steps) + step_cost.prefill_s(
+            work, fit
+        )
+        plain_s, pairs_s = step_cost.tokens_s(work, fit, running), step_cost.pair_s(work, fit) * inputs**2 / 2
+        decoding_s = step_cost.decoding_request_s(work, fit) + step_cost.context_token_s(work, fit) * (
+            inputs + outputs / 2
+        )
+        prefills_s = (mixed_s - plain_s) * mixed_steps / running + pairs_s
+        tpot_s = plain_s + running * decoding_s + (running - 1) * prefills_s / outputs
+        full_s = step_cost.tokens_s(work, fit, self._budget) + step_cost.prefill_s(work, fit)
+        first_round_s = running / 2 * (full_s * inputs / self._budget + pairs_s)
+        ttft_s = fit.frontend_ms * 1e-3 + fit.frontend_token_us * 1e-6 * inputs + prefills_s + 2.5 * tpot_s
+        ttft_s += first_round_s / self._rounds + (self._clients / running - 1) * outputs * tpot_s
+        return np.column_stack([ttft_s, tpot_s])
+
+    def fit(self, used):
+        def residuals(logs):
+            errors = np.log(self._scale * self._closed_form_s(SpeedFit(*np.exp(logs))) / self.measured_s)
+            # Beyond about 5%, an error counts with its size and not with its square.
+            softened = errors / (1 + (errors / 0.05) ** 2) ** 0.25
+            return np.append((softened * np.sqrt(_WEIGHTS * self._weights))[used], 0.03 * (logs - np.log(START)))
+
+        return SpeedFit(*np.exp(least_squares(residuals, np.log(START), bounds=(-np.inf, np.log(_HIGHEST))).x))
 
 
-def errors(rows, fitted):
-    """Logarithms of estimate over measurement: TTFT and TPOT."""
-    each = [
-        row.deployment.latencies_s(row.input_len, row.output_len, row.concurrency, fitted) for row in rows.itertuples()
+def errors_of(runs, simulated_s):
+    rows = pd.DataFrame({name: [getattr(run, name) for run in runs] for name in ("source", "name", "gpu", "kind")})
+    rows[["ttft", "tpot"]] = np.array(simulated_s) / [(run.ttft_s, run.tpot_s) for run in runs] - 1
+    return rows
+
+
+def left_out_in_turn(fitter, runs, groups):
+    fits = {group: fitter.fit(np.array(groups) != group) for group in set(groups)}
+    return errors_of(runs, [run.simulated_s(fits[group]) for run, group in zip(runs, groups, strict=True)])
+
+
+def show(title, errors, by):
+    print(f"\n{title:44} runs    TPOT    bias 9 of 10    TTFT")
+    for key, rows in [*errors.groupby(["kind", by]), *errors.groupby(["kind"]), (["all"], errors)]:
+        tpot = rows.tpot.abs()
+        # An interval is drawn around the estimate, so this error is relative to the estimate.
+        most = (tpot / (1 + rows.tpot)).quantile(0.9)
+        figures = f"{tpot.median():8.1%}{rows.tpot.median():+8.1%}{most:8.1%}{rows.ttft.abs().median():8.1%}"
+        print(f"{' '.join(key)[:44]:44}{len(rows):5}{figures}")
+
+
+def main(folder, checks):
+    estimate_memory.report(folder)
+    data = folder / "measured"
+    runs = [
+        *estimate_runs.aiconfigurator(folder, data / "aiconfigurator_aggregated.csv"),
+        *estimate_runs.cloudrift(folder, data / "cloudrift_serving.csv"),
     ]
-    return np.log(1000 * np.array(each) / rows[["ttft_ms", "tpot_ms"]].to_numpy())
-
-
-def fit(rows):
-    def residuals(values):
-        return np.append(errors(rows, RooflineFit(*values)) * [0.1, 1], 0.1 * np.log(values / START))
-
-    highest = [1, 1, 1, 500, 1000, 1000, 10, 1]
-    return RooflineFit(*least_squares(residuals, START, bounds=(1e-3, highest), loss="soft_l1", f_scale=0.1).x)
-
-
-def medians(logs):
-    return " ".join(f"{each:7.1%}" for each in np.atleast_1d(np.median(np.abs(np.exp(logs) - 1), axis=0)))
-
-
-def main(folder):
-    rows = pd.read_csv(folder / "aiconfigurator_vllm_dense.csv").fillna("")
-    rows["deployment"] = list(map(deployment, rows.itertuples()))
-    print("Fit to all:", {name: round(float(value), 2) for name, value in fit(rows)._asdict().items()})
-    print(f"{'median error':40}    TTFT    TPOT\n{'as shipped':40} {medians(errors(rows, FITTED))}")
-    for column in ("gpu", "model"):
-        for value, left_out in rows.groupby(column):
-            print(f"{'without ' + value:40} {medians(errors(left_out, fit(rows.drop(left_out.index))))}")
-
-    batches = pd.read_csv(folder / "llm_inference_bench_vllm.csv").query("model in @CONFIGS")
-    for gpu, some in batches.groupby("gpu"):
-        logs = []
-        for row in some.itertuples():
-            card, length = CARDS[{"A100": "a100-40", "H100": "h100-sxm"}[gpu]], row.input_and_output_len
-            each = RooflineModel(shape_of(CONFIGS[row.model]), card, {"tensor_parallel_size": row.num_gpus})
-            if each.max_concurrency(2 * length) >= row.batch_size:
-                logs.append(np.log(each.latencies_s(length, length, row.batch_size)[1] * length / row.latency_s))
-        print(f"{f'vLLM of 2024 on {gpu}, {len(logs)} batches':48} {medians(np.array(logs))}")
+    fitter = Fitter(runs)
+    fit = fitter.fit(np.ones(len(runs), dtype=bool))
+    print("\nSpeed, fitted to all:", ", ".join(f"{name}={value:.3g}" for name, value in fit._asdict().items()))
+    show("As shipped, on the data of its fit", errors_of(runs, fitter.shipped_s), "source")
+    gpus = [run.gpu.removesuffix("-workstation") for run in runs]
+    show("Each GPU left out", left_out_in_turn(fitter, runs, gpus), "gpu")
+    # The B300 runs as fast as the B200 in all but FP4, so leaving out only one of them is an easy test.
+    show(
+        "The same, B200 and B300 as one",
+        left_out_in_turn(fitter, runs, [gpu.replace("b300", "b200") for gpu in gpus]),
+        "gpu",
+    )
+    unseen = [*estimate_runs.iog(folder, data / "iog_vllm_4090.csv")]
+    unseen += [run for file in checks for run in estimate_runs.aiconfigurator(folder, file)]
+    show("Never fitted", errors_of(unseen, [run.simulated_s(SpeedFit()) for run in unseen]), "gpu")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -74,7 +74,7 @@ class Results:
         self.tunings = [run for run in reversed(runs) if run.tuning]
         self.estimates: list[ModelEstimate] = []
         known = {run.gpu for run in runs}
-        if runs and (unknown := [name for name in targets.price if not gpus.named(name, known)]):
+        if runs and (unknown := [name for name in targets.price if not gpus.meant_by(name, known)]):
             raise InputError(f"--price names {unknown[0]}, but these runs are on {', '.join(sorted(known))}")
         for each in self._loaded:
             _apply_targets(each, targets)
@@ -123,7 +123,7 @@ class Results:
 def _apply_targets(loaded: LoadedRun, targets: Targets) -> None:
     """Call it before `loaded.spec` is first used."""
     run = loaded.run
-    if name := gpus.named(run.gpu, targets.price):
+    if name := gpus.name_for(run.gpu, targets.price):
         run.price_per_hour = targets.price[name] * run.gpu_count
         for point in run.points:
             point_summary.apply_price(point, run.price_per_hour)

@@ -56,7 +56,7 @@ class ClusterSite:
         self._step, self._spec, self._branch, self._folders = step, spec, branch, folders
         self._cluster, self._engine, self._starts = step.cluster, engine_of(spec), 0
         self._engine.prepare_pod(step.cluster, spec, folders)
-        self._config = hub.config_in(Path(folders.base))
+        self._config, self._stored_bytes = hub.config_in(Path(folders.base)), hub.stored_bytes(folders.base)
         self.context_tokens = self._engine.parse_settings(spec.set).get("max_model_len") or context_of(self._config)
         tokenizer = Path(folders.tokenizer)
         self.tokenizer = Tokenizer(self.model, tokenizer) if (tokenizer / hub.TOKENIZER_FILES[0]).exists() else None
@@ -78,7 +78,7 @@ class ClusterSite:
         return self._engine.helm_values(self._cluster.lab, self._spec, self._folders, settings)
 
     def why_cannot_start(self, request_tokens: int, settings: Settings, /) -> str | None:
-        checks = StartChecks(self._spec, self._cluster.lab, request_tokens, self._config)
+        checks = StartChecks(self._spec, self._cluster.lab, request_tokens, self._config, self._stored_bytes)
         return checks.why_refused(settings) or checks.why_no_fit(settings, self._spec.site)
 
     @contextlib.contextmanager
@@ -177,7 +177,7 @@ class ClusterSite:
         server.hardware = {"device": f"{len(cards)} × {' and '.join(products) or asked}", "gpus": cards}
         if not products:
             server.notes.append(f"No label of its node confirms that the GPU is a {asked}.")
-        elif asked in gpus.CATALOG and {gpus.of_product(product) for product in products} != {asked}:
+        elif asked in gpus.CATALOG and any(not gpus.name_for(gpus.of_product(each), [asked]) for each in products):
             server.notes.append(f"This ran on {' and '.join(products)}, though the lab calls that GPU {asked}.")
 
     def _check_budget(self, *planned: shared_state.Reservation) -> None:

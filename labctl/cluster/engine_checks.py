@@ -11,8 +11,8 @@ from labctl.core.errors import InputError
 from labctl.engines import engine_of
 from labctl.engines.engine import ModelConfig, Settings
 from labctl.lab.config import Lab
-from labctl.models.architecture import shape_of
-from labctl.models.roofline import MEMORY_SETTINGS, RooflineModel
+from labctl.models.memory import MEMORY_SETTINGS, MemoryModel
+from labctl.models.model_config import checked_shape
 from labctl.spec import search_space
 from labctl.spec.target import EngineOptions
 
@@ -29,6 +29,8 @@ class StartChecks:
     request_tokens: int
     # The model's config.json, if it has been read.
     config: ModelConfig | None = None
+    # The size of its safetensors files, if that is known.
+    stored_bytes: int | None = None
 
     def why_refused(self, changes: Settings) -> str | None:
         """Why the engine refuses these settings, on any GPU."""
@@ -45,8 +47,10 @@ class StartChecks:
         engine, reason = engine_of(self.spec), None
         settings, config = engine.memory_inputs(engine.parse_settings({**self.spec.set, **changes}), self.config or {})
         if self.config and config and gpu in self.lab.cards:
-            with contextlib.suppress(InputError, AttributeError, TypeError):
-                deployment = RooflineModel(shape_of(config), self.lab.cards[gpu], settings)
+            with contextlib.suppress(InputError):
+                # The files say nothing about a model whose config the settings change.
+                shape = checked_shape("the model", config, self.stored_bytes if config == self.config else None)
+                deployment = MemoryModel(shape, self.lab.cards[gpu], settings)
                 reason = deployment.why_it_cannot_serve(self.request_tokens, surely=True)
         return f"it does not fit: {reason}" if reason else None
 

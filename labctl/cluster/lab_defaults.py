@@ -34,13 +34,13 @@ def with_names_and_prices(spec: S, lab: Lab) -> S:
         )
     names = list(dict.fromkeys(_gpu_name(gpu, lab) for gpu in spec.gpu))
     prices = {name: lab.gpus[name].price for name in names if name in lab.gpus and lab.gpus[name].price}
-    prices |= {gpus.named(name, names) or name: price for name, price in spec.price.items()}
+    prices |= {gpus.meant_by(name, names) or name: price for name, price in spec.price.items()}
     return spec.changed(gpu=names, price=prices, model=list(dict.fromkeys(spec.model)))
 
 
 def _gpu_name(typed: str, lab: Lab) -> str:
     known = list(lab.gpus or gpus.CATALOG)
-    if name := gpus.named(typed, known):
+    if name := gpus.meant_by(typed, known):
         return name
     hint = gpus.hint(typed, known)
     raise InputError(

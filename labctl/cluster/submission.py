@@ -19,7 +19,7 @@ from labctl.lab import runtime
 from labctl.lab.cluster import Cluster
 from labctl.lab.config import Lab
 from labctl.models import hub, lora
-from labctl.models.model_config import read_config, shape_of_model
+from labctl.models.model_config import checked_shape, read_config
 
 # Files that are needed only to resume a training. They are often twice the size of the weights.
 _TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state).*\.(pt|pth|bin)")
@@ -103,13 +103,15 @@ def _misfits(spec: WorkflowSpec, model: str, lab: Lab, say: Callable[[str], None
     settings = {*engine_of(spec).parse_settings(spec.set), *spec.space}
     if dry_run and not (settings & {"max_model_len", "tensor_parallel_size"} or hub.local_config(model)):
         return []
-    config = None
+    config = stored_bytes = None
     try:
-        shape_of_model(model, config := read_config(model))
+        config = read_config(model)
+        stored_bytes = hub.stored_bytes(model, ask_hub=not dry_run)
+        checked_shape(model, config, stored_bytes)
     except LabError as error:
         if not dry_run or (config is None and "max_model_len" in settings):
             say(f"Continuing without knowing whether {model} fits: {error}")
-    checks = engine_checks.StartChecks(spec, lab, spec.fewest_tokens, config)
+    checks = engine_checks.StartChecks(spec, lab, spec.fewest_tokens, config, stored_bytes)
     return [Misfit(model, gpu, reason) for gpu, reason in checks.unusable_gpus(model).items()]
 
 

@@ -122,6 +122,7 @@ class CardFields(_Section):
     tflops: Positive | None = None
     fp8_tflops: Positive | None = None
     fp4_tflops: Positive | None = None
+    link_gb_s: Positive | None = None
 
 
 class Catalog(_Section):

@@ -1,17 +1,15 @@
-"""Computes a model's size from its config.json."""
+"""Computes a model's size from its config.json, and from the size of its weight files where that is known."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from labctl.core.errors import InputError
+from labctl.models.config_fields import ConfigFields, not_modelled
+from labctl.models.layers import Attention, FeedForward, LinearAttention, Matrix, Role, attention_of
+from labctl.models.quantization import StoredQuantization, WeightFormat
 
-# Four-bit formats keep a scale for each small group of weights.
-_FOUR_BITS = 4.25
-_BITS = {"fp8": 8, "int8": 8, "q8_0": 8.5, "w8a8": 8, "fp4": 4.5, "q4_0": 4.5}
-_FOUR_BIT_METHODS = ("awq", "gptq", "int4", "nf4", "bitsandbytes", "w4a16")
-# The feed-forward layers of these model types have two matrices instead of the usual three.
-_UNGATED = ("gpt2", "gptj", "gpt_neox", "gpt_bigcode", "opt", "bloom", "falcon", "mpt", "phi", "starcoder2", "nemotron")
 # Defaults of transformers that the published configs of these model types leave out.
 _IMPLICIT_DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma3_text": {
@@ -21,47 +19,49 @@ _IMPLICIT_DEFAULTS: dict[str, dict[str, Any]] = {
     "gemma2": {"sliding_window_pattern": 2, "tie_word_embeddings": True},
     "gemma": {"tie_word_embeddings": True},
     "gpt2": {"tie_word_embeddings": True},
+    "qwen3_next": {"attn_output_gate": True},
+    "qwen3_5_text": {"attn_output_gate": True},
+    "qwen3_5_moe_text": {"attn_output_gate": True},
 }  # fmt: skip
+_MAX_LAYERS = 1000
+_GATED_ENCODERS = ("pixtral", "gemma4_vision", "qwen2_5_vl")
+
+
+class Weights(NamedTuple):
+    """Matrices that are alike in what memory and speed depend on."""
+
+    role: Role
+    # None if they are not quantised.
+    stored_as: WeightFormat | None
+    max_split: int | None
 
 
 @dataclass(frozen=True)
 class ModelShape:
-    """The dimensions of a model. `dense` and `experts` are numbers of parameters, summed over all layers."""
-
     layers: int
     hidden: int
     heads: int
-    head_size: int
-    # None with latent attention, where every GPU holds the entire KV cache.
-    kv_heads: int | None
-    # How many values a token adds to one layer's KV cache, and how many tokens each layer keeps (None means all).
-    kv_numbers: int
-    windows: tuple[int | None, ...]
-    dense: int
-    experts: int
-    # The share of the experts that one token passes through.
-    active_share: float
     vocabulary: int
-    tied: bool
     context_tokens: int | None
+    # The parameters of each kind of weights, and the number of layers with each kind of attention.
+    weights: Mapping[Weights, int]
+    attention: Mapping[Attention, int]
+    linear_attention: Mapping[LinearAttention, int]
+    mlp_width: int
+    expert_layers: int
+    experts: int
+    chosen_experts: int
+    expert_width: int
     # The quantization of the stored weights. Empty if there is none.
     quantization: str
+    has_fp8_cache: bool
+    # The size of the weights by their files, relative to their size by the config.
+    size_correction: float
 
     @property
     def parameters(self) -> int:
-        return self.dense + self.experts + self.vocabulary * self.hidden * (1 if self.tied else 2)
-
-
-def bits_of(quantization: str) -> float:
-    """Returns the bits per weight. The name comes from vLLM or a checkpoint, such as awq_marlin or modelopt_fp4."""
-    name = quantization.lower()
-    if name in ("", "f16", "none"):
-        return 16
-    if known := next((bits for part, bits in _BITS.items() if part in name), None):
-        return known
-    if any(method in name for method in _FOUR_BIT_METHODS):
-        return _FOUR_BITS
-    raise InputError(f"labctl does not know the size of weights with the quantization {quantization}")
+        """Those of the language model, without an encoder of images or sound."""
+        return sum(count for kind, count in self.weights.items() if kind.role != "encoder")
 
 
 def language_model(full_config: Mapping[str, Any]) -> dict[str, Any]:
@@ -76,75 +76,96 @@ def context_of(full_config: Mapping[str, Any]) -> int | None:
     return tokens if type(tokens) is int and tokens > 0 else None
 
 
-def shape_of(full_config: Mapping[str, Any]) -> ModelShape:
-    config = language_model(full_config)
+def shape_of(full_config: Mapping[str, Any], stored_bytes: int | None = None) -> ModelShape:
+    """`stored_bytes` is the size of the model's safetensors files. Raises InputError for what is not modelled."""
+    fields = ConfigFields(config := language_model(full_config))
+    hidden = fields.number("hidden_size", "n_embd", "n_embed", "d_model")
+    # These replace the usual layers, so they are named before a usual field is missed.
+    for name in ("is_encoder_decoder", "hybrid_override_pattern", "layers_block_type", "block_configs"):
+        if config.get(name):
+            raise not_modelled(name)
+    if (layers := fields.number("num_hidden_layers", "n_layer", "n_layers")) > _MAX_LAYERS:
+        raise InputError("its config.json gives no usable num_hidden_layers")
+    vocabulary, is_tied = fields.number("vocab_size", default=0), bool(config.get("tie_word_embeddings"))
+    matrices = [Matrix("lm_head", vocabulary * hidden, "head")]
+    if not is_tied:
+        matrices.append(Matrix("embed_tokens", vocabulary * hidden, "embedding"))
+    feed_forward, attentions = FeedForward(fields, hidden), list[Attention | LinearAttention]()
+    for layer in range(layers):
+        own, attention = attention_of(fields, layer, hidden)
+        attentions.append(attention)
+        matrices += [each._replace(name=f"layers.{layer}.{each.name}") for each in own + feed_forward.matrices(layer)]
+    fields.get("vocab_size_per_layer_input")  # It has no effect without hidden_size_per_layer_input, which is refused.
+    if fields.number("word_embed_proj_dim", default=hidden) != hidden:
+        raise not_modelled("word_embed_proj_dim")
+    fields.refuse_unread(full_config.get("text_config") or full_config)
 
-    def number(*names: str, default: int | None = None) -> int:
-        value = next((config[name] for name in names if config.get(name)), default)
-        if type(value) is not int or not 0 <= value < 10**8:
-            raise InputError(f"its config.json gives no usable {names[0]}")
-        return value
-
-    hidden, layers = number("hidden_size", "n_embd", "d_model"), number("num_hidden_layers", "n_layer", "n_layers")
-    heads = number("num_attention_heads", "n_head", "n_heads")
-    if (
-        layers > 10_000
-        or config.get("is_encoder_decoder")
-        or config.keys() & {"hybrid_override_pattern", "block_configs"}
-    ):
-        raise InputError(f"labctl cannot estimate the architecture {config.get('model_type')}")
-    head_size = number("head_dim", default=hidden // heads)
-    kv_heads = 1 if config.get("multi_query") else number("num_key_value_heads", "num_kv_heads", default=heads)
-    attention, kv_numbers = 2 * hidden * head_size * (heads + kv_heads), 2 * kv_heads * head_size
-    if latent := number("kv_lora_rank", default=0):
-        rotary, plain, value = (number(f"{part}_head_dim") for part in ("qk_rope", "qk_nope", "v"))
-        rank, head_size, kv_numbers = number("q_lora_rank", default=0), rotary + plain, latent + rotary
-        attention = rank * (hidden + heads * head_size) if rank else hidden * heads * head_size
-        attention += hidden * kv_numbers + latent * heads * (plain + value) + heads * value * hidden
-
-    per_width = hidden * (2 if config.get("model_type") in _UNGATED else 3)
-    width = number("intermediate_size", "n_inner", "ffn_dim", default=4 * hidden)
-    experts = number("num_local_experts", "num_experts", "n_routed_experts", default=0)
-    expert_width = number("moe_intermediate_size", "expert_intermediate_size", default=width)
-    sparse = (layers - number("first_k_dense_replace", default=0)) // number("interleave_moe_layer_step", default=1)
-    sparse = sparse if experts else 0
-    shared = number("shared_expert_intermediate_size", default=expert_width * number("n_shared_experts", default=0))
-    if config.get("model_type") in ("llama4_text", "gemma4_text"):  # These have a dense MLP as well as experts.
-        shared, width = width, number("intermediate_size_mlp", default=width)
+    quantization = StoredQuantization(config.get("quantization_config") or {})
+    weights = Counter[Weights]()
+    for matrix in matrices:
+        weights[Weights(matrix.role, quantization.format_of(matrix), matrix.max_split)] += matrix.parameters
+    encoder, unknown_encoder = _encoder_parameters(full_config, hidden)
+    weights[Weights("encoder", None, None)] = encoder
+    size_correction = 1.0
+    if stored_bytes:
+        size_correction = _fit_to_files(weights, stored_bytes, config, layers, bool(unknown_encoder))
+    elif unknown := unknown_encoder or quantization.unknown_selection(matrices):
+        raise InputError(f"{not_modelled(unknown)} without the model's safetensors files or their index")
     return ModelShape(
         layers=layers,
         hidden=hidden,
-        heads=heads,
-        head_size=head_size,
-        kv_heads=None if latent else kv_heads,
-        kv_numbers=kv_numbers,
-        windows=_windows(config, layers),
-        dense=layers * attention + per_width * ((layers - sparse) * width + sparse * shared),
-        experts=per_width * sparse * experts * expert_width,
-        active_share=number("num_experts_per_tok", "experts_per_token", "top_k_experts") / experts if experts else 0,
-        vocabulary=number("vocab_size", default=0),
-        tied=bool(config.get("tie_word_embeddings")),
+        heads=fields.number("num_attention_heads", "n_head", "n_heads"),
+        vocabulary=vocabulary,
         context_tokens=context_of(full_config),
-        quantization=_quantization(config.get("quantization_config") or {}),
+        weights=weights,
+        attention=Counter(each for each in attentions if isinstance(each, Attention)),
+        linear_attention=Counter(each for each in attentions if isinstance(each, LinearAttention)),
+        mlp_width=feed_forward.width,
+        expert_layers=sum(matrix.role == "router" for matrix in matrices),
+        experts=feed_forward.experts,
+        chosen_experts=feed_forward.chosen_experts,
+        expert_width=feed_forward.expert_width,
+        quantization=quantization.method,
+        has_fp8_cache=quantization.has_fp8_cache,
+        size_correction=size_correction,
     )
 
 
-def _windows(config: Mapping[str, Any], layers: int) -> tuple[int | None, ...]:
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-    window = window if type(window) is int and window > 0 else None
-    if kinds := config.get("layer_types"):
-        tokens_kept: dict[str, int | None] = {"sliding_attention": window, "linear_attention": 0}
-        return tuple(map(tokens_kept.get, kinds))
-    full_every = config.get("sliding_window_pattern")
-    return tuple(None if full_every and (layer + 1) % full_every == 0 else window for layer in range(layers))
+def _encoder_parameters(full_config: Mapping[str, Any], text_hidden: int) -> tuple[int, str | None]:
+    """Those of a vision transformer and its projection, and the field of an encoder whose size is not known."""
+    if full_config.get("audio_config"):
+        return 0, "audio_config"
+    if not (vision := full_config.get("vision_config")):
+        return 0, None
+    fields = ConfigFields(vision)
+    try:
+        hidden = fields.number("embed_dim", "vt_hidden_size", "hidden_size")
+        layers = fields.number("depth", "vt_num_hidden_layers", "num_hidden_layers")
+        width = fields.number("vt_intermediate_size", "intermediate_size", default=4 * hidden)
+    except InputError:
+        return 0, "vision_config"
+    is_gated = fields.model_type in _GATED_ENCODERS or full_config.get("model_type") in _GATED_ENCODERS
+    merged = hidden * fields.number("spatial_merge_size", default=1) ** 2
+    projections = 1 + len(fields.get("deepstack_visual_indexes") or ())
+    layer = hidden * (4 * hidden + (3 if is_gated else 2) * width)
+    return layers * layer + projections * merged * (merged + text_hidden), None
 
 
-def _quantization(stored: Mapping[str, Any]) -> str:
-    if not stored:
-        return ""
-    groups: list[Any] = list((stored.get("config_groups") or {}).values())
-    weights: Any = (groups and groups[0].get("weights")) or {}
-    if bits := stored.get("bits") or weights.get("num_bits") or (8 if stored.get("load_in_8bit") else 0):
-        return f"{'fp' if weights.get('type') == 'float' else 'int'}{bits}"
-    method = str(stored.get("quant_algo") or stored.get("quant_method") or "bitsandbytes")
-    return "int4" if method == "mxfp4" else method  # Most GPUs compute it in 16 bits.
+def _fit_to_files(
+    weights: Counter[Weights], stored_bytes: float, config: Mapping[str, Any], layers: int, has_unknown_encoder: bool
+) -> float:
+    """Returns the size correction. What the files hold for an encoder of unknown size is added to `weights`."""
+    sizes = {kind: count * (kind.stored_as.bits / 8 if kind.stored_as else 2) for kind, count in weights.items()}
+    expected = sum(sizes.values())
+    if not config.get("quantization_config") and stored_bytes > 1.9 * expected:
+        stored_bytes /= 2  # The files hold 32-bit weights, which vLLM loads in 16 bits.
+    if has_unknown_encoder:
+        weights[Weights("encoder", None, None)] += int(max(0, stored_bytes - expected) / 2)
+        return min(1, stored_bytes / expected)
+    # The files may also hold what vLLM does not load: a copy of tied embeddings, and layers for speculative decoding.
+    fields = ConfigFields(config)
+    head = sum(count * 2 for kind, count in weights.items() if kind.role == "head")
+    layer = sum(count * 2 for kind, count in weights.items() if kind.role in ("dense", "expert")) / layers
+    draft_layers = fields.number("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules", default=0)
+    not_loaded = (head if config.get("tie_word_embeddings") else 0) + draft_layers * (1.1 * layer + 2 * head)
+    return max(min(stored_bytes, expected), stored_bytes - not_loaded) / expected

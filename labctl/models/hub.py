@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -18,6 +18,9 @@ _CONFIG_BYTES = 16 << 20
 # The index of a large mixture of experts names hundreds of thousands of tensors.
 _INDEX_BYTES = 128 << 20
 _INDEX = "model.safetensors.index.json"
+_SHARD = re.compile(r"model(-\d+-of-(?P<count>\d+))?\.safetensors")
+# A clone without Git LFS has a pointer of at most this size in place of each shard.
+_POINTER_BYTES = 1024
 # Older checkpoints of NVIDIA's ModelOpt record their quantization only in this file.
 _MODELOPT = "hf_quant_config.json"
 
@@ -128,6 +131,35 @@ def config_in(path: Path) -> dict[str, Any]:
     if not config.get("quantization_config") and (modelopt_file := path.with_name(_MODELOPT)).exists():
         config["quantization_config"] = read_json(modelopt_file).get("quantization")
     return config
+
+
+def stored_bytes(name: str, ask_hub: bool = True) -> int | None:
+    """The size of a model's safetensors weights: by the files or their index in its folder, or by the hub's listing."""
+    if path := local_config(name):
+        folder = path if path.is_dir() else path.parent
+        sizes = {file.name: file.stat().st_size for file in folder.glob("model*.safetensors") if file.is_file()}
+        if size := _size_of_all_shards(sizes):
+            return size
+        with contextlib.suppress(InputError, AttributeError):
+            size = read_json(folder / _INDEX, _INDEX_BYTES).get("metadata", {}).get("total_size")
+            if type(size) is int and 0 < size < 2**50:
+                return size
+    if not (ask_hub and is_only_an_id(name)):
+        return None
+    from huggingface_hub import model_info
+
+    with contextlib.suppress(LabError), _plain_hub_errors(name):
+        files = model_info(name, files_metadata=True, timeout=10).siblings or []
+        return _size_of_all_shards({file.rfilename: file.size or 0 for file in files})
+    return None
+
+
+def _size_of_all_shards(sizes: Mapping[str, int]) -> int | None:
+    """None if a shard is missing, or if there are several sets of shards and it is not clear which is loaded."""
+    shards = {match: size for file, size in sizes.items() if (match := _SHARD.fullmatch(file))}
+    counts = {int(match["count"] or 1) for match in shards}
+    is_complete = counts == {len(shards)} and min(shards.values()) > _POINTER_BYTES
+    return sum(shards.values()) if is_complete else None
 
 
 def read_json(path: Path, max_bytes: int = _CONFIG_BYTES) -> dict[str, Any]:

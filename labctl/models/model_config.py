@@ -20,8 +20,14 @@ def read_config(model: str) -> dict[str, Any]:
 
 
 def shape_of_model(model: str, config: Mapping[str, Any]) -> ModelShape:
+    """It also looks up the size of the model's weight files."""
+    return checked_shape(model, config, hub.stored_bytes(model))
+
+
+def checked_shape(model: str, config: Mapping[str, Any], stored_bytes: int | None) -> ModelShape:
+    """Whatever is wrong with the config, it raises an InputError that names the model."""
     try:
-        return shape_of(config)
+        return shape_of(config, stored_bytes)
     except InputError as error:
         raise InputError(f"{model}: {error}") from None
     except (AttributeError, TypeError) as error:

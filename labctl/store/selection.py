@@ -41,7 +41,7 @@ def select(
         for run in runs
         if (not ids or any(id_ in run.id for id_ in ids))
         and (not models or any(_matches_model(name, run.model.lower()) for name in models))
-        and (not gpu_names or gpus.named(run.gpu, gpu_names))
+        and (not gpu_names or gpus.name_for(run.gpu, gpu_names))
         and all(each in run.tags for each in tags)
         and first <= run.started < last
     ], errors

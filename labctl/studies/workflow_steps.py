@@ -86,7 +86,8 @@ def fetch(step: Step, model: int) -> None:
     narrowed, site = _spec_and_site(step, Branch(model, spec.site))
     tokens = narrowed.request_tokens(site, progress)
     if spec.gpu:
-        checks = engine_checks.StartChecks(spec, step.cluster.lab, tokens, hub.config_in(Path(folders.base)))
+        config, stored_bytes = hub.config_in(Path(folders.base)), hub.stored_bytes(folders.base)
+        checks = engine_checks.StartChecks(spec, step.cluster.lab, tokens, config, stored_bytes)
         if len(misfits := checks.unusable_gpus(spec.model[model])) == len(spec.gpu):
             raise InputError("\n".join(f"{spec.model[model]} on {gpu}: {reason}" for gpu, reason in misfits.items()))
         source.fetch_weights()

@@ -94,7 +94,7 @@ def test_a_large_matrix_of_odd_names_has_distinct_tasks_and_fits(labctl, tmp_pat
     ("options", "message"),
     [
         ("--gpu rtx409", "did you mean rtx4090?"),
-        ("--gpu a100", "did you mean a100-80 or a100-40?"),
+        ("--gpu a100", "did you mean a100-80-sxm or a100-40-sxm or a100-80 or a100-40?"),
         ("--gpu l4,local", "--gpu local cannot be combined with"),
         ("--gpu l4 --set max_num_seq=8", "did you mean max_num_seqs?"),
         ("--gpu l4 --set hf_token=x", "may hold a secret"),

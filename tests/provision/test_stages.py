@@ -103,10 +103,10 @@ def test_init_groups_the_nodes_and_status_prices_them(plane, labctl, tmp_path):
     text = (tmp_path / "lab.yaml").read_text()
     found = yaml.safe_load(text)["gpus"]
     assert {name: (gpu["max_count"], gpu["per_node"]) for name, gpu in found.items()} == {
-        "a100-80": (8, 4),
+        "a100-80-sxm": (8, 4),
         "l4": (1, 1),
     }
-    assert found["a100-80"]["tolerations"] == [{"key": "team", "operator": "Exists", "effect": "NoSchedule"}]
+    assert found["a100-80-sxm"]["tolerations"] == [{"key": "team", "operator": "Exists", "effect": "NoSchedule"}]
     assert "unknown: lab.yaml lacks a price" in labctl("status", status=1).stdout
     (tmp_path / "lab.yaml").write_text(text.replace("price:", "price: 2"))
     output = labctl("status", status=1).stdout

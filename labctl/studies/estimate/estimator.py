@@ -1,15 +1,22 @@
 """The arithmetic of `labctl estimate`."""
 
 from collections.abc import Mapping
+from statistics import median
 
 from labctl.core import gpus
+from labctl.core.engine_model import EngineModel
 from labctl.core.errors import InputError
 from labctl.core.results import GpuEstimate, ModelEstimate
 from labctl.engines.vllm import vllm_checks, vllm_settings
 from labctl.models.model_config import read_config, shape_of_model
 from labctl.models.roofline import RooflineModel
+from labctl.simulate.requests import Request
+from labctl.simulate.simulation import simulate
 from labctl.spec.load import GPU_LENGTHS
 from labctl.studies.estimate import Estimate
+
+# Each simulated client sends this many requests.
+_ROUNDS = 5
 
 
 def estimate(spec: Estimate, model: str, catalog: Mapping[str, gpus.GpuSpecs]) -> ModelEstimate:
@@ -31,8 +38,8 @@ def estimate(spec: Estimate, model: str, catalog: Mapping[str, gpus.GpuSpecs]) -
             if not reason:
                 option.max_concurrency = roofline.max_concurrency(inputs + outputs)
                 option.cache_gib = roofline.free_cache_bytes / 2**30
-                if latencies_s := roofline.latencies_s(inputs, outputs, concurrency):
-                    option.ttft_ms, option.tpot_ms = (1000 * each for each in latencies_s)
+                if engine := roofline.engine_model(inputs + outputs):
+                    option.ttft_ms, option.tpot_ms = _latencies_ms(engine, Request(inputs, outputs), concurrency)
             options.append(option)
     return ModelEstimate(
         model=model,
@@ -44,6 +51,16 @@ def estimate(spec: Estimate, model: str, catalog: Mapping[str, gpus.GpuSpecs]) -
         request_cache_mib=roofline.cache_bytes(inputs + outputs) / 2**20,
         options=options,
     )
+
+
+def _latencies_ms(engine: EngineModel, request: Request, concurrency: int) -> tuple[float, float | None]:
+    """The median TTFT and TPOT of a simulated closed loop."""
+    arrivals = [(None, [request])] * (_ROUNDS * concurrency)
+    jobs = simulate(engine, arrivals, concurrency=concurrency).jobs
+    ttft_ms = 1000 * median(job.first_s - job.start_s for job in jobs)
+    if request.output_tokens == 1:
+        return ttft_ms, None
+    return ttft_ms, 1000 * median(job.last_s - job.first_s for job in jobs) / (request.output_tokens - 1)
 
 
 def _find_gpu(given: str, catalog: Mapping[str, gpus.GpuSpecs]) -> tuple[str, gpus.GpuSpecs]:
