@@ -1,6 +1,7 @@
 """The kinds of request that `--endpoint` chooses from. To add one, write a class and list it in `REQUEST_KINDS`.
 
-Both of today's kinds stream generated text, so one parser reads their responses and every metric applies to both.
+A kind owns its route, its body, how its answer is parsed and which metrics apply. The defaults suit a kind that streams
+generated text.
 `labctl --help` imports this module, so it must import nothing heavy.
 """
 
@@ -23,6 +24,30 @@ class RequestKind(ABC):
     tool_endpoint_type: str
     # Whether the server applies the model's chat template, whose tokens then count as input.
     uses_chat_template: bool
+    # The latencies that it has, and that --slo can limit.
+    latencies: tuple[str, ...] = ("ttft", "ttfat", "tpot", "e2e")
+
+    @property
+    def streams_text(self) -> bool:
+        """Whether the answer is a stream of generated text. If not, it is one JSON document with no output tokens."""
+        return "ttft" in self.latencies
+
+    def request_fields(self, messages: Sequence[Message], length_field: str, output_tokens: int) -> dict[str, Any]:
+        """The fields of the body that differ between requests."""
+        return {self.prompt_field: self.prompt(messages), length_field: output_tokens}
+
+    def shared_fields(self, forces_length: bool) -> dict[str, Any]:
+        """The fields of the body, besides the model, that are the same in every request."""
+        fields = {"stream": True, "stream_options": {"include_usage": True}}
+        # A model that is forced past its natural end may write only special tokens, which vLLM sends as empty text.
+        return fields | {"skip_special_tokens": False} if forces_length else fields
+
+    def parse_document(self, document: Any) -> int | None:
+        """For a kind that streams no text: checks an answer, and returns its input tokens if the server counts them.
+
+        A ValueError, LookupError or TypeError makes the request fail.
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def prompt(self, messages: Sequence[Message]) -> Any:
@@ -32,8 +57,9 @@ class RequestKind(ABC):
     def messages(self, prompt: Any) -> list[Message]:
         """The reverse of `prompt`, for a request that another tool recorded."""
 
-    @abstractmethod
-    def check_prompt(self, messages: Sequence[Message], fields: Mapping[str, Any] | None, where: str) -> None:
+    def check_prompt(  # noqa: B027 (by default a kind can carry any prompt)
+        self, messages: Sequence[Message], fields: Mapping[str, Any] | None, where: str
+    ) -> None:
         """Raises InputError if this kind of request cannot carry all of a prompt from the user's file."""
 
 
@@ -49,9 +75,6 @@ class ChatKind(RequestKind):
 
     def messages(self, prompt: Any) -> list[Message]:
         return list(prompt)
-
-    def check_prompt(self, messages: Sequence[Message], fields: Mapping[str, Any] | None, where: str) -> None:
-        """A chat request can carry any prompt."""
 
 
 class CompletionsKind(RequestKind):

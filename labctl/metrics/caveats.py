@@ -17,11 +17,8 @@ def of_run(run: Run, points: Sequence[Point]) -> list[str]:
     notes = list(run.notes)
     if run.status in ("failed", "interrupted"):
         notes.append(f"Run {run.id} did not finish ({run.status}).")
-    loads = defaultdict(list)
-    for point in points:
-        for warning in point.warnings:
-            loads[warning].append(f"{point.load.kind} {load_value(point.load.value)}")
-    return notes + [f"At {', '.join(where)}, {warning}." for warning, where in loads.items()]
+    loads = [(f"{point.load.kind} {load_value(point.load.value)}", point.warnings) for point in points]
+    return notes + [f"At {where}, {warning}." for warning, where in _by_warning(loads).items()]
 
 
 def unequal_work(point: Point, others: Sequence[Point]) -> Iterator[str]:
@@ -39,8 +36,13 @@ def unequal_work(point: Point, others: Sequence[Point]) -> Iterator[str]:
 
 def lines(warnings: Mapping[str, Iterable[str]]) -> list[str]:
     """Takes the warnings of each option. Returns one line for each warning, naming the options that have it."""
+    return [f"Warning for {names}: {warning}" for warning, names in _by_warning(warnings.items()).items()]
+
+
+def _by_warning(warnings: Iterable[tuple[str, Iterable[str]]]) -> dict[str, str]:
+    """Takes names with their warnings. Returns each warning with the list of the names that have it."""
     names = defaultdict(list)
-    for name, own in warnings.items():
+    for name, own in warnings:
         for warning in dict.fromkeys(own):
             names[warning].append(name)
-    return [f"Warning for {', '.join(each)}: {warning}" for warning, each in names.items()]
+    return {warning: ", ".join(each) for warning, each in names.items()}

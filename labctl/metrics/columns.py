@@ -31,6 +31,8 @@ class Timings:
         self.end_s = self["end_s"]
         self.ttft_s = self.of_ok("first_s") - self.start_s
         self.e2e_s = self.of_ok("last_s") - self.start_s
+        # The time to the first output: the TTFT, or the whole latency of an answer that is not streamed.
+        self.first_output_s: Floats = np.fmin(self.ttft_s, self.e2e_s)
         self.output_tokens = self.of_ok("output_tokens")
         self.ttfat_s = self.of_ok("first_answer_s") - self.start_s
         hidden = np.nan_to_num(self["hidden_tokens"])
@@ -62,13 +64,13 @@ class RecordColumns(Timings):
 
     def __init__(self, records: Iterable[Record]) -> None:
         self.records = ordered = sorted(records, key=attrgetter("start_s"))
+        self.successes = [record for record in ordered if record.cause is None]
         ok = np.array([record.cause is None for record in ordered], dtype=bool)
         super().__init__(ok, lambda field: np.array(list(map(attrgetter(field), ordered)), dtype=np.float64))
 
     @cached_property
     def itl_s(self) -> NDArray[np.float32]:
-        gaps = b"".join(record.gaps_s for record in self.records if record.cause is None)
-        return np.frombuffer(gaps, dtype=np.float32)
+        return np.frombuffer(b"".join(record.gaps_s for record in self.successes), dtype=np.float32)
 
 
 def known(values: Floats) -> Floats:

@@ -75,17 +75,15 @@ def find_gap(
     engine_s: Mapping[str, float], columns: RecordColumns, load: Load, remote: bool = False
 ) -> LatencyGap | None:
     """Compares the client's latencies with `engine_s`, from `means_s`. It ignores constant network delay."""
-    if columns.ok.sum() < FEWEST_REQUESTS:
-        return None
     in_core = {"queue", "prefill", "decode"} <= engine_s.keys()
-    if not in_core and not {"ttft", "e2e"} <= engine_s.keys():
+    if columns.ok.sum() < FEWEST_REQUESTS or not (in_core or {"ttft", "e2e"} <= engine_s.keys()):
         return None
     engine_ttft_s = engine_s["queue"] + engine_s["prefill"] if in_core else engine_s["ttft"]
     engine_e2e_s = engine_ttft_s + engine_s["decode"] if in_core else engine_s["e2e"]
 
     # The client's own delays have a check of their own.
     client_lag_s = columns.of_ok("read_lag_s") + (0 if load.concurrency else columns.of_ok("send_lag_s"))
-    ttft_s, e2e_s = columns.ttft_s - client_lag_s, columns.e2e_s - client_lag_s
+    ttft_s, e2e_s = columns.first_output_s - client_lag_s, columns.e2e_s - client_lag_s
     # Tokens that the server does not stream move time between TTFT and TPOT, but add none to the whole request.
     outside_s = _mean(e2e_s) - engine_e2e_s
 
@@ -104,7 +102,7 @@ def find_gap(
     # Streams and traces send bursts, which would wait in the engine's queue if they did not wait in front of it.
     # There the delay matters only when it keeps the engine short of work.
     if delay_s > max(_MIN_DELAY_S, _MIN_DELAY_SHARE * _mean(ttft_s if load.rate else e2e_s)):
-        return LatencyGap("TTFT", _mean(columns.ttft_s), engine_ttft_s)
+        return LatencyGap("TTFT", _mean(columns.first_output_s), engine_ttft_s)
     return None
 
 

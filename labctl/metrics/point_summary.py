@@ -20,7 +20,7 @@ def summarise(
     price_per_hour: float | None = None,
 ) -> Point:
     """Computes the point's figures. `validity.judge` then decides whether they can be trusted."""
-    sources = {record.tokens_from for record in columns.records if record.cause is None and record.tokens_from}
+    sources = {record.tokens_from for record in columns.successes if record.tokens_from}
     point = Point(
         load=load,
         ok=int(columns.ok.sum()),
@@ -58,11 +58,10 @@ def summarise(
 
 def apply_slo(point: Point, timings: Timings, slo_s: Mapping[str, float], percentile: float) -> None:
     """Sets the point's SLO attainment and goodput. It leaves `slo_met` None if the records cannot decide it."""
-    if "ttfat" in slo_s and point.ok and not len(known(timings.latency_s("ttfat"))):
-        # Records of another tool or an earlier release do not say when the answer began. It was not before the
-        # first token, so they can prove a miss but not a pass.
-        limits_s = {name: limit for name, limit in slo_s.items() if name != "ttfat"}
-        limits_s["ttft"] = min(slo_s["ttfat"], slo_s.get("ttft", np.inf))
+    if point.ok and not all(_has_latency(timings, name) for name in slo_s):
+        # Such records can prove a miss but not a pass. Those of another tool or an earlier release do not say when the
+        # answer began, but it was not before the first token.
+        limits_s = {**slo_s, "ttft": min(slo_s.get("ttfat", np.inf), slo_s.get("ttft", np.inf))}
         point.slo_met = None if _reaches_percentile(_requests_within_slo(timings, limits_s), percentile) else False
         return
     good = _requests_within_slo(timings, slo_s)
@@ -71,6 +70,11 @@ def apply_slo(point: Point, timings: Timings, slo_s: Mapping[str, float], percen
     if point.window and point.window.steady:
         goodput = throughput.per_s(timings, point.window, good.astype(np.float64))
         point.goodput_per_s, point.intervals["goodput_per_s"] = goodput
+
+
+def _has_latency(timings: Timings, name: str) -> bool:
+    # Any streamed answer can be judged by a limit on TPOT, even one of a single token.
+    return bool(len(known(timings.latency_s("ttft" if name == "tpot" else name))))
 
 
 def _requests_within_slo(timings: Timings, slo_s: Mapping[str, float]) -> Flags:

@@ -36,7 +36,7 @@ def stalls_s(columns: RecordColumns) -> Floats:
     sampled_gaps_s = columns.itl_s[:: 1 + len(columns.itl_s) // 10_000]
     limit_s = max(
         _MIN_STALL_S,
-        _STALL_TTFTS * float(np.nanquantile(columns.ttft_s, 0.25)) * longest_prompt,
+        _STALL_TTFTS * float(np.nanquantile(columns.first_output_s, 0.25)) * longest_prompt,
         _STALL_GAPS * float(np.median(sampled_gaps_s)) if len(sampled_gaps_s) else 0,
     )
     begins_s, ends_s = _streaming_spans(columns, limit_s)
@@ -50,11 +50,12 @@ def stalls_s(columns: RecordColumns) -> Floats:
 
 def _streaming_spans(columns: RecordColumns, longest_gap_s: float) -> tuple[Floats, Floats]:
     """Splits the streams at gaps over `longest_gap_s`. Returns the parts' start and end times, in order of start."""
-    ok = [record for record in columns.records if record.cause is None]
-    begins_s, ends_s = list(columns["first_s"][columns.ok]), list(columns["last_s"][columns.ok])
-    gaps_until = np.cumsum([len(record.gaps_s) // 4 for record in ok])
+    # An answer that was not streamed has no `first_s`.
+    begins_s = list(np.fmin(columns["first_s"], columns["last_s"])[columns.ok])
+    ends_s = list(columns["last_s"][columns.ok])
+    gaps_until = np.cumsum([len(record.gaps_s) // 4 for record in columns.successes])
     for index in np.unique(np.searchsorted(gaps_until, np.flatnonzero(columns.itl_s > longest_gap_s), "right")):
-        gaps_s = np.frombuffer(ok[index].gaps_s, dtype=np.float32)
+        gaps_s = np.frombuffer(columns.successes[index].gaps_s, dtype=np.float32)
         long = gaps_s > longest_gap_s
         resumed_s = begins_s[index] + np.cumsum(gaps_s, dtype=np.float64)[long]
         paused_s = resumed_s - gaps_s[long]

@@ -32,10 +32,8 @@ def steady_window(timings: Timings, load: Load, saturated: bool) -> ThroughputWi
 def _while_all_streams_run(timings: Timings) -> tuple[float, float]:
     """From the end of the first conversation until the first stream has no more conversations to send."""
     is_first = timings["turn"] == 0
-    is_last = np.ones(len(timings), dtype=bool)
-    if not is_first.all():
-        is_last[:] = False
-        is_last[len(timings) - 1 - np.unique(timings["conversation"][::-1], return_index=True)[1]] = True
+    is_last = np.full(len(timings), is_first.all())  # Without later turns, each request is a whole conversation.
+    is_last[len(timings) - 1 - np.unique(timings["conversation"][::-1], return_index=True)[1]] = True
     last_start_s = timings.start_s[is_first].max(initial=0)
     not_followed_s = timings.end_s[is_last & (timings.end_s > last_start_s)]
     start_s = timings.end_s[is_last & timings.ok].min(initial=np.inf)
@@ -45,7 +43,7 @@ def _while_all_streams_run(timings: Timings) -> tuple[float, float]:
 def _service_spans(timings: Timings) -> tuple[Floats, Floats]:
     """When the server began and ended its work on each request that succeeded."""
     # Waiting in the queue is not service. The quickest TTFT shows what the prompt alone takes.
-    begin_s = timings.start_s + timings.ttft_s - np.nanmin(timings.ttft_s)
+    begin_s = timings.start_s + timings.first_output_s - np.nanmin(timings.first_output_s)
     return begin_s[timings.ok], timings.end_s[timings.ok]
 
 

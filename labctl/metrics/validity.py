@@ -42,13 +42,11 @@ def _problems(point: Point, columns: RecordColumns) -> Iterator[str]:
     if not point.ok:
         yield "no request succeeded"
         return
-    if uncounted := point.ok - len(known(columns.output_tokens)):
+    if uncounted := len(known(columns.ttft_s)) - len(known(columns.output_tokens)):
         yield f"the server sent no usage for {uncounted} requests; pass --tokenizer to count their tokens"
     yield from _client_lag(point, columns)
-    if usage_problems := list(_usage_problems(columns)):
-        yield from usage_problems
-    else:
-        yield from _length_problems(point, columns)
+    # Lengths can be compared only if the server's counts are right.
+    yield from list(_usage_problems(columns)) or _length_problems(point, columns)
     yield from _low_rate(point, columns)
     yield from _buffering(columns)
 
@@ -58,10 +56,11 @@ def _client_lag(point: Point, columns: RecordColumns) -> Iterator[str]:
     send_lag_s = columns["send_lag_s"]
     lag_s = columns["read_lag_s"] + (0 if point.load.concurrency else send_lag_s)
     for percentile, (limit_s, share) in _LAG_LIMITS.items():
-        measured_s = np.nanpercentile(columns.ttft_s, percentile)
-        added_s = measured_s - np.nanpercentile(np.maximum(columns.ttft_s - lag_s, 0), percentile)
+        measured_s = np.nanpercentile(columns.first_output_s, percentile)
+        added_s = measured_s - np.nanpercentile(np.maximum(columns.first_output_s - lag_s, 0), percentile)
         if added_s > max(limit_s, share * measured_s):
-            yield f"the client lagged, adding up to {added_s * 1000:.0f} ms to TTFT p{percentile}; {advice}"
+            latency = "e2e" if point.ttft_ms.mean is None else "TTFT"
+            yield f"the client lagged, adding up to {added_s * 1000:.0f} ms to {latency} p{percentile}; {advice}"
             return
     idle = send_lag_s.sum() / (send_lag_s + columns.end_s - columns.start_s).sum()
     if point.load.concurrency and idle > _IDLE_SHARE:
@@ -103,8 +102,7 @@ def _tokens_while_streaming(record: Record) -> float:
 
 def _sample_of_successes(columns: RecordColumns) -> list[Record]:
     """A few hundred requests are enough for these checks."""
-    ok = [record for record in columns.records if record.cause is None]
-    return ok[:: max(1, len(ok) // 200)]
+    return columns.successes[:: max(1, len(columns.successes) // 200)]
 
 
 def _low_rate(point: Point, columns: RecordColumns) -> Iterator[str]:

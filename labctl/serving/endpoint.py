@@ -59,12 +59,10 @@ class OpenAiApi(ServerApi):
         return endpoint.api_path(endpoint.kind.route)
 
     def request_fields(self, endpoint: "Endpoint", messages: Sequence[Message], output_tokens: int) -> dict[str, Any]:
-        return {endpoint.kind.prompt_field: endpoint.kind.prompt(messages), endpoint.length_field: output_tokens}
+        return endpoint.kind.request_fields(messages, endpoint.length_field, output_tokens)
 
     def shared_fields(self, endpoint: "Endpoint") -> dict[str, Any]:
-        fields = {"model": endpoint.model, "stream": True, "stream_options": {"include_usage": True}}
-        # A model that is forced past its natural end may write only special tokens, which vLLM sends as empty text.
-        return fields | {"skip_special_tokens": False} if endpoint.forces_length else fields
+        return {"model": endpoint.model, **endpoint.kind.shared_fields(endpoint.forces_length)}
 
 
 @dataclass(frozen=True)
@@ -137,7 +135,7 @@ class Endpoint:
 
     @property
     def forces_length(self) -> bool:
-        return bool(self.body.get("ignore_eos", True))
+        return self.kind.streams_text and bool(self.body.get("ignore_eos", True))
 
     @property
     def sends_salt(self) -> bool:
@@ -154,7 +152,7 @@ class Endpoint:
         headers = {
             "Host": self.parts.netloc,
             "User-Agent": f"labctl/{__version__}",
-            "Accept": "text/event-stream",
+            "Accept": "text/event-stream" if self.kind.streams_text else "application/json",
             "Accept-Encoding": "identity",
             "Content-Type": "application/json",
         } | {name.title(): value for name, value in self.headers.items()}

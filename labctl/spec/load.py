@@ -140,6 +140,14 @@ class WorkloadOptions(RequestOptions, Targets):
     think_time: float = internal(0.0)
     follow_up_tokens: int | None = internal(None)
 
+    def check(self) -> None:
+        super().check()
+        if unknown := [name for name in self.slo if name not in self.request_kind.latencies]:
+            raise InputError(
+                f"--slo cannot limit {unknown[0]}, which --endpoint {self.endpoint} does not have; "
+                f"limit {' or '.join(self.request_kind.latencies)} instead"
+            )
+
     @property
     def load_tool(self) -> str:
         return self.tool or "builtin"

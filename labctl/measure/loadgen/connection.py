@@ -22,8 +22,6 @@ READ_BYTES = 1 << 16
 
 
 class Connection:
-    __slots__ = ("_after_handshake", "_incoming", "_outgoing", "_unsent", "fd", "is_writing", "socket", "tls")
-
     def __init__(self, endpoint: Endpoint, context: ssl.SSLContext | None) -> None:
         self.socket = socket.socket(socket.AF_INET6 if ":" in endpoint.ip else socket.AF_INET)
         self.socket.setblocking(False)
@@ -38,22 +36,19 @@ class Connection:
         self.is_writing = False
         self._unsent = bytearray()
         self.tls: ssl.SSLObject | None = None
-        # The request to send after the TLS handshake. None when no handshake is in progress.
-        self._after_handshake: bytes | None = None
+        # The request that TLS has not encrypted yet, because its handshake is in progress.
+        self._unencrypted = b""
         if context:
             self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
             self.tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=endpoint.host)
-            self._after_handshake = b""
 
     def write(self, request: bytes) -> None:
         """Queues a request for `flush` to send."""
-        if not self.tls:
-            self._unsent += request
-        elif self._after_handshake is None:
-            self.tls.write(request)
-        else:
-            self._after_handshake = request
+        if self.tls:
+            self._unencrypted = request
             self.decrypt(b"")
+        else:
+            self._unsent += request
 
     def flush(self) -> bool:
         """Sends as much as the socket accepts. Returns whether everything was sent."""
@@ -74,10 +69,10 @@ class Connection:
         self._incoming.write(data)
         plain = b""
         with contextlib.suppress(ssl.SSLWantReadError, ssl.SSLZeroReturnError):
-            if self._after_handshake is not None:
-                self.tls.do_handshake()
-                self.tls.write(self._after_handshake)
-                self._after_handshake = None
+            if self._unencrypted:
+                self.tls.do_handshake()  # This does nothing once the handshake is complete.
+                self.tls.write(self._unencrypted)
+                self._unencrypted = b""
             while (self._incoming.pending or self.tls.pending()) and (part := self.tls.read(READ_BYTES)):
                 plain += part
         return plain

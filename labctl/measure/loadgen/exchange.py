@@ -11,6 +11,7 @@ from msgspec import Struct
 from labctl.core.messages import Message, user
 from labctl.core.records import Record
 from labctl.core.request_kinds import RequestKind
+from labctl.measure.loadgen.response import Response
 from labctl.measure.loadgen.sse import StreamedResponse
 from labctl.measure.loadgen.usage import Usage
 from labctl.workload.conversations import Conversation
@@ -40,7 +41,7 @@ class Exchange:
     conversation: Conversation
     request: bytes
     turn: int = 0
-    response: StreamedResponse = field(default_factory=StreamedResponse)
+    response: Response = field(default_factory=StreamedResponse)
     start_s: float = 0.0
     sent_s: float = 0.0
     send_lag_s: float = 0.0
@@ -56,8 +57,7 @@ class Exchange:
         if self.response.cause or self.turn + 1 >= self.arrival.turns:
             return False
         reply = {"role": "assistant", "content": self.response.content.decode()}
-        conversation = self.conversation
-        conversation.messages = [*conversation.messages, reply, user(conversation.followups[self.turn])]
+        self.conversation.messages = [*self.conversation.messages, reply, user(self.conversation.followups[self.turn])]
         return True
 
     def finished(self, end_s: float, forced_length: bool) -> FinishedRequest:
@@ -68,7 +68,7 @@ class Exchange:
             start_s=self.start_s,
             first_s=times_s[0] if times_s else None,
             first_answer_s=None if response.answer_chunk is None else times_s[response.answer_chunk],
-            last_s=response.last_output_s,
+            last_s=response.last_output_s if times_s or not response.cause else None,
             end_s=end_s,
             gaps_s=array("f", map(operator.sub, times_s[1:], times_s)).tobytes(),
             text_bytes=len(response.reasoning) + len(response.content) if not response.tool_calls else None,
@@ -87,7 +87,9 @@ class Exchange:
         # Some servers report 0 output tokens as a placeholder.
         if response.usage and (response.usage.completion_tokens or response.usage.reasoning):
             self._apply_usage(record, response.usage)
-        if record.tokens_from or record.cause:
+        elif response.usage and response.usage.prompt_tokens and not (times_s or record.cause):  # It was not streamed.
+            record.input_tokens, record.tokens_from = response.usage.prompt_tokens, "usage"
+        if record.tokens_from or record.cause or not times_s:
             return FinishedRequest(record)
         text = (response.reasoning + response.content).decode() + (
             json.dumps(response.tool_calls) if response.tool_calls else ""

@@ -37,8 +37,7 @@ class HttpClient:
         self._idle: dict[int, Connection] = {}
         self._polled_s = time.monotonic()
         self._wall_offset_s = time.time() - self._polled_s
-        # How long the sockets were not polled before the current reads.
-        self._unpolled_s = 0.0
+        # When the latest text of any finished request arrived.
         self._latest_text_s = 0.0
 
     def now_s(self) -> float:
@@ -74,23 +73,23 @@ class HttpClient:
         entered_s = time.monotonic()
         events = self._poller.poll(timeout_s * self._per_second)
         polled_s = time.monotonic()
-        self._unpolled_s = polled_s - self._polled_s - min(timeout_s, polled_s - entered_s)
+        # How long the sockets were not polled before these reads.
+        unpolled_s = polled_s - self._polled_s - min(timeout_s, polled_s - entered_s)
         self._polled_s = polled_s
         # The kernel's timestamps use the wall clock, so they are ignored just after that clock has been changed.
         offset_s = time.time() - polled_s
         stamp_bytes = STAMP_BYTES if abs(offset_s - self._wall_offset_s) < 0.001 else 0
         self._wall_offset_s = offset_s
         offset_s += self.origin_s
-        busy, unpack = self._busy, TIMESPEC.unpack
         for fd, event in events:
-            if fd not in busy:  # An event on an idle connection means that the server has closed it.
+            if fd not in self._busy:  # An event on an idle connection means that the server has closed it.
                 self._close(self._idle[fd])
                 continue
-            connection, exchange = busy[fd]
+            connection, exchange = self._busy[fd]
             response = exchange.response
             try:
                 if event == _WRITE:
-                    exchange.read_lag_s += self._unpolled_s
+                    exchange.read_lag_s += unpolled_s
                     self._flush(connection)
                     continue
                 data, stamps, _, _ = connection.socket.recvmsg(READ_BYTES, stamp_bytes)
@@ -101,7 +100,7 @@ class HttpClient:
                     data = connection.decrypt(data)
                     self._flush(connection)
                     if not data:  # Part of the handshake. Any delay in the client delays the request.
-                        exchange.read_lag_s += 0 if response.status else self._unpolled_s
+                        exchange.read_lag_s += 0 if response.status else unpolled_s
                         continue
             except BlockingIOError:
                 continue
@@ -109,7 +108,7 @@ class HttpClient:
                 self._on_connection_lost(connection, exchange, error)
                 continue
             if stamps:
-                seconds, nanoseconds = unpack(stamps[0][2])
+                seconds, nanoseconds = TIMESPEC.unpack(stamps[0][2])
                 at_s = seconds - offset_s + nanoseconds * 1e-9
             else:
                 at_s = self.now_s()
@@ -118,8 +117,8 @@ class HttpClient:
             if not chunks_before:
                 exchange.may_be_stale = False
                 # A read has only the timestamp of its last packet. If the client was late, the first text looks late.
-                if response.times_s and (len(response.times_s) > 1 or response.finish_reason or not stamps):
-                    exchange.read_lag_s += self._unpolled_s + time.monotonic() - polled_s
+                if response.last_output_s and (len(response.times_s) > 1 or response.finish_reason or not stamps):
+                    exchange.read_lag_s += unpolled_s + time.monotonic() - polled_s
             if response.done:
                 self._finish(connection, exchange, at_s)
         return len(events)
@@ -135,10 +134,9 @@ class HttpClient:
 
     def fail_if_stalled(self, timeout_s: float) -> None:
         """Fails requests only if no stream has received text. Until then they may just be in the server's queue."""
-        if (since_s := self.now_s() - timeout_s) > self._latest_text_s:
-            latest = (exchange.response.last_output_s or 0 for _, exchange in self._busy.values())
-            self._latest_text_s = max(self._latest_text_s, max(latest, default=0.0))
-        if since_s > self._latest_text_s:
+        since_s = self.now_s() - timeout_s
+        latest_s = (exchange.response.last_output_s or 0 for _, exchange in self._busy.values())
+        if self._latest_text_s < since_s and all(at_s < since_s for at_s in latest_s):
             self.fail_requests(since_s, "stalled", f"no text arrived for {timeout_s:g} s (--timeout)")
 
     def close_lingering(self) -> None:
@@ -175,8 +173,7 @@ class HttpClient:
         if error and response.status is None:
             response.fail(*_cause_and_message(error))
         response.eof(now_s)
-        self._close(connection)
-        self._report(exchange, now_s)
+        self._finish(connection, exchange, now_s)
 
     def _finish(self, connection: Connection, exchange: Exchange, end_s: float) -> None:
         """The answer has ended. The connection stays busy until the HTTP message has ended too."""
@@ -187,12 +184,9 @@ class HttpClient:
             response.release()
         elif response.complete or response.cause:
             self._close(connection)
-        self._report(exchange, end_s)
-
-    def _report(self, exchange: Exchange, end_s: float) -> None:
         if not exchange.reported:
             exchange.reported = True
-            self._latest_text_s = max(self._latest_text_s, exchange.response.last_output_s or 0)
+            self._latest_text_s = max(self._latest_text_s, response.last_output_s or 0)
             self.on_done(exchange, end_s)
 
     def _close(self, connection: Connection) -> None:

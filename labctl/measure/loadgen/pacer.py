@@ -7,8 +7,10 @@ import time
 from dataclasses import dataclass
 
 from labctl.core.records import CLIENT_LIMIT
+from labctl.measure.loadgen.document import DocumentResponse
 from labctl.measure.loadgen.exchange import Exchange, FinishedRequest
 from labctl.measure.loadgen.http_client import HttpClient
+from labctl.measure.loadgen.sse import StreamedResponse
 from labctl.serving.endpoint import Endpoint
 from labctl.workload.conversations import Conversation
 from labctl.workload.schedule import Arrival, Schedule
@@ -99,7 +101,9 @@ class Pacer:
 
     def _exchange(self, arrival: Arrival, conversation: Conversation, turn: int) -> Exchange:
         request = self._job.endpoint.request(conversation.messages, conversation.output_tokens, conversation.fields)
-        return Exchange(arrival, conversation, request, turn)
+        kind = self._job.endpoint.kind
+        response = StreamedResponse() if kind.streams_text else DocumentResponse(kind=kind)
+        return Exchange(arrival, conversation, request, turn, response)
 
     def _queue_arrival(self) -> None:
         """Builds the next request before it is due, so that building it causes no delay."""

@@ -67,7 +67,6 @@ class WorkerPool:
     def __exit__(self, *_: object) -> None:
         for process in self._processes:
             process.popen.kill()
-        for process in self._processes:
             process.popen.wait()
             process.reader.join()
             process.pipe.close()

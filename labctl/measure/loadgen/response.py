@@ -22,6 +22,7 @@ class Response(ABC):
     """
 
     done: bool = False
+    # Whether no more bytes will come.
     complete: bool = False
     status: int | None = None
     keep_alive: bool = False
@@ -39,7 +40,7 @@ class Response(ABC):
     # The first chunk that is part of the answer and not of the reasoning, as an index into `times_s`.
     answer_chunk: int | None = None
     finish_reason: str | None = None
-    # When the chunk with the finish reason arrived.
+    # When the chunk with the finish reason arrived, or the end of an answer that is not streamed.
     finish_s: float | None = None
     usage: Usage | None = None
     # The tokens generated up to the first chunk, if the server reports usage in every chunk.
@@ -48,8 +49,8 @@ class Response(ABC):
     # When the latest read arrived.
     _read_s: float = 0.0
     _has_length: bool = False
-    # The start of what the body holds besides an answer. It usually describes an error.
-    _unparsed: bytes = b""
+    # The bytes of the body that have not been parsed. In a stream, they usually describe an error.
+    _unparsed: bytearray = field(default_factory=bytearray)
     _parser: httptools.HttpResponseParser = field(init=False)
 
     def __post_init__(self) -> None:
@@ -57,7 +58,8 @@ class Response(ABC):
 
     @property
     def last_output_s(self) -> float | None:
-        return self.times_s[-1] if self.times_s else None
+        """When the latest text arrived, or else when the answer ended."""
+        return self.times_s[-1] if self.times_s else self.finish_s
 
     def feed(self, data: bytes, at_s: float) -> None:
         self._read_s = at_s
@@ -72,7 +74,7 @@ class Response(ABC):
         """The connection has closed. That completes a body with no stated length, and truncates any other."""
         if self.status is None:
             self.fail("connection", "the server closed the connection without answering")
-        self._read_s = at_s
+        self._read_s, self.complete, self.keep_alive = at_s, True, False
         self._end(complete=not self._has_length)
 
     def fail(self, cause: str, message: str) -> None:
@@ -111,11 +113,11 @@ class Response(ABC):
         elif not self.done:
             self._end_answer(complete)
 
-    def _keep_unparsed(self, text: bytes) -> None:
-        self._unparsed = (self._unparsed + text)[:_ERROR_LIMIT_BYTES]
+    def _keep_unparsed(self, text: bytes, limit_bytes: int = _ERROR_LIMIT_BYTES) -> None:
+        self._unparsed += text[: limit_bytes - len(self._unparsed)]
 
 
-def error_text(body: bytes) -> str:
+def error_text(body: bytes | bytearray) -> str:
     """The message in a server's error body, for each of the common formats."""
     error: Any = body.decode(errors="replace")
     with contextlib.suppress(ValueError, RecursionError):

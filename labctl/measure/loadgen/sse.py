@@ -99,11 +99,8 @@ class StreamedResponse(Response):
         if self._after_cr:
             piece = piece.removeprefix(b"\n")
         self._after_cr = piece.endswith(b"\r")
-        lines = piece.splitlines()
-        if not lines:
-            return
-        lines[0] = self._line + lines[0]
-        self._line = b"" if piece[-1] in b"\r\n" else lines.pop()
+        piece = piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, self._line = (self._line + piece).split(b"\n")
         for line in lines:
             if not self.done:
                 self._field(line)
@@ -200,13 +197,12 @@ class StreamedResponse(Response):
     def _end_answer(self, complete: bool) -> None:
         if complete:
             self._lines(b"\n\n\n")  # The last event may lack its blank line.
-        if complete and self.finish_reason:  # Not every server sends [DONE].
-            self._succeed()
-        elif self.times_s or not complete:
+        # Not every server sends [DONE], so a finish reason also completes an answer.
+        if not complete or (self.times_s and not self.finish_reason):
             self.fail(
                 "truncated", f"the stream stopped after {len(self.times_s)} chunks, before the answer was complete"
             )
-        elif self._unparsed:
+        elif self._unparsed and not self.finish_reason:
             self.fail("not_streamed", f"the server answered HTTP 200 but did not stream: {error_text(self._unparsed)}")
         else:
             self._succeed()

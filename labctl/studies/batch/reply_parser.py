@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any
 
-from labctl.measure.loadgen.sse import StreamedResponse
+from labctl.measure.loadgen.response import Response
 from labctl.studies.batch.answer_store import Reply
 
 # OpenAI's values of finish_reason, and those that TGI, Together and gateways to Anthropic use for the same.
@@ -12,7 +12,7 @@ _NORMAL_ENDINGS = ("stop", "tool_calls", "function_call", "eos", "eos_token", "e
 _TOKEN_LIMIT_ENDINGS = ("length", "max_tokens", "model_length")
 
 
-def parse_reply(row: int, answer: StreamedResponse, max_tokens: int) -> Reply:
+def parse_reply(row: int, answer: Response, max_tokens: int) -> Reply:
     text, calls, usage = answer.content.decode(), _join_tool_calls(answer.tool_calls), answer.usage
     reply = Reply(row, text, tool_call=bool(calls))
     if usage:
