@@ -16,6 +16,7 @@ COMMANDS = {
     "api": ("api", "Accept batches over HTTP."),
     "batch": ("batch", "Run a file of prompts through a list of models."),
     "bench": ("bench", "Measure each model at each load, and store the results."),
+    "calibrate": ("calibrate", "Load an engine for two minutes, and fit a model of it."),
     "checkpoints": ("checkpoints", "List, pick, annotate and prune fine-tuned checkpoints."),
     "down": ("down", "Download the results, then remove the lab."),
     "estimate": ("estimate", "Estimate, without a GPU, what fits and how fast it will be."),

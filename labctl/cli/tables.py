@@ -50,7 +50,8 @@ def print_finding(finding: "StudySummary") -> None:
     for line in finding.lines:
         _paragraph(line)
     click.echo()
-    print_table(finding.table)
+    if finding.table.rows:
+        print_table(finding.table)
 
 
 def print_table(table: TextTable) -> None:

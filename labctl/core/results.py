@@ -269,6 +269,8 @@ class Run(Struct, kw_only=True):
     def problems(self) -> list[str]:
         if self.capacity:
             return [f"the capacity is not valid: {each}" for each in self.capacity.problems]
+        if self.calibration and not self.tuning:
+            return [f"the calibration is not valid: {self.calibration.problem}"] if self.calibration.problem else []
         if self.tuning and self.tuning.problem:
             return [self.tuning.problem]
         if self.tuning and not any(trial.score for trial in self.tuning.trials):

@@ -64,7 +64,8 @@ class Experiment:
     @property
     def request_tokens(self) -> int:
         """The context that the server must have for each request."""
-        return min(self._longest.tokens, self.site.context_tokens or self._longest.tokens)
+        wanted = self.spec.context_factor * self._longest.tokens
+        return min(wanted, self.site.context_tokens or wanted)
 
     @property
     def path(self) -> Path:

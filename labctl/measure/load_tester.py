@@ -48,6 +48,8 @@ class LoadTester:
     # Synthetic conversations and the user's prompts are counted separately: a warm-up uses none of the latter.
     synthetic_sent: int = 0
     prompts_sent: int = 0
+    # The schedule of the point that was measured last.
+    latest_schedule: Schedule | None = None
 
     def measure(
         self,
@@ -55,20 +57,24 @@ class LoadTester:
         length: PointLength,
         *,
         should_stop: StopCondition = PointAttempt.is_long_enough,
-        warm_up: bool = True,
+        request_s: float | None = None,
         fewest_workers: int = 1,
     ) -> Measurement:
-        """When one process cannot keep up and there are cores to spare, the point starts again with more."""
+        """When one process cannot keep up and there are cores to spare, the point starts again with more.
+
+        `request_s` is about how long a request takes. If it is given, there is no warm-up, which would find that out.
+        """
         streams = load.concurrency or 0
         most = min(self.spec.workers or hardware.cores(), streams or math.inf)
         workers = max(fewest_workers, pool.workers_for(streams), int(most) if self.spec.workers else 1)
         while True:
-            schedule = self._schedule_of_point(load, length, self.warm_up(load, workers) if warm_up else [])
+            expected_s = self.expected_request_s(self.warm_up(load, workers)) if request_s is None else request_s
+            self.latest_schedule = schedule = self._schedule_of_point(load, length, expected_s)
             rule = stopping.StoppingRule(schedule, length.limit_s) if length.until_steady else None
             attempt = PointAttempt(load, workers, length.until_steady, rule)
             with Sampler(self.server.telemetry) as sampler:
                 try:
-                    self._run_attempt(schedule, attempt, should_stop, can_add_workers=workers < most)
+                    self._run_attempt(schedule, length, attempt, should_stop, can_add_workers=workers < most)
                     if attempt.failed:
                         self.server.confirm_alive()
                 except (KeyboardInterrupt, LabError) as error:
@@ -139,11 +145,10 @@ class LoadTester:
             finished.count(self.tokenizer, self.server.endpoint.kind)
         return finished.record
 
-    def _schedule_of_point(self, load: Load, length: PointLength, warm_up: Sequence[Record]) -> Schedule:
+    def _schedule_of_point(self, load: Load, length: PointLength, request_s: float) -> Schedule:
         schedule = self.schedule(self.workload, load, length.requests, length.duration_s)
         if not load.rate:
             return schedule
-        request_s = self.expected_request_s(warm_up)
         if self.workload.mean_turns > 1:
             lead_in_s = (self.workload.most_turns - 1) * (self.spec.think_time + _LEAD_IN_SLOWDOWN * request_s)
             schedule = replace(schedule, lead_in_s=lead_in_s)
@@ -154,11 +159,16 @@ class LoadTester:
         return schedule
 
     def _run_attempt(
-        self, schedule: Schedule, attempt: PointAttempt, should_stop: StopCondition, can_add_workers: bool
+        self,
+        schedule: Schedule,
+        length: PointLength,
+        attempt: PointAttempt,
+        should_stop: StopCondition,
+        can_add_workers: bool,
     ) -> None:
         patience_s, draining = max(2 * self.spec.timeout, 10), False
         requests = len(self.workload.trace.offsets_s) if self.workload.trace else schedule.requests
-        for report in self._send(schedule, attempt.workers):
+        for report in self._send(schedule, attempt.workers, length.drain_s):
             attempt.add(report)
             self.server.check()
             elapsed_s = time.monotonic() - self.pool.origin_s
@@ -177,11 +187,10 @@ class LoadTester:
             if draining := bool(attempt.problems) or should_stop(attempt, elapsed_s):
                 self.pool.stop()
 
-    def _send(self, schedule: Schedule, workers: int = 1) -> Iterator[WorkerReport]:
+    def _send(self, schedule: Schedule, workers: int = 1, drain_s: float | None = None) -> Iterator[WorkerReport]:
         before_s = self.server.under_load_s + schedule.lead_in_s
-        for report in self.pool.run(
-            LoadJob(self.server.endpoint, schedule, self.spec.timeout, self.spec.drain), workers
-        ):
+        job = LoadJob(self.server.endpoint, schedule, self.spec.timeout, min(self.spec.drain, drain_s or math.inf))
+        for report in self.pool.run(job, workers):
             self.mark_as_sent(schedule, report.conversations)
             for finished in report.finished:
                 end_s = before_s + self.with_token_counts(finished).end_s

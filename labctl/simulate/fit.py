@@ -105,8 +105,9 @@ def _with_limits(model: EngineModel, covered: Coverage, loads: Sequence[Measured
     full_cache = covered.context_tokens + BLOCK_TOKENS
     caches = [model.cache_tokens]
     if model.batches and not (model.cache_tokens and model.cache_tokens > 0.9 * full_cache):
-        longest = covered.longest_input
-        caches += [full_cache + each for each in (longest // 4, BLOCK_TOKENS * covered.running // 2)]
+        # The cache was fuller than the contexts show, and a prompt that had to wait left some of it empty.
+        full_cache += BLOCK_TOKENS * covered.context_tokens // (covered.longest_input + covered.shortest_input)
+        caches += [full_cache, full_cache + covered.longest_input // 8]
     best, best_error = model, np.inf
     for cache_tokens, max_num_seqs in itertools.product(caches, slots):
         candidate = replace(model, max_num_seqs=max_num_seqs, cache_tokens=cache_tokens)

@@ -1,9 +1,11 @@
 """A workload's requests as the simulator sees them: their lengths, and which parts of their prompts they share."""
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
 
 import msgspec
+import numpy as np
 
 from labctl.core.request_kinds import DEFAULT_KIND, RequestKind
 from labctl.workload.conversations import Prompt, Trace, Workload
@@ -18,6 +20,8 @@ _TURN_TOKENS = 10
 _BYTES_PER_TOKEN = 4
 # The user's prompts are compared in pieces of this size, to find the prefixes that they share.
 _PIECE_BYTES = 256
+# Answers had the lengths that were asked for if they differ by less than this share.
+_EXACT_WITHIN = 0.02
 
 
 class Request(NamedTuple):
@@ -31,24 +35,48 @@ class Request(NamedTuple):
     cached_tokens: int = 0
 
 
+@dataclass(frozen=True)
 class RequestSource:
     """Gives the same lengths as `Workload.conversation`, without building any text."""
 
-    def __init__(
-        self, workload: Workload, tokenizer: Tokenizer | None = None, kind: RequestKind = DEFAULT_KIND
-    ) -> None:
-        self.workload, self._tokenizer, self._kind = workload, tokenizer, kind
-        self._prompts: dict[int, tuple[int, list[Segment], list[int]]] = {}
+    workload: Workload
+    tokenizer: Tokenizer | None = None
+    kind: RequestKind = DEFAULT_KIND
+    # Corrections from a measurement: a factor for prompts that could not be counted, and the lengths of answers that
+    # could not be forced. `length_error` is the share by which their means may be wrong.
+    input_factor: float = 1
+    answer_lengths: Sequence[int] = ()
+    length_error: float = 0
+    _prompts: dict[int, tuple[int, list[Segment], list[int]]] = field(default_factory=dict)
+
+    def for_workload(self, workload: Workload) -> Self:
+        """For the same workload with another seed."""
+        return replace(self, workload=workload)
+
+    def corrected_by(self, pairs: Sequence[tuple[Request, Request]]) -> Self:
+        """Takes requests as this source gave them, each with the lengths that were measured."""
+        if not pairs:
+            return self
+        planned, measured = (np.array([each[:2] for each in side]).T for side in zip(*pairs, strict=True))
+        factor, source = float(measured[0].sum() / planned[0].sum()), self
+        if not self.has_exact_lengths:
+            source = replace(source, input_factor=factor, _prompts={})
+        if np.abs(measured[1] - planned[1]).sum() > _EXACT_WITHIN * planned[1].sum():
+            error = 2 * float(measured[1].std() / measured[1].mean()) / len(pairs) ** 0.5
+            source = replace(source, answer_lengths=measured[1].tolist(), length_error=error)
+        return source
 
     @property
     def has_exact_lengths(self) -> bool:
-        return bool(self._tokenizer) or not self.workload.prompts
+        return bool(self.tokenizer) or not self.workload.prompts
 
     def conversation(self, index: int, first: int = 0) -> list[Request]:
         """The turns of conversation number `index`, in a point before which the run had sent `first` of them."""
         workload = self.workload
+        measured = self.answer_lengths[index % len(self.answer_lengths)] if self.answer_lengths else None
         if workload.trace:
-            return [self._from_trace(workload.trace, index, first)]
+            request = self._from_trace(workload.trace, index, first)
+            return [request._replace(output_tokens=measured) if measured else request]
         input_tokens, output_tokens = workload.lengths(index)
         if workload.prompts:
             row, lap = (first + index) % len(workload.prompts), index // len(workload.prompts)
@@ -61,7 +89,7 @@ class RequestSource:
             fixed = workload.template_tokens + workload.prefix_tokens
             shared = [("prefix", fixed)] if workload.prefix_tokens else []
             added = [workload.follow_up_tokens or input_tokens - fixed] * (workload.turns - 1)
-        turns = []
+        turns, output_tokens = [], measured or output_tokens
         for turn, tokens in enumerate(added):
             history = ("turn", index, turn), input_tokens + output_tokens - sum(size for _, size in shared)
             turns.append(Request(input_tokens, output_tokens, shared, history))
@@ -77,12 +105,12 @@ class RequestSource:
     def _measure(self, prompt: Prompt) -> tuple[int, list[Segment], list[int]]:
         """The tokens of its first request, that request in pieces, and the tokens of each later question."""
         text = msgspec.json.encode([(prompt.fields or {}).get("tools"), prompt.messages])
-        if tokenizer := self._tokenizer:
-            tokens = tokenizer.count_prompt(prompt.messages, self._kind, prompt.fields)
+        if tokenizer := self.tokenizer:
+            tokens = tokenizer.count_prompt(prompt.messages, self.kind, prompt.fields)
             added = [tokenizer.count(str(each)) for each in prompt.followups]
         else:
-            tokens = self.workload.template_tokens + len(text) // _BYTES_PER_TOKEN
-            added = [len(str(each).encode()) // _BYTES_PER_TOKEN for each in prompt.followups]
+            tokens = round(self.input_factor * (self.workload.template_tokens + len(text) / _BYTES_PER_TOKEN))
+            added = [round(self.input_factor * len(str(each).encode()) / _BYTES_PER_TOKEN) for each in prompt.followups]
         key, pieces = 0, list[Segment]()
         for end in range(_PIECE_BYTES, len(text), _PIECE_BYTES):
             key = hash((key, text[end - _PIECE_BYTES : end]))

@@ -23,14 +23,17 @@ def duration_s(step: StepTime, prefill: Floats, decoding: Floats, context: Float
     return by_count_s + step.prefill_s * (prefill > 0) + step.context_token_s * context + step.attention_s * pairs
 
 
-def slowed(model: EngineModel, factor: float) -> EngineModel:
-    """The same engine, with all its times multiplied by `factor`."""
-    step = model.step
-    step = StepTime(
+def slowed_step(step: StepTime, factor: float) -> StepTime:
+    return StepTime(
         tokens_s=[(count, factor * seconds) for count, seconds in step.tokens_s],
         decoding_s=[(count, factor * seconds) for count, seconds in step.decoding_s],
         prefill_s=factor * step.prefill_s,
         context_token_s=factor * step.context_token_s,
         attention_s=factor * step.attention_s,
     )
+
+
+def slowed(model: EngineModel, factor: float) -> EngineModel:
+    """The same engine, with all its times multiplied by `factor`."""
+    step = slowed_step(model.step, factor)
     return replace(model, step=step, request_s=factor * model.request_s, input_token_s=factor * model.input_token_s)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple
 
 from labctl.core import notation
 from labctl.core.errors import InputError
@@ -56,6 +56,8 @@ class PointLength(NamedTuple):
     until_steady: bool = False
     # With `until_steady`. None makes it depend on how long the requests take.
     limit_s: float | None = None
+    # In place of --drain, if it is shorter.
+    drain_s: float | None = None
 
 
 class Targets(PriceOption):
@@ -77,6 +79,8 @@ class WorkloadOptions(RequestOptions, Targets):
     """What each request of a load holds, and how the client sends it."""
 
     records_telemetry = True
+    # An engine that labctl starts gets a context this many times as long as the longest request.
+    context_factor: ClassVar[int] = 1
 
     input_tokens: Tokens | None = option(
         Section.REQUESTS, "N", "Prompt length, chat template included. [512; 64 on a CPU]"
@@ -164,7 +168,21 @@ class WorkloadOptions(RequestOptions, Targets):
         return 1.0
 
 
-class PointOptions(WorkloadOptions):
+class ConversationOptions(WorkloadOptions):
+    """Several turns, each of which repeats the earlier ones."""
+
+    turns: Annotated[int, whole_number(1, 1000)] = option(
+        Section.REQUESTS, "N", "Requests in each conversation. [1]", default=1
+    )
+    think_time: SecondsOrZero = option(
+        Section.REQUESTS, "TIME", "The pause between an answer and the next turn.", default=0.0, needs=["turns"]
+    )
+    follow_up_tokens: Tokens | None = option(
+        Section.REQUESTS, "N", "What the user adds in each later turn. [as much as in the first]", needs=["turns"]
+    )
+
+
+class PointOptions(ConversationOptions):
     """Loads that the user chooses. Each value of a load is one point."""
 
     rate: Rates = option(
@@ -210,15 +228,6 @@ class PointOptions(WorkloadOptions):
     duration: Seconds | None = option(Section.LENGTH, "TIME", "Send for this long, such as 30s or 5m.")
     max_duration: Seconds | None = option(
         Section.LENGTH, "TIME", "The limit when neither is given. [120s; more for long requests]"
-    )
-    turns: Annotated[int, whole_number(1, 1000)] = option(
-        Section.REQUESTS, "N", "Requests in each conversation. [1]", default=1
-    )
-    think_time: SecondsOrZero = option(
-        Section.REQUESTS, "TIME", "The pause between an answer and the next turn.", default=0.0, needs=["turns"]
-    )
-    follow_up_tokens: Tokens | None = option(
-        Section.REQUESTS, "N", "What the user adds in each later turn. [as much as in the first]", needs=["turns"]
     )
     tool_arg: Annotated[list[str], Check(notation.listed)] = option(
         Section.CLIENT, "'FLAGS'", "More flags for genai-perf or AIPerf.", default=[], repeatable=True, sensitive=True

@@ -9,6 +9,7 @@ from labctl.spec.base import Spec
 from labctl.spec.value_types import DEFAULT_MAX_DURATION_S
 from labctl.studies.batch import Batch
 from labctl.studies.bench import Bench
+from labctl.studies.calibrate import Calibrate
 from labctl.studies.estimate import Estimate
 from labctl.studies.serve import Serve
 from labctl.studies.size import Confirm, Size
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
     from labctl.core.results import Run
     from labctl.kube.client import Object
 
-STUDIES: dict[str, type[Spec]] = {each.name: each for each in (Bench, Size, Confirm, Tune, Estimate, Batch, Serve)}
+STUDIES: dict[str, type[Spec]] = {
+    each.name: each for each in (Bench, Calibrate, Size, Confirm, Tune, Estimate, Batch, Serve)
+}
 
 S = TypeVar("S", bound=Spec)
 

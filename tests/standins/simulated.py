@@ -75,15 +75,14 @@ class Case:
     slo: dict
     input_tokens: int = 512
     output_tokens: int = 32
-    # Of the lengths' logarithm.
+    # The standard deviation of the lengths, as a share of their mean. As in a workload, they are clipped.
     spread: float = 0
     percentile: float = 95
 
     def requests(self, rate, count, generator):
-        lengths = (
-            np.maximum(2, np.rint(mean * np.exp(generator.normal(0, self.spread, count))))
-            for mean in (self.input_tokens, self.output_tokens)
-        )
+        most = min(3 * self.spread, 0.97)
+        shares = 1 + np.clip(generator.normal(0, self.spread, (2, count)), -most, most)
+        lengths = np.rint(shares * [[self.input_tokens], [self.output_tokens]]).clip(1).astype(int)
         return np.cumsum(generator.exponential(1 / rate, count)), *lengths
 
     def timings(self, requests, seed):
@@ -94,9 +93,8 @@ class Case:
         columns |= {"first_answer_s": first_s, "hidden_tokens": np.zeros(len(start_s))}
         return Timings(np.ones(len(start_s), bool), columns.__getitem__)
 
-    def true_capacity(self, count=400_000):
+    def true_capacity(self, count=400_000, low=0.1, high=5000):
         """By bisection, on one long sequence of arrivals at each rate."""
-        low, high = 0.1, 5000
         while high > 1.003 * low:
             rate = math.sqrt(low * high)
             some = count if high < 1.5 * low else count // 20

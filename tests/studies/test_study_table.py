@@ -52,14 +52,14 @@ def test_the_crd_offers_exactly_the_fields_that_some_study_accepts():
 
 @pytest.mark.parametrize("study", ["batch", "confirm", "other"])
 def test_a_resource_names_only_a_study_that_stores_runs_for_the_user(study):
-    with pytest.raises(InputError, match="study must be one of bench, size, tune"):
+    with pytest.raises(InputError, match="study must be one of bench, calibrate, size, tune"):
         study_table.parse_resource(SIZE | {"study": study})
 
 
 def test_another_studys_field_is_refused_unless_it_has_its_default():
     assert parse_spec({}, SIZE | {"turns": 1, "speed": [1.0], "max_duration": 120.0, "temperature": 0}).rate == [20]
-    with pytest.raises(InputError, match="--turns does not apply to size"):
-        parse_spec({}, SIZE | {"turns": 2})
+    with pytest.raises(InputError, match="--speed does not apply to size"):
+        parse_spec({}, SIZE | {"speed": [2]})
     with pytest.raises(InputError, match="--copies does not apply to size"):
         parse_spec({}, SIZE | {"copies": {"m": "/work/other"}})
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from labctl.core.errors import InputError
 from labctl.spec.base import Section, internal, option
-from labctl.spec.load import Rates
+from labctl.spec.load import ConversationOptions, Rates
 from labctl.spec.target import MetricsUrlOption
 from labctl.spec.value_types import Seconds
 from labctl.studies.bench import Bench
@@ -24,11 +24,13 @@ if TYPE_CHECKING:
 MAX_CONFIRMATIONS = 3
 
 
-class Size(SearchStudy, MetricsUrlOption):
+class Size(SearchStudy, ConversationOptions, MetricsUrlOption):
     name = command = "size"
     shows_each_run = False
 
-    time_limit: Seconds | None = option(Section.SEARCH, "TIME", "How long to search on each GPU. [90s to 600s]")
+    time_limit: Seconds | None = option(
+        Section.SEARCH, "TIME", "The most time under load on each GPU. [about 3m; more if no model fits]"
+    )
     rate: Rates = option(Section.LOAD, "R", "The requests per second that must be served.", default=[], repeatable=True)
 
     def check(self) -> None:
@@ -44,7 +46,7 @@ class Size(SearchStudy, MetricsUrlOption):
             return
         with experiment.catching_errors(), experiment.load_tester() as tester:
             goal = SearchGoal(self.slo, self.percentile, self.time_limit)
-            experiment.run.capacity = measure_capacity(tester, goal, store_in=experiment)
+            experiment.run.capacity, experiment.run.calibration = measure_capacity(tester, goal, store_in=experiment)
             experiment.save()
         if experiment.has_new_results:
             from labctl.store import run_plots
@@ -59,7 +61,7 @@ class Size(SearchStudy, MetricsUrlOption):
     def time_per_model_s(self, trace_s: float | None) -> float:
         from labctl.studies.size.capacity_search import LONGEST_S
 
-        return (1 + MAX_CONFIRMATIONS) * (ENGINE_START_S + DRAIN_S) + 2 * (self.time_limit or LONGEST_S)
+        return (1 + MAX_CONFIRMATIONS) * (ENGINE_START_S + DRAIN_S) + 4 * (self.time_limit or LONGEST_S)
 
     @property
     def has_final_step(self) -> bool:

@@ -1,4 +1,4 @@
-"""The search for a server's capacity: which probe to send next, and when to stop.
+"""The search for the capacity of a server that no model describes: which probe to send next, and when to stop.
 
 It has three phases: measure the latency of an idle server, bracket the capacity between a rate that the server
 sustains and one that it does not, and refine the estimate with longer probes. docs/sizing.md describes the method.
@@ -14,21 +14,22 @@ import numpy as np
 from labctl.core.results import Capacity
 from labctl.metrics import intervals
 from labctl.metrics.columns import Timings, known
+from labctl.simulate.capacity import QUEUE_LIMITS, SATURATION_FACTOR
 from labctl.studies.size.queueing import CapacityEstimate, ProbeSample, estimate_capacity, sample_of
 
 # Without a time limit, a search has this time or the time for this many requests, whichever is longer.
 _DEFAULT_TIME_S, _DEFAULT_REQUESTS = 90, 3000
 LONGEST_S = 600
-# The SLO limits that include the time in the queue.
-_QUEUE_LIMITS = {"ttft", "ttfat", "e2e"}
-# Under an SLO without one of them, the queue could grow forever. TTFT is then limited to this many unloaded latencies.
-_SATURATION_FACTOR = 10
+# A server can look sound for a minute, and then slow down or stall. So it is watched for at least this long.
+WATCH_S = 120
 # While bracketing, one probe's rate differs from the last by at most this factor.
 _MAX_RATE_STEP = 2.5
 # Probes cycle through these offsets from the estimate (logarithms), which shows how fast the misses rise with the rate.
 _RATE_OFFSETS = (0, 0.06, -0.03)
 # With fewer requests in flight on average, they hardly ever overlap, so a lower rate cannot do better.
 _MIN_CONCURRENCY = 0.02
+# The server has slowed down if two probes in a row have this share of misses, at this share of a sustained rate.
+_OVERLOADED_SHARE, _SLOWED_SHARE = 0.35, 0.93
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ class Probe:
     # Beyond either of these, the rate is clearly too high and the probe stops early.
     max_miss_share: float
     max_in_flight: float
+    # About how long a request takes on the idle server. Conversations begin that much earlier for each turn.
+    unloaded_s: float = 0
 
     def should_stop(self, elapsed_s: float, finished: int, missed: int, in_flight: int) -> bool:
         overloaded = in_flight > self.max_in_flight or (missed >= 10 and missed > self.max_miss_share * finished)
@@ -69,10 +72,21 @@ class SearchGoal:
     time_factor: float = 1
     # Whether bracketing continues past the time limit, so that a short limit still gives an estimate.
     always_bracket: bool = False
+    # The search does not end for precision before it has watched the server for this long.
+    watch_s: float = WATCH_S
 
 
 def find_capacity(prober: Prober, goal: SearchGoal) -> Capacity:
-    return _CapacitySearch(prober, goal).run()
+    """If the server slows down, the search begins again, because what lasts is its later state."""
+    first = _CapacitySearch(prober, goal)
+    if capacity := first.run():
+        return capacity
+    changed_s, second = prober.now_s, _CapacitySearch(prober, goal)
+    capacity = second.run() or second.result(None, "the server kept slowing down, so it has no steady capacity")
+    capacity.notes.append(
+        f"The server slowed down within its first {changed_s:.0f} s under load. This is its capacity after that."
+    )
+    return capacity
 
 
 def _queue_growth(timings: Timings) -> float:
@@ -92,8 +106,10 @@ class _CapacitySearch:
         self._unloaded_s = 0.0
         # The current guess of the capacity, in requests per second.
         self._guess = 0.0
+        self._began_s = prober.now_s
 
-    def run(self) -> Capacity:
+    def run(self) -> Capacity | None:
+        """None if the server slowed down meanwhile."""
         return self._measure_unloaded() or self._bracket() or self._refine()
 
     def _measure_unloaded(self) -> Capacity | None:
@@ -104,12 +120,12 @@ class _CapacitySearch:
             if missed.all() or (
                 count > 3 and intervals.binomial(float(missed.mean()), count)[0] > self._allowed_miss_share
             ):
-                return self._result(CapacityEstimate(0, 0, 0), "even a single request misses the SLO", timings)
+                return self.result(CapacityEstimate(0, 0, 0), "even a single request misses the SLO", timings)
             self._unloaded_s = float(np.median(known(timings.e2e_s)))
             if not missed.any():
                 break
-        if not self._slo_s.keys() & _QUEUE_LIMITS:
-            self._slo_s["ttft"] = _SATURATION_FACTOR * self._unloaded_s
+        if not self._slo_s.keys() & QUEUE_LIMITS:
+            self._slo_s["ttft"] = SATURATION_FACTOR * self._unloaded_s
         return None
 
     def _bracket(self) -> Capacity | None:
@@ -120,9 +136,9 @@ class _CapacitySearch:
             self._guess = rate
             left_s = math.inf if self._goal.always_bracket else self._time_left_s()
             if self._probes and left_s <= 0:
-                return self._result(None, "the time limit was reached before any estimate; raise --time-limit")
+                return self.result(None, "the time limit was reached before any estimate; raise --time-limit")
             if self._probes and rate * self._unloaded_s < _MIN_CONCURRENCY:
-                return self._result(None, "no rate met the SLO")
+                return self.result(None, "no rate met the SLO")
             sample, timings = self._send(rate, max(3 * self._unloaded_s, min(15 / rate, left_s)))
             growth = _queue_growth(timings)
             if growth < 0.35 and sample.missed.mean() <= max(0.2, 2 * self._allowed_miss_share):
@@ -137,14 +153,21 @@ class _CapacitySearch:
         self._guess = max(sustained, min(math.sqrt(sustained * next_higher), upper_bound))
         return None
 
-    def _refine(self) -> Capacity:
+    def _refine(self) -> Capacity | None:
         """Sends ever longer probes near the guess, until the estimate is precise or the time limit is reached."""
         precision, unloaded_s = self._goal.precision, self._unloaded_s
         duration_s, ended, turn = max(6 * unloaded_s, 40 / self._guess), "the time limit was reached", 0
         min_rate, max_rate = 0.0, math.inf
-        while (left_s := self._time_left_s()) > 3 * unloaded_s and self._guess * unloaded_s > _MIN_CONCURRENCY:
+        while self._guess * unloaded_s > _MIN_CONCURRENCY:
+            if (left_s := self._time_left_s()) <= 3 * unloaded_s:
+                # An overload just before the end may be the first sign of a slowdown.
+                if self._goal.limit_s or not self._is_overloaded(-1) or left_s < -WATCH_S:
+                    break
+                left_s = duration_s
             rate = min(max(self._guess * math.exp(_RATE_OFFSETS[turn % len(_RATE_OFFSETS)]), min_rate), max_rate)
             miss_share = self._send(rate, min(duration_s, left_s))[0].missed.mean()
+            if self._has_slowed():
+                return None
             # Whatever the regression says, the rate rises after a probe with no miss, and falls after one with many.
             min_rate = 0.0 if miss_share else 1.04 * rate
             max_rate = rate / 1.04 if miss_share > 4 * self._allowed_miss_share else math.inf
@@ -155,21 +178,39 @@ class _CapacitySearch:
             duration_s, turn = min(1.5 * duration_s, max(15, 25 * unloaded_s, 300 / self._guess)), turn + 1
             if estimate.high < (self._goal.to_beat or 0):
                 return self._pruned(estimate)
-            if converged and requests > 1 / precision**2 and estimate.high < estimate.per_s * (1 + precision):
+            is_precise = converged and requests > 1 / precision**2 and estimate.high < estimate.per_s * (1 + precision)
+            if is_precise and self._prober.now_s >= self._goal.watch_s:
                 ended = "the target precision was reached"
                 break
-        return self._result(self._estimate(simulated=int(300 / precision**2)), ended)
+        return self.result(self._estimate(simulated=int(300 / precision**2)), ended)
 
     def _time_left_s(self) -> float:
         default_s = min(max(_DEFAULT_TIME_S * max(1, self._unloaded_s), _DEFAULT_REQUESTS / self._guess), LONGEST_S)
-        return (self._goal.limit_s or self._goal.time_factor * default_s) - self._prober.now_s
+        until_s = max(self._began_s + self._goal.time_factor * default_s, self._goal.watch_s + 3 * self._unloaded_s)
+        return (self._goal.limit_s or until_s) - self._prober.now_s
+
+    def _is_overloaded(self, probe: int) -> bool:
+        return bool(self._probes[probe][0].missed.mean() > max(_OVERLOADED_SHARE, 4 * self._allowed_miss_share))
+
+    def _has_slowed(self) -> bool:
+        """A short probe can pass above the capacity, so a rate counts as sustained only after many requests."""
+        if len(self._probes) < 3 or not (self._is_overloaded(-1) and self._is_overloaded(-2)):
+            return False
+        latest, timings = self._probes[-1]
+        return any(
+            _SLOWED_SHARE * sample.rate > latest.rate and len(earlier) >= max(200, 2 * len(timings))
+            for sample, earlier in self._probes
+            if sample.missed.mean() <= self._allowed_miss_share
+        )
 
     def _send(self, rate: float, duration_s: float) -> tuple[ProbeSample, Timings]:
         rate = float(f"{rate:.3g}")
-        longest_wait_s = min(self._slo_s.get(name, math.inf) for name in _QUEUE_LIMITS)
+        longest_wait_s = min(self._slo_s.get(name, math.inf) for name in QUEUE_LIMITS)
         # By Little's law, this many requests in flight mean a latency far above the SLO.
         max_in_flight = 30 + rate * (4 * self._unloaded_s + 2 * longest_wait_s)
-        timings = self._prober.send(Probe(rate, duration_s, max(0.4, 4 * self._allowed_miss_share), max_in_flight))
+        timings = self._prober.send(
+            Probe(rate, duration_s, max(0.4, 4 * self._allowed_miss_share), max_in_flight, self._unloaded_s)
+        )
         self._probes.append((sample_of(rate, timings, self._slo_s), timings))
         return self._probes[-1]
 
@@ -189,11 +230,11 @@ class _CapacitySearch:
         return [each for each in self._probes if abs(math.log(each[0].rate / self._guess)) < 0.25]
 
     def _pruned(self, estimate: CapacityEstimate) -> Capacity:
-        capacity = self._result(estimate, "it cannot beat the best trial so far")
+        capacity = self.result(estimate, "it cannot beat the best trial so far")
         capacity.pruned = True
         return capacity
 
-    def _result(self, estimate: CapacityEstimate | None, ended: str, unloaded: Timings | None = None) -> Capacity:
+    def result(self, estimate: CapacityEstimate | None, ended: str, unloaded: Timings | None = None) -> Capacity:
         if unloaded:
             probes = [(sample_of(0, unloaded, self._slo_s), unloaded)]
         else:

@@ -1,50 +1,61 @@
 """Runs the search for a capacity against a real server."""
 
 import dataclasses
-import time
 
-from labctl.core.errors import CrashError
+from labctl.core.engine_model import Calibration
 from labctl.core.formatting import figure, share
-from labctl.core.results import Capacity, Load, Point
+from labctl.core.results import Capacity, Load
 from labctl.measure.experiment import Experiment
-from labctl.measure.load_tester import LoadTester, StopCondition
-from labctl.measure.point_attempt import Measurement, PointAttempt
+from labctl.measure.load_tester import LoadTester
+from labctl.measure.point_attempt import PointAttempt
 from labctl.metrics.columns import RecordColumns, Timings
 from labctl.spec.load import PointLength
+from labctl.studies.calibrate.sender import ServerSender
 from labctl.studies.size import queueing
-from labctl.studies.size.capacity_search import Probe, SearchGoal, find_capacity
+from labctl.studies.size.capacity_search import Probe, SearchGoal
+from labctl.studies.size.model_search import search_capacity
+from labctl.workload.schedule import Schedule
 
 # A capacity is not valid if more than this share of its requests belong to probes that are not valid.
 _MOST_INVALID = 0.3
 
 
-def measure_capacity(tester: LoadTester, goal: SearchGoal, store_in: Experiment | None = None) -> Capacity:
+def measure_capacity(
+    tester: LoadTester, goal: SearchGoal, store_in: Experiment | None = None
+) -> tuple[Capacity, Calibration | None]:
     prober = _ServerProber(tester, store_in)
-    tester.warm_up(Load(concurrency=4))
-    capacity = find_capacity(prober, goal)
-    invalid = [point for point in prober.points if not point.valid and point.ok]
+    capacity, calibration = search_capacity(prober, goal)
     capacity.requests = sum(point.ok + point.failed for point in prober.points)
-    if sum(point.ok + point.failed for point in invalid) > _MOST_INVALID * capacity.requests:
-        capacity.problems = max(invalid, key=lambda point: point.ok).problems
-    return capacity
+    # A verified capacity rests on the last load alone.
+    probes = prober.points[-1:] if capacity.verification else [each for each in prober.points if not each.load.trace]
+    invalid = [point for point in probes if not point.valid and point.ok]
+    if sum(each.ok + each.failed for each in invalid) > _MOST_INVALID * sum(each.ok + each.failed for each in probes):
+        capacity.problems += max(invalid, key=lambda point: point.ok).problems
+    return capacity, calibration
 
 
-class _ServerProber:
+class _ServerProber(ServerSender):
     def __init__(self, tester: LoadTester, experiment: Experiment | None) -> None:
-        self._tester, self._experiment, self._began_s = tester, experiment, time.monotonic()
-        self.points: list[Point] = []
-
-    @property
-    def now_s(self) -> float:
-        return time.monotonic() - self._began_s
+        super().__init__(tester, experiment)
+        self.think_s = tester.spec.think_time
 
     def send_one_at_a_time(self, count: int) -> Timings:
-        measurement = self._measure(Load(concurrency=1), PointLength(requests=count), PointAttempt.is_long_enough)
-        if not measurement.point.ok:
-            raise CrashError(f"every request failed: {next(iter(measurement.point.failures.values())).message}")
-        return measurement.columns
+        if not self.points:
+            self._tester.warm_up(Load(concurrency=4))
+        self._change_seed()
+        return self._measure(Load(concurrency=1), PointLength(requests=count)).columns
 
     def send(self, probe: Probe) -> Timings:
+        # A few conversations offer exactly the rate only if the length is known.
+        has_turns = self._tester.workload.mean_turns > 1
+        return self._send(probe, PointLength(duration_s=probe.duration_s if has_turns else None))
+
+    def send_scheduled(self, probe: Probe) -> tuple[Schedule, RecordColumns]:
+        columns = self._send(probe, PointLength(duration_s=probe.duration_s))
+        assert self._tester.latest_schedule
+        return self._tester.latest_schedule, columns
+
+    def _send(self, probe: Probe, length: PointLength) -> RecordColumns:
         counted = missed = 0
 
         def should_stop(attempt: PointAttempt, elapsed_s: float) -> bool:
@@ -54,21 +65,15 @@ class _ServerProber:
             if new := attempt.records[counted:]:
                 counted += len(new)
                 missed += int(queueing.sample_of(0, RecordColumns(new), self._tester.spec.slo).missed.sum())
-            return probe.should_stop(elapsed_s, counted, missed, attempt.in_flight)
+            return elapsed_s > 0 and probe.should_stop(elapsed_s, counted, missed, attempt.in_flight)
 
-        return self._measure(Load(rate=probe.rate), PointLength(), should_stop).columns
-
-    def _measure(self, load: Load, length: PointLength, should_stop: StopCondition) -> Measurement:
-        tester = self._tester
-        # Each probe has arrivals and lengths of its own.
-        tester.workload = dataclasses.replace(tester.workload, seed=tester.workload.seed + 1)
-        workers = max((point.workers or 1 for point in self.points), default=1) if load.rate else 1
-        measurement = tester.measure(load, length, should_stop=should_stop, warm_up=False, fewest_workers=workers)
-        self.points.append(point := measurement.point)
+        self._change_seed()
+        measurement = self._measure(Load(rate=probe.rate), length, should_stop, probe.unloaded_s)
         if self._experiment:
-            self._experiment.store(measurement)
-            label = f"{figure(load.rate)} requests/s" if load.rate else "one at a time"
-            tester.progress.say(f"{label}: {share(point.slo_attainment)} of {point.ok + point.failed} within the SLO")
-        if measurement.error:
-            raise measurement.error
-        return measurement
+            point, rate = measurement.point, figure(probe.rate)
+            self.say(f"{rate} requests/s: {share(point.slo_attainment)} of {point.ok + point.failed} within the SLO")
+        return measurement.columns
+
+    def _change_seed(self) -> None:
+        """Each probe has arrivals and lengths of its own."""
+        self._tester.workload = dataclasses.replace(self._tester.workload, seed=self._tester.workload.seed + 1)

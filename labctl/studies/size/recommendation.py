@@ -22,6 +22,8 @@ class Candidate(Struct, kw_only=True):
     capacity_per_s: float | None = None
     capacity_interval: Interval = (None, None)
     binding: str | None = None
+    # How the capacity was found, as in `Capacity.basis`.
+    basis: str | None = None
     replicas: int | None = None
     # The replica counts at the two ends of the capacity's confidence interval.
     replicas_interval: tuple[int | None, int | None] = (None, None)
@@ -78,7 +80,7 @@ def sizing(
     for run in searches.values():
         confirmations = [each for each in runs if each.confirms == run.id]
         option = _candidate(run, rate, confirmations, (problems or {}).get(run.id))
-        option.warnings = list((warnings or {}).get(run.id, ()))
+        option.warnings = [*(warnings or {}).get(run.id, ()), *(run.capacity.notes if run.capacity else ())]
         if run.id in largest_probes:
             option.warnings += caveats.unequal_work(largest_probes[run.id], list(largest_probes.values()))
         for each in confirmations:
@@ -122,6 +124,7 @@ def _candidate(run: Run, rate: float | None, confirmations: Sequence[Run], probl
         capacity.interval,
         capacity.binding,
     )
+    option.basis = capacity.basis
     if capacity.problems or not capacity.per_s:
         option.problem = f"not valid: {capacity.problems[0]}" if capacity.problems else capacity.ended
     elif run.output_check_failed or problem:

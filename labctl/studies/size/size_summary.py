@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from labctl.core.formatting import TextTable, figure
+from labctl.core.formatting import TextTable, figure, share
 from labctl.core.notation import short_name
-from labctl.core.results import Interval
+from labctl.core.results import Interval, Run
 from labctl.metrics import caveats
+from labctl.studies.calibrate.calibration_summary import check_text
 from labctl.studies.size import Size
 from labctl.studies.size.recommendation import Candidate, Sizing
 from labctl.studies.summary import StudySummary, slo_text
@@ -31,12 +32,24 @@ def summarise_sizing(result: Sizing) -> StudySummary:
         columns["cost/month"] = [figure(each.cost_per_month) for each in result.options]
     lines = list(_recommendation(result, name(result.options[0])))
     lines += [f"{name(each)}: {each.problem}." for each in result.options if each.problem]
+    runs = {run.id: run for run in result.searches}
+    lines += [f"{name(each)}: {_basis(runs[str(each.run)])}." for each in result.options if each.basis == "verified"]
     lines += caveats.lines({name(each): _shown_warnings(each) for each in result.options})
     rows = [list(row) for row in zip(*columns.values(), strict=True)]
     return StudySummary(
         f"Size: {', '.join(models)}, {slo_text(Size.restore(result.searches[0].spec))}",
         lines,
         TextTable(list(columns), rows, (0, 3)),
+    )
+
+
+def _basis(run: Run) -> str:
+    assert run.capacity and run.capacity.verification
+    point = run.points[-1]
+    return (
+        f"the capacity is simulated, with a model that was verified by measurement at {figure(point.load.rate)} "
+        f"requests/s. There {share(point.slo_attainment)} of {point.ok + point.failed:,} requests met the SLO; before "
+        f"it was corrected by them, {check_text(run.capacity.verification)}"
     )
 
 

@@ -110,7 +110,7 @@ class _EngineTrials:
             # All trials get the same arrivals, which makes them easier to compare. A winner must win on others too.
             if final:
                 tester.workload = dataclasses.replace(tester.workload, seed=tester.workload.seed + 10**6)
-            capacity = measure_capacity(tester, trial_goal(spec.slo, spec.percentile, limit_s, to_beat, final))
+            capacity, _ = measure_capacity(tester, trial_goal(spec.slo, spec.percentile, limit_s, to_beat, final))
         capacity.engine_settings = tester.server.settings
         return capacity
 

@@ -22,7 +22,7 @@ def trial_goal(
     if final:
         return SearchGoal(slo_s, percentile, limit_s and 2 * limit_s, always_bracket=True)
     return SearchGoal(
-        slo_s, percentile, limit_s, precision=0.08, to_beat=to_beat, time_factor=1 / 3, always_bracket=True
+        slo_s, percentile, limit_s, precision=0.08, to_beat=to_beat, time_factor=1 / 3, always_bracket=True, watch_s=0
     )
 
 

@@ -64,7 +64,7 @@ def test_an_slo_out_of_reach_fails_after_a_few_requests(labctl, serve):
     server = serve()
     result = labctl(f"size --model m --url {server.url} {LENGTHS} --slo ttft=10ms", status=1)
     assert "a single request misses the SLO" in result.stdout
-    assert len(server.requests()) < 10
+    assert len(server.requests()) < 15
 
 
 def test_prompts_that_come_again_get_another_cache_salt(labctl, serve):

@@ -2,6 +2,9 @@
 
     step ms = STEP_MS + PREFILL_MS * prompt tokens + DECODE_MS * decoding sequences + CONTEXT_MS * context tokens
 
+With ROOFLINE, the step takes the larger of two times, as on a real GPU: that of memory (the first and the last term)
+and that of arithmetic (PREFILL_MS for every token). Decoding sequences are then padded to a multiple of 8.
+
 Each setting is a variable that begins with SIMGPU_. With EOS_AFTER, the model stops by itself at that token.
 LOG names a file that gets one JSON line for each step:
 
@@ -50,6 +53,7 @@ class SimWorker(WorkerBase):
         self.requests, self.pending, self.free_at = {}, deque(), 0.0
         self.pooling = self.model_config.runner_type == "pooling"
         self.random = random.Random(0)
+        self.roofline = setting("ROOFLINE", 0)
         self.eos_after = int(setting("EOS_AFTER", 0))
         path = os.environ.get("SIMGPU_LOG")
         self.log = Path(path).open("a", buffering=1) if path and self.rank == 0 else None  # noqa: SIM115
@@ -134,7 +138,7 @@ class SimWorker(WorkerBase):
             else:
                 tokens.append([self.random.choice(self.words)])
         start = max(now, self.free_at)
-        self.free_at = start + sum(c * n for c, n in zip(self.cost, (1, prefill, decode, context), strict=True))
+        self.free_at = start + self.step_s(prefill, decode, context)
         if self.log:
             step = {"start": start, "end": self.free_at, "prefill": prefill, "decode": decode, "context": context}
             step["new"] = [[n.req_id, n.prompt_len, n.num_computed_tokens] for n in plan.scheduled_new_reqs]
@@ -148,6 +152,13 @@ class SimWorker(WorkerBase):
         output.sampled_token_ids = tokens
         self.pending.append(Pending(output, self.free_at))
         return None
+
+    def step_s(self, prefill, decode, context):
+        fixed_s, token_s, sequence_s, context_s = self.cost
+        if not self.roofline:
+            return fixed_s + token_s * prefill + sequence_s * decode + context_s * context
+        padded = decode if decode < 8 else -(-decode // 8) * 8
+        return max(fixed_s + context_s * context, token_s * (prefill + padded)) + sequence_s * padded
 
     def sample_tokens(self, grammar_output):
         return self.pending.popleft()
