@@ -42,6 +42,7 @@ benchmark: .venv/.development
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.analysis
 	$(BIN)/python -m benchmarks.sizing
+	$(BIN)/python -m benchmarks.tuning
 	$(BIN)/python -m benchmarks.batch
 	$(BIN)/python -m benchmarks.streams
 	$(BIN)/python -m benchmarks.commands

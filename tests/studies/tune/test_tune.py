@@ -10,7 +10,8 @@ from labctl.spec.search_space import Dimension
 from labctl.studies.tune.journal import FILE, Journal
 from labctl.studies.tune.tuner import Budget, Tuner
 from tests.small_models import LOCAL
-from tests.standins.simulated import Case, Slots, VirtualBench
+from tests.standins.simulated import Case, Slots
+from tests.standins.virtual_bench import VirtualBench
 
 SPACE = {"slots": Dimension(choices=[2, 4, 16, 64])}
 
