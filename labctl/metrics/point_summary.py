@@ -62,9 +62,9 @@ def apply_slo(point: Point, timings: Timings, slo_s: Mapping[str, float], percen
         # Such records can prove a miss but not a pass. Those of another tool or an earlier release do not say when the
         # answer began, but it was not before the first token.
         limits_s = {**slo_s, "ttft": min(slo_s.get("ttfat", np.inf), slo_s.get("ttft", np.inf))}
-        point.slo_met = None if _reaches_percentile(_requests_within_slo(timings, limits_s), percentile) else False
+        point.slo_met = None if _reaches_percentile(requests_within_slo(timings, limits_s), percentile) else False
         return
-    good = _requests_within_slo(timings, slo_s)
+    good = requests_within_slo(timings, slo_s)
     point.slo_attainment, point.slo_met = float(good.mean()), _reaches_percentile(good, percentile)
     point.intervals["slo_attainment"] = intervals.of_share(good)
     if point.window and point.window.steady:
@@ -77,7 +77,7 @@ def _has_latency(timings: Timings, name: str) -> bool:
     return bool(len(known(timings.latency_s("ttft" if name == "tpot" else name))))
 
 
-def _requests_within_slo(timings: Timings, slo_s: Mapping[str, float]) -> Flags:
+def requests_within_slo(timings: Timings, slo_s: Mapping[str, float]) -> Flags:
     # An answer of one token has no TPOT (NaN), and so cannot miss that limit.
     missed: Flags = np.any([timings.latency_s(name) > limit for name, limit in slo_s.items()], axis=0)
     return timings.ok & ~missed

@@ -48,18 +48,22 @@ def _service_spans(timings: Timings) -> tuple[Floats, Floats]:
 
 
 def per_s(timings: Timings, window: ThroughputWindow, amounts: Floats) -> tuple[float, Interval]:
-    """Returns the rate of `amounts`, one for each request, in the window. Slices of the window give its interval.
+    """Returns the rate of `amounts`, one for each request, in the window. Slices of it give the interval."""
+    rates = rates_between(timings, np.linspace(window.start_s, window.end_s, _SLICES + 1), amounts)
+    return float(rates.mean()), intervals.of_mean(rates)
 
-    A request that crosses an edge of the window counts by the share of its service time that is inside. Counting only
+
+def rates_between(timings: Timings, edges_s: Floats, amounts: Floats) -> Floats:
+    """Returns the rate of `amounts` in each slice of time between two of the edges.
+
+    A request that crosses an edge counts by the share of its service time that is inside. Counting only
     finished requests would be wrong, because streams of equal length finish in waves: the window of four waves would
     count three waves' requests in two waves' time.
     """
     begin_s, end_s = _service_spans(timings)
     service_s, amounts = np.maximum(end_s - begin_s, 1e-9), amounts[timings.ok]
-    edges_s = np.linspace(window.start_s, window.end_s, _SLICES + 1)
     done = [amounts @ np.clip((edge_s - begin_s) / service_s, 0, 1) for edge_s in edges_s]
-    rates = np.diff(done) / np.maximum(np.diff(edges_s), 1e-9)
-    return float(rates.mean()), intervals.of_mean(rates)
+    return np.asarray(np.diff(done) / np.maximum(np.diff(edges_s), 1e-9))
 
 
 def queue_grew(timings: Timings) -> bool:

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple
 
 from labctl.core import notation
 from labctl.core.errors import InputError
+from labctl.core.request_kinds import DEFAULT_KIND, RequestKind
 from labctl.core.validation import Check
-from labctl.spec.base import Section, internal, option
+from labctl.spec.base import Section, Spec, internal, option
 from labctl.spec.target import PriceOption, RequestOptions
 from labctl.spec.value_types import (
     MAX_REQUESTS,
@@ -75,12 +76,8 @@ class Targets(PriceOption):
     )
 
 
-class WorkloadOptions(RequestOptions, Targets):
-    """What each request of a load holds, and how the client sends it."""
-
-    records_telemetry = True
-    # An engine that labctl starts gets a context this many times as long as the longest request.
-    context_factor: ClassVar[int] = 1
+class ContentOptions(Spec):
+    """What each request of a load holds."""
 
     input_tokens: Tokens | None = option(
         Section.REQUESTS, "N", "Prompt length, chat template included. [512; 64 on a CPU]"
@@ -93,13 +90,6 @@ class WorkloadOptions(RequestOptions, Targets):
     )
     prompts: Path | None = option(
         Section.REQUESTS, "FILE", "Your prompts: JSON, chat messages, CSV, xlsx, Parquet or text.", excludes=_SYNTHETIC
-    )
-    prompts_configmap: Annotated[Name, Check(after=_configmap)] | None = option(
-        Section.CLUSTER,
-        "NAME[/KEY]",
-        "Your prompts, from a ConfigMap in the lab's namespace.",
-        excludes=(*_SYNTHETIC, "prompts", "trace"),
-        cluster_only=True,
     )
     trace: Path | None = option(
         Section.REQUESTS,
@@ -124,6 +114,35 @@ class WorkloadOptions(RequestOptions, Targets):
         Section.REQUESTS, "N", "Cut a trace's answers to this length.", needs=["trace"]
     )
     seed: Seed | None = option(Section.REQUESTS, "N", "Repeat a run's prompts and arrivals. [new each time]")
+
+    turns: int = internal(1)
+    think_time: float = internal(0.0)
+    follow_up_tokens: int | None = internal(None)
+
+    @property
+    def request_kind(self) -> RequestKind:
+        return DEFAULT_KIND
+
+    @property
+    def gap_cv(self) -> float:
+        """The standard deviation of the gaps between arrivals, over their mean. Poisson arrivals have 1."""
+        return 1.0
+
+
+class WorkloadOptions(RequestOptions, ContentOptions, Targets):
+    """The requests of a load, and how the client sends them."""
+
+    records_telemetry = True
+    # An engine that labctl starts gets a context this many times as long as the longest request.
+    context_factor: ClassVar[int] = 1
+
+    prompts_configmap: Annotated[Name, Check(after=_configmap)] | None = option(
+        Section.CLUSTER,
+        "NAME[/KEY]",
+        "Your prompts, from a ConfigMap in the lab's namespace.",
+        excludes=(*_SYNTHETIC, "prompts", "trace"),
+        cluster_only=True,
+    )
     warmup: Annotated[int, whole_number(0, MAX_REQUESTS)] | None = option(
         Section.CLIENT, "N", "Unmeasured requests before the load. [one for each stream, from 4 to 64]"
     )
@@ -139,10 +158,6 @@ class WorkloadOptions(RequestOptions, Targets):
     workers: Annotated[int, whole_number(1, 256)] | None = option(
         Section.CLIENT, "N", "Processes that send the load. [as many as needed]"
     )
-
-    turns: int = internal(1)
-    think_time: float = internal(0.0)
-    follow_up_tokens: int | None = internal(None)
 
     def check(self) -> None:
         super().check()
@@ -162,13 +177,8 @@ class WorkloadOptions(RequestOptions, Targets):
             return 1
         return (self.input_tokens or GPU_LENGTHS[0]) + (self.output_tokens or GPU_LENGTHS[1])
 
-    @property
-    def gap_cv(self) -> float:
-        """The standard deviation of the gaps between arrivals, over their mean. Poisson arrivals have 1."""
-        return 1.0
 
-
-class ConversationOptions(WorkloadOptions):
+class ConversationOptions(ContentOptions):
     """Several turns, each of which repeats the earlier ones."""
 
     turns: Annotated[int, whole_number(1, 1000)] = option(
@@ -182,7 +192,7 @@ class ConversationOptions(WorkloadOptions):
     )
 
 
-class PointOptions(ConversationOptions):
+class LoadOptions(ConversationOptions):
     """Loads that the user chooses. Each value of a load is one point."""
 
     rate: Rates = option(
@@ -226,29 +236,13 @@ class PointOptions(ConversationOptions):
         Section.LENGTH, "N", "Send this many requests."
     )
     duration: Seconds | None = option(Section.LENGTH, "TIME", "Send for this long, such as 30s or 5m.")
-    max_duration: Seconds | None = option(
-        Section.LENGTH, "TIME", "The limit when neither is given. [120s; more for long requests]"
-    )
-    tool_arg: Annotated[list[str], Check(notation.listed)] = option(
-        Section.CLIENT, "'FLAGS'", "More flags for genai-perf or AIPerf.", default=[], repeatable=True, sensitive=True
-    )
 
     def check(self) -> None:
         super().check()
-        if self.max_duration and not self.length.until_steady:
-            raise InputError("--max-duration does not apply with --requests, --duration or --trace")
-        if self.tool_arg and self.load_tool == "builtin":
-            raise InputError("--tool-arg needs --tool genai-perf or aiperf")
         if "burstiness" in self.given and self.arrivals != "bursty":
             raise InputError("--burstiness needs --arrivals bursty")
         if not self.speed:
             raise InputError("--speed needs a value")
-        if self.concurrency and self.requests and self.requests < max(self.concurrency) * self.turns:
-            raise InputError(
-                f"--requests {self.requests} cannot fill --concurrency {max(self.concurrency)}; raise --requests"
-            )
-        if self.rate and not self.requests and max(self.rate) * (self.duration or 0) > MAX_REQUESTS:
-            raise InputError(f"--rate × --duration is over the limit of {MAX_REQUESTS:,} requests in a point")
 
     @property
     def replays_trace(self) -> bool:
@@ -263,10 +257,34 @@ class PointOptions(ConversationOptions):
         return [Load(rate=each) for each in self.rate] + [Load(concurrency=each) for each in self.concurrency]
 
     @property
+    def gap_cv(self) -> float:
+        return {"constant": 0.0, "poisson": 1.0}.get(self.arrivals, self.burstiness)
+
+
+class PointOptions(LoadOptions, WorkloadOptions):
+    """Chosen loads that are sent to a server."""
+
+    max_duration: Seconds | None = option(
+        Section.LENGTH, "TIME", "The limit when neither is given. [120s; more for long requests]"
+    )
+    tool_arg: Annotated[list[str], Check(notation.listed)] = option(
+        Section.CLIENT, "'FLAGS'", "More flags for genai-perf or AIPerf.", default=[], repeatable=True, sensitive=True
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.max_duration and not self.length.until_steady:
+            raise InputError("--max-duration does not apply with --requests, --duration or --trace")
+        if self.tool_arg and self.load_tool == "builtin":
+            raise InputError("--tool-arg needs --tool genai-perf or aiperf")
+        if self.concurrency and self.requests and self.requests < max(self.concurrency) * self.turns:
+            raise InputError(
+                f"--requests {self.requests} cannot fill --concurrency {max(self.concurrency)}; raise --requests"
+            )
+        if self.rate and not self.requests and max(self.rate) * (self.duration or 0) > MAX_REQUESTS:
+            raise InputError(f"--rate × --duration is over the limit of {MAX_REQUESTS:,} requests in a point")
+
+    @property
     def length(self) -> PointLength:
         until_steady = not (self.requests or self.duration or self.trace)
         return PointLength(self.requests, self.duration, until_steady, self.max_duration)
-
-    @property
-    def gap_cv(self) -> float:
-        return {"constant": 0.0, "poisson": 1.0}.get(self.arrivals, self.burstiness)

@@ -57,6 +57,16 @@ def read_table(path: Path, columns: Sequence[str] | None = None) -> pa.Table:
         return file.read(columns or [name for name in file.schema_arrow.names if name != "gaps_s"], use_threads=False)
 
 
+def read_records(path: Path, count: int) -> list[Record]:
+    """The first `count` records, with the times of their chunks. The rest of the file is not read."""
+    with pq.ParquetFile(path) as file:
+        batch = next(file.iter_batches(count, use_threads=False))
+    gaps_s = np.from_dlpack(batch["gaps_s"].values)  # `to_numpy` would import pandas.
+    packed = (each.tobytes() for each in np.split(gaps_s, batch["gaps_s"].offsets.to_pylist()[1:-1]))
+    rows = batch.select([name for name in batch.schema.names if name in _RECORDS.names and name != "gaps_s"])
+    return [Record(**row, gaps_s=gaps) for row, gaps in zip(rows.to_pylist(), packed, strict=True)]
+
+
 def timings(table: pa.Table) -> Timings:
     def column(field: str) -> Floats:
         """Records that an earlier release wrote lack some columns."""

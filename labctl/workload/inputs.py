@@ -12,7 +12,7 @@ import msgspec
 from labctl.core.errors import InputError
 from labctl.core.messages import user, with_prefix
 from labctl.core.request_kinds import RequestKind
-from labctl.spec.load import CPU_LENGTHS, GPU_LENGTHS, PointOptions, WorkloadOptions
+from labctl.spec.load import CPU_LENGTHS, GPU_LENGTHS, ContentOptions, LoadOptions
 from labctl.workload.conversations import Prompt, Trace, Workload
 from labctl.workload.prompts_file import read_prompts
 from labctl.workload.tokenizer import Tokenizer
@@ -56,12 +56,12 @@ class LongestRequest:
             )
 
 
-def read_files(spec: WorkloadOptions, seed: int) -> WorkloadFiles:
+def read_files(spec: ContentOptions, seed: int) -> WorkloadFiles:
     notes: list[str] = []
     if spec.trace:
         trace = read_trace(spec.trace, spec.encoding, notes.append)
-        if not (isinstance(spec, PointOptions) and spec.replays_trace):
-            return WorkloadFiles(trace=_lengths_of(trace, spec, seed), notes=notes)
+        if not (isinstance(spec, LoadOptions) and spec.replays_trace):
+            return WorkloadFiles(trace=lengths_of(trace, spec, seed), notes=notes)
         trace = _cut(trace, spec, _replayed_rows(trace, spec))
         return WorkloadFiles(trace=trace, notes=notes, trace_timing=_trace_timing(trace, spec.speed))
     if not spec.prompts:
@@ -104,7 +104,7 @@ def _tools(prompt: Prompt) -> object:
 
 
 def build_workload(
-    spec: WorkloadOptions, files: WorkloadFiles, seed: int, on_cpu: bool, tokenizer: Tokenizer | None
+    spec: ContentOptions, files: WorkloadFiles, seed: int, on_cpu: bool, tokenizer: Tokenizer | None
 ) -> Workload:
     input_tokens, output_tokens = CPU_LENGTHS if on_cpu else GPU_LENGTHS
     workload = Workload(
@@ -209,7 +209,7 @@ def _max_tokens_in(prompt: Prompt) -> int:
     return text_bytes + tool_tokens + _TEMPLATE_TOKENS
 
 
-def _short_enough(prompts: Sequence[Prompt], spec: WorkloadOptions, tokenizer: Tokenizer | None) -> Sequence[Prompt]:
+def _short_enough(prompts: Sequence[Prompt], spec: ContentOptions, tokenizer: Tokenizer | None) -> Sequence[Prompt]:
     if not prompts or not (limit := spec.max_input_tokens):
         return prompts
     if not tokenizer:
@@ -222,7 +222,7 @@ def _short_enough(prompts: Sequence[Prompt], spec: WorkloadOptions, tokenizer: T
     raise InputError(f"every prompt in {spec.prompts} is longer than --max-input-tokens {limit}")
 
 
-def _lengths_of(trace: Trace, spec: WorkloadOptions, seed: int) -> Trace:
+def lengths_of(trace: Trace, spec: ContentOptions, seed: int) -> Trace:
     """The trace's lengths without its timing. They are shuffled, unless that would change their prefix cache hits."""
     trace = _cut(trace, spec, len(trace.offsets_s))
     rows = list(range(len(trace.offsets_s)))
@@ -232,7 +232,7 @@ def _lengths_of(trace: Trace, spec: WorkloadOptions, seed: int) -> Trace:
     return Trace((), inputs, outputs, trace.blocks, trace.block_tokens)
 
 
-def _replayed_rows(trace: Trace, spec: PointOptions) -> int:
+def _replayed_rows(trace: Trace, spec: LoadOptions) -> int:
     """How many rows the run can reach. A later row must not size the engine, or be rejected."""
     count = min(spec.requests or len(trace.offsets_s), len(trace.offsets_s))
     if spec.duration:
@@ -240,7 +240,7 @@ def _replayed_rows(trace: Trace, spec: PointOptions) -> int:
     return count
 
 
-def _cut(trace: Trace, spec: WorkloadOptions, count: int) -> Trace:
+def _cut(trace: Trace, spec: ContentOptions, count: int) -> Trace:
     """The first `count` rows, with their lengths cut to the spec's limits."""
 
     def clipped(lengths: Sequence[int], limit: int | None) -> Sequence[int]:
