@@ -55,6 +55,7 @@ class ClusterSite:
         self.model, self.revision, self.fingerprint = spec.model[0], folders.revision, folders.fingerprint
         self._step, self._spec, self._branch, self._folders = step, spec, branch, folders
         self._cluster, self._engine, self._starts = step.cluster, engine_of(spec), 0
+        self.simulated_settings = self._engine.simulated_settings
         self._engine.prepare_pod(step.cluster, spec, folders)
         self._config, self._stored_bytes = hub.config_in(Path(folders.base)), hub.stored_bytes(folders.base)
         self.context_tokens = self._engine.parse_settings(spec.set).get("max_model_len") or context_of(self._config)
@@ -77,9 +78,18 @@ class ClusterSite:
     def helm_values(self, settings: dict[str, Any]) -> str | None:
         return self._engine.helm_values(self._cluster.lab, self._spec, self._folders, settings)
 
+    def sized_settings(self, request_tokens: int, changes: Settings, /) -> dict[str, Any]:
+        return self._engine.sized_settings(self._spec, changes, request_tokens, self._config)
+
+    def cache_tokens(self, request_tokens: int, settings: Settings, /) -> float | None:
+        return self._checks(request_tokens).cache_tokens(settings, self._spec.site)
+
     def why_cannot_start(self, request_tokens: int, settings: Settings, /) -> str | None:
-        checks = StartChecks(self._spec, self._cluster.lab, request_tokens, self._config, self._stored_bytes)
+        checks = self._checks(request_tokens)
         return checks.why_refused(settings) or checks.why_no_fit(settings, self._spec.site)
+
+    def _checks(self, request_tokens: int) -> StartChecks:
+        return StartChecks(self._spec, self._cluster.lab, request_tokens, self._config, self._stored_bytes)
 
     @contextlib.contextmanager
     def serving(self, request_tokens: int, logs: Path, changes: Settings, /) -> Iterator[Server]:
@@ -87,7 +97,7 @@ class ClusterSite:
         gpu_count = self.gpus_for(changes) * spec.replicas
         if reason := self.why_cannot_start(request_tokens, changes):
             raise CrashError(reason)
-        release = self._new_release(self._engine.sized_settings(spec, changes, request_tokens, self._config))
+        release = self._new_release(self.sized_settings(request_tokens, changes))
         watch = PodWatch(cluster.kube, release.name, self._engine, spec.replicas)
         self._step.remove_leftovers(self._branch)
         reservation = shared_state.reservation_from_now(cluster.lab, spec, gpu_count, self._branch.run_key)

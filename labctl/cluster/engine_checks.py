@@ -4,8 +4,9 @@ The command, the operator, the fetch step and each trial of a search all ask her
 """
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from labctl.core.errors import InputError
 from labctl.engines import engine_of
@@ -18,6 +19,8 @@ from labctl.spec.target import EngineOptions
 
 # A search space with more combinations than this is assumed to contain one that works.
 _MAX_COMBINATIONS = 2000
+
+_Answer = TypeVar("_Answer")
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,24 @@ class StartChecks:
 
     def why_no_fit(self, changes: Settings, gpu: str) -> str | None:
         """Why the model does not fit on this kind of GPU. A model that cannot be estimated is tried."""
-        engine, reason = engine_of(self.spec), None
+        reason = self._estimate(changes, gpu, lambda each: each.why_it_cannot_serve(self.request_tokens, surely=True))
+        return f"it does not fit: {reason}" if reason else None
+
+    def cache_tokens(self, changes: Settings, gpu: str) -> float | None:
+        """An estimate of the KV cache's size."""
+        tokens = self.request_tokens
+        return self._estimate(changes, gpu, lambda each: tokens * each.free_cache_bytes / each.allocated_bytes(tokens))
+
+    def _estimate(self, changes: Settings, gpu: str, question: Callable[[MemoryModel], _Answer]) -> _Answer | None:
+        """None if the memory cannot be estimated for this model, this GPU or these settings."""
+        engine = engine_of(self.spec)
         settings, config = engine.memory_inputs(engine.parse_settings({**self.spec.set, **changes}), self.config or {})
         if self.config and config and gpu in self.lab.cards:
             with contextlib.suppress(InputError):
                 # The files say nothing about a model whose config the settings change.
                 shape = checked_shape("the model", config, self.stored_bytes if config == self.config else None)
-                deployment = MemoryModel(shape, self.lab.cards[gpu], settings)
-                reason = deployment.why_it_cannot_serve(self.request_tokens, surely=True)
-        return f"it does not fit: {reason}" if reason else None
+                return question(MemoryModel(shape, self.lab.cards[gpu], settings))
+        return None
 
     def accepted(self, model: str = "") -> list[dict[str, Any]]:
         """The combinations in the spec's search space that the engine accepts. Raises InputError if there is none."""

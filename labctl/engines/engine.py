@@ -112,6 +112,9 @@ class ManagedEngine(Engine):
     parallel_settings: tuple[str, ...] = ()
     # How the names begin of the settings that `check_start` checks against each other or against the model.
     interdependent_settings: tuple[str, ...] = ()
+    # The settings whose effect the simulator predicts. `tune` needs a start of the engine for any other. Without
+    # gpu_memory_utilization, each slot is taken to have room for a whole request, so the KV cache is never full.
+    simulated_settings: tuple[str, ...] = ("max_num_seqs", "max_num_batched_tokens")
     crash_patterns = CrashPatterns()
 
     # Settings

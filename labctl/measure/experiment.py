@@ -23,6 +23,7 @@ from labctl.serving.server import Server, Site
 from labctl.spec.load import PointOptions, WorkloadOptions
 from labctl.store import run_folders
 from labctl.workload import inputs
+from labctl.workload.conversations import Workload
 
 
 def seed_of(spec: WorkloadOptions) -> int:
@@ -66,6 +67,10 @@ class Experiment:
         """The context that the server must have for each request."""
         wanted = self.spec.context_factor * self._longest.tokens
         return min(wanted, self.site.context_tokens or wanted)
+
+    @property
+    def workload(self) -> Workload:
+        return self._workload
 
     @property
     def path(self) -> Path:

@@ -71,12 +71,21 @@ class Site(Protocol):
 class TunableSite(Site, Protocol):
     """A site that starts its engine itself. The `settings` of its methods override the spec's."""
 
+    # The settings of its engine whose effect the simulator predicts.
+    simulated_settings: tuple[str, ...]
+
     @property
     def engine_budget(self) -> float:
         """The part of --budget that this model's engines may cost while they run."""
 
     def default_space(self) -> dict[str, Dimension]:
         """What `tune` tries without --space."""
+
+    def sized_settings(self, request_tokens: int, settings: Mapping[str, Any], /) -> dict[str, Any]:
+        """All the settings that the engine would start with."""
+
+    def cache_tokens(self, request_tokens: int, settings: Mapping[str, Any], /) -> float | None:
+        """An estimate of the KV cache's size. None if the GPU's memory or the model's shape is not known."""
 
     def why_cannot_start(self, request_tokens: int, settings: Mapping[str, Any], /) -> str | None:
         """A reason only if the engine is certain to fail with these settings. It starts nothing."""

@@ -78,9 +78,8 @@ def predict_capacity(
     replicas: int = 1,
 ) -> PredictedCapacity:
     """The interval allows for times that are wrong by the share `step_error`, and for the simulation's own noise."""
-    alone, limits_s = traffic.alone(model), dict(slo_s)
-    if not limits_s.keys() & QUEUE_LIMITS:
-        limits_s["ttft"] = SATURATION_FACTOR * float(np.median(alone.timings.e2e_s))
+    alone = traffic.alone(model)
+    limits_s = _with_queue_limit(slo_s, alone)
     rough = _LoadCurve(model, traffic, limits_s, percentile, alone, min(requests, max(requests // 8, 800)), replicas)
     slower = 1 + step_error
     # An engine that is slower by some factor meets the SLO as this one meets an SLO that is tighter by that factor.
@@ -94,6 +93,21 @@ def predict_capacity(
     binding = exact.binding(simulation)
     binding = binding if binding in slo_s else "saturation"
     return PredictedCapacity(per_s, (per_s / math.exp(down), per_s * math.exp(up)), binding, simulation)
+
+
+def slo_ratio_at(
+    model: EngineModel, traffic: Traffic, slo_s: Mapping[str, float], percentile: float, rate: float, requests: int
+) -> float:
+    """Up to 1, the model meets the SLO at this rate. It takes a fraction of the time of `predict_capacity`."""
+    alone = traffic.alone(model)
+    curve = _LoadCurve(model, traffic, _with_queue_limit(slo_s, alone), percentile, alone, requests, replicas=1)
+    return curve.ratio_at(rate)
+
+
+def _with_queue_limit(slo_s: Mapping[str, float], alone: Simulation) -> dict[str, float]:
+    if slo_s.keys() & QUEUE_LIMITS:
+        return dict(slo_s)
+    return {**slo_s, "ttft": SATURATION_FACTOR * float(np.median(alone.timings.e2e_s))}
 
 
 @dataclass
@@ -134,6 +148,10 @@ class _LoadCurve:
             else:
                 self._try(low * step if low else high / step)
                 step = min(step**1.5, 3)
+
+    def ratio_at(self, rate: float) -> float:
+        self._try(rate)
+        return self._tried[rate][0]
 
     def nearest(self, rate: float) -> Simulation:
         return self._tried[min(self._tried, key=lambda each: abs(each - rate))][1]

@@ -41,6 +41,7 @@ class LocalSite:
         self.model, self.revision, self.fingerprint = model, files.base.revision, files.fingerprint
         self.context_tokens, self.tokenizer = launcher.context_tokens, launcher.tokenizer
         self.on_cpu, self.engine_budget = not launcher.gpu_count, spec.budget or 0
+        self.simulated_settings = engine.simulated_settings
         self.gpus_for({})
 
     def gpus_for(self, settings: Settings, /) -> int:
@@ -53,6 +54,13 @@ class LocalSite:
     def default_space(self) -> dict[str, Dimension]:
         return self._engine.default_space(self._launcher.gpu_count)
 
+    def sized_settings(self, request_tokens: int, changes: Settings, /) -> dict[str, Any]:
+        config = self._launcher.config or {}
+        return self._engine.sized_settings(self._spec, changes, request_tokens, config, on_gpu=not self.on_cpu)
+
+    def cache_tokens(self, request_tokens: int, settings: Settings, /) -> None:
+        """The memory of this machine's GPU is known only once an engine runs."""
+
     def why_cannot_start(self, request_tokens: int, settings: Settings, /) -> None:
         """A start on this machine costs nothing, so it is simply tried."""
 
@@ -62,7 +70,7 @@ class LocalSite:
     @contextlib.contextmanager
     def serving(self, request_tokens: int, logs: Path, changes: Settings, /) -> Iterator[Server]:
         engine, launcher, spec = self._engine, self._launcher, self._spec
-        settings = engine.sized_settings(spec, changes, request_tokens, launcher.config or {}, on_gpu=not self.on_cpu)
+        settings = self.sized_settings(request_tokens, changes)
         port, log = spec.port or free_port(), logs / "engine.log"
         command = launcher.command(settings, port, logs)
         self._say(f"Starting {engine.title}: {settings['max_num_seqs']} slots of {settings['max_model_len']} tokens")

@@ -56,7 +56,7 @@ class LlamaCpp(ManagedEngine):
         return {
             "max_num_seqs": doubling(1, 128 if gpus else 16),
             "max_num_batched_tokens": doubling(128, 4096),
-            "ubatch_size": doubling(32, 1024),
+            "ubatch_size": Dimension(choices=[32, 64, 128, 256, 512, 1024]),
         } | ({"threads": Dimension(low=1, high=cores())} if cores() > 1 and not gpus else {})
 
     def launcher(self, spec: "EngineOptions", model: "lora.ModelWithAdapter", say: Callable[[str], None]) -> "Launcher":

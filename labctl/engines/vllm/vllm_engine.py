@@ -23,6 +23,7 @@ class Vllm(ManagedEngine):
     runs_on_cluster = True
     honours_cache_salt = has_router = loads_peft = True
     parallel_settings, interdependent_settings = PARALLEL, INTERDEPENDENT
+    simulated_settings = (*ManagedEngine.simulated_settings, "gpu_memory_utilization", "enable_prefix_caching")
 
     version_paths = ("/version",)
     metric_prefix = "vllm:"

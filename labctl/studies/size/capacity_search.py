@@ -22,6 +22,8 @@ _DEFAULT_TIME_S, _DEFAULT_REQUESTS = 90, 3000
 LONGEST_S = 600
 # A server can look sound for a minute, and then slow down or stall. So it is watched for at least this long.
 WATCH_S = 120
+# With less time than this, there is none for a calibration.
+SHORTEST_MODEL_LIMIT_S = 60
 # While bracketing, one probe's rate differs from the last by at most this factor.
 _MAX_RATE_STEP = 2.5
 # Probes cycle through these offsets from the estimate (logarithms), which shows how fast the misses rise with the rate.
@@ -74,6 +76,14 @@ class SearchGoal:
     always_bracket: bool = False
     # The search does not end for precision before it has watched the server for this long.
     watch_s: float = WATCH_S
+    # False if it is known already that no model describes the server.
+    may_calibrate: bool = True
+
+    @property
+    def calibrates(self) -> bool:
+        """The model does not know how long an answer reasons, so it cannot judge a limit on TTFAT."""
+        has_time = (self.limit_s or math.inf) >= SHORTEST_MODEL_LIMIT_S
+        return self.may_calibrate and has_time and "ttfat" not in self.slo_s
 
 
 def find_capacity(prober: Prober, goal: SearchGoal) -> Capacity:

@@ -12,12 +12,10 @@ from labctl.metrics.columns import RecordColumns
 from labctl.simulate.capacity import PredictedCapacity, Traffic, predict_capacity
 from labctl.simulate.step_time import slowed, slowed_step
 from labctl.studies.calibrate.designed_load import Sender, calibrate
-from labctl.studies.size.capacity_search import Probe, Prober, SearchGoal, find_capacity
+from labctl.studies.size.capacity_search import SHORTEST_MODEL_LIMIT_S, Probe, Prober, SearchGoal, find_capacity
 from labctl.studies.size.verification import Verdict, Verification
 from labctl.workload.schedule import Schedule
 
-# With less time than this, there is none for a calibration.
-_SHORTEST_LIMIT_S = 60
 # Without a time limit, calibration and verification aim to end within this time.
 _USUAL_S, _CALIBRATION_S = 175, 45
 # The calibration covers this many times the load at the predicted capacity.
@@ -40,10 +38,8 @@ class Verifier(Sender, Prober, Protocol):
 def search_capacity(server: Verifier, goal: SearchGoal) -> tuple[Capacity, Calibration | None]:
     """Returns the calibration too, with its problem if it was of no use."""
     search = _ModelSearch(server, goal)
-    # The model does not know how long an answer reasons.
-    uses_model = (goal.limit_s or math.inf) >= _SHORTEST_LIMIT_S and "ttfat" not in goal.slo_s
-    capacity, notes = search.run() if uses_model else None, search.notes
-    calibration = search.calibration if uses_model else None
+    capacity, notes = search.run() if goal.calibrates else None, search.notes
+    calibration = search.calibration if goal.calibrates else None
     if not capacity:
         if calibration and calibration.problem:
             server.say(f"The model does not describe this server: {calibration.problem}. Sending probes instead.")
@@ -80,7 +76,7 @@ class _ModelSearch:
             if not isinstance(result, Verdict):
                 return result
             self.calibration.problem = result.problem
-            if is_last or not result.server_changed or self._left_s() < _SHORTEST_LIMIT_S:
+            if is_last or not result.server_changed or self._left_s() < SHORTEST_MODEL_LIMIT_S:
                 break
             self.notes.append(
                 f"The server changed its speed within its first {self._server.now_s:.0f} s under load. "
@@ -109,7 +105,7 @@ class _ModelSearch:
                 )
             predicted = corrected
             is_near = max(predicted.per_s / rate, rate / predicted.per_s) < _NEAR
-            if is_near or self._left_s() < _SHORTEST_LIMIT_S:
+            if is_near or self._left_s() < SHORTEST_MODEL_LIMIT_S:
                 return self._result(predicted, rate, verdict, is_near)
             began_s = self._server.now_s
         return Verdict("its predictions did not settle on one rate")
