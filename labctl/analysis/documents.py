@@ -15,7 +15,7 @@ from labctl import __version__
 from labctl.analysis import answers
 from labctl.analysis.comparisons import Comparison
 from labctl.analysis.frames import Results
-from labctl.core.errors import InputError
+from labctl.core.errors import InputError, explaining_os_errors
 from labctl.core.redaction import clean
 from labctl.files.outputs import OutputFile
 from labctl.files.table_writer import escape_formula
@@ -37,10 +37,8 @@ def checked_output(path: Path, force: bool = False) -> OutputFile:
 
 def write(results: Results, output: OutputFile) -> None:
     content = _RENDERERS[output.path.suffix.lower()](results)
-    try:
+    with explaining_os_errors(f"cannot write {output.path}", "choose another --output"):
         output.write(content)
-    except OSError as error:
-        raise InputError(f"cannot write {output.path}: {error.strerror}") from error
 
 
 def _html(results: Results) -> bytes:

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from labctl.core.errors import InputError, LabError
+from labctl.core.errors import LabError, explaining_os_errors
 from labctl.engines.server_process import free_port
 from labctl.serving.endpoint import Endpoint
 from labctl.system import bundle, processes
@@ -39,10 +39,8 @@ def prepare(store: Path, address: str, port: int) -> tuple[list[str], dict[str, 
 def serve(store: Path, port: int | None) -> Iterator[dict[str, str]]:
     """Yields the address and the token once JupyterLab is ready, and then blocks until it exits."""
     port, token = port or free_port(), secrets.token_hex(24)
-    try:
+    with explaining_os_errors(f"cannot write the notebooks to {store}", "choose another --results"):
         command, environment = prepare(store, "127.0.0.1", port)
-    except OSError as error:
-        raise InputError(f"cannot write {error.filename}: {error.strerror}") from error
     environment["JUPYTER_TOKEN"] = token
     endpoint = Endpoint(f"http://127.0.0.1:{port}", "", headers={"Authorization": f"token {token}"})
     with (

@@ -15,7 +15,7 @@ from fastapi.responses import FileResponse, JSONResponse
 
 from labctl import __version__
 from labctl.api.job_queue import ApiJob, JobQueue
-from labctl.core.errors import InputError, LabError
+from labctl.core.errors import InputError, LabError, explaining_os_errors
 
 TOKEN_VARIABLE = "LABCTL_API_TOKEN"
 _MIN_TOKEN_LENGTH = 16
@@ -26,10 +26,8 @@ def serve(queue: JobQueue, host: str, port: int, max_bytes: int, show: Callable[
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if (token or not _is_loopback(host)) and len(token) < _MIN_TOKEN_LENGTH:
         raise InputError(f"--host {host} needs a token of {_MIN_TOKEN_LENGTH} characters or more in {TOKEN_VARIABLE}")
-    try:
+    with explaining_os_errors(f"cannot listen on {host}:{port}", "choose another --host or --port"):
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
     show(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")
     queue.start()
     with contextlib.suppress(KeyboardInterrupt):

@@ -184,7 +184,7 @@ class JobQueue:
             job.error = f"{sum(each.failed for each in job.result.models)} answers are missing"
 
     def _save(self, job: ApiJob) -> None:
-        write(self.folder(job) / "job.json", msgspec.json.encode(job).decode())
+        write(self.folder(job) / "job.json", msgspec.json.encode(job))
 
     def _without_paths(self, message: str) -> str:
         return re.sub(rf"{re.escape(str(self._root))}/[\w-]+/", "", message)

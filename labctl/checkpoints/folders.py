@@ -8,7 +8,7 @@ from pathlib import Path
 from labctl.checkpoints import checkpoint_layout, selectors, trainer_state
 from labctl.checkpoints.checkpoint_layout import TRAINER_STATE, read_json
 from labctl.checkpoints.selectors import INFO, NAME, ROUND, SELECTOR
-from labctl.core.errors import InputError
+from labctl.core.errors import InputError, explaining_os_errors
 from labctl.core.results import Checkpoint
 from labctl.core.timestamps import now
 from labctl.files.atomic import write
@@ -81,10 +81,8 @@ def annotate(path: Path, round_number: int | None, metrics: Mapping[str, float])
     if info is None or not isinstance(info.get("metrics", {}), dict):
         raise InputError(f"{path / INFO} is damaged; repair or delete it")
     info |= {"round": read(path).round if round_number is None else round_number, "timestamp": now()}
-    try:
+    with explaining_os_errors(f"cannot write {path / INFO}"):
         write(path / INFO, json.dumps(info | {"metrics": info.get("metrics", {}) | dict(metrics)}, indent=2) + "\n")
-    except OSError as error:
-        raise InputError(f"cannot write {path / INFO}: {error.strerror}") from error
 
 
 def _experiment(folder: Path) -> str:

@@ -9,6 +9,7 @@ from labctl.checkpoints import checkpoint_layout, selectors, trainer_state
 from labctl.checkpoints.checkpoint_layout import ADAPTER_CONFIG, TRAINER_STATE, read_json
 from labctl.checkpoints.selectors import INFO
 from labctl.core.results import Checkpoint
+from labctl.files.atomic import real_path
 
 # How deep the search for links goes in the folders around DIR. It reaches project/deploy/current/model.safetensors.
 _NEARBY_LEVELS = 3
@@ -32,7 +33,7 @@ def add_referenced(
     """Returns `kept` plus each checkpoint that the trainer, an adapter or a link refers to, in checkpoint order."""
     top = folder if folder.is_dir() else folder.parent
     reasons = {each.path: list(kept.get(each.path, ())) for each in checkpoints}
-    real = {_real_path(each.path): each.path for each in checkpoints if not Path(each.path).is_symlink()}
+    real = {real_path(each.path): each.path for each in checkpoints if not Path(each.path).is_symlink()}
     for each in checkpoints:
         if (parent := Path(each.path).parent) != top and parent.is_symlink():
             reasons[each.path].append(f"it is reached through the link {parent}")
@@ -44,7 +45,7 @@ def add_referenced(
         if (path := owner(target)) and reason not in reasons[path]:
             reasons[path].append(reason)
     # Each is (the checkpoint that holds the reference, the one referred to, the reason).
-    references = [(owner(source), owner(target), reason) for source, target, reason in _references(checkpoints, top)]
+    references = [(owner(source), owner(target), reason) for source, target, reason in _references(top)]
     # A reference counts only if the checkpoint that holds it is kept. Keeping one can make more references count.
     while pending := [
         (target, reason)
@@ -97,12 +98,12 @@ def _trainers_best(checkpoints: Sequence[Checkpoint]) -> Iterator[tuple[Path, st
         for best in filter(None, (next(filter(None, named), None), trainer_state.read(folder).best_checkpoint)):
             # The path is the one at training time: the folder may have moved since, even from Windows.
             written = PureWindowsPath(best)
-            yield _real_path(folder / written.name), reason
-            yield _real_path(folder.absolute().parent / written.parent.name / written.name), reason
-            yield _real_path(best), reason
+            yield real_path(folder / written.name), reason
+            yield real_path(folder.absolute().parent / written.parent.name / written.name), reason
+            yield real_path(best), reason
 
 
-def _references(checkpoints: Sequence[Checkpoint], top: Path) -> Iterator[tuple[Path, Path, str]]:
+def _references(top: Path) -> Iterator[tuple[Path, Path, str]]:
     """The source, the target and the reason of each link, and of each adapter's reference to its base model."""
     for path in _links_and_adapters(top):
         if path.name == ADAPTER_CONFIG and isinstance(
@@ -110,24 +111,24 @@ def _references(checkpoints: Sequence[Checkpoint], top: Path) -> Iterator[tuple[
         ):
             # A relative path starts from wherever the training ran, which is usually a folder above the adapter.
             for start in (Path.cwd(), *path.parents) if base else ():
-                yield path, _real_path(start / base), f"the base model of the adapter {path.parent}"
+                yield path, real_path(start / base), f"the base model of the adapter {path.parent}"
         if path.is_symlink():
             # The way to the final target may lead through a checkpoint, by a link in it.
             step = path.parent / path.readlink()
-            for target in (_real_path(path), _real_path(step.parent) / step.name):
+            for target in (real_path(path), real_path(step.parent) / step.name):
                 if ".." not in target.parts:
                     yield path, target, f"the link {path} points to it"
 
 
 def _links_and_adapters(top: Path) -> list[Path]:
     """Finds links and adapter configs: all under `top`, near it or the current folder, and directly above it."""
-    levels: dict[Path, float] = {_real_path(Path.cwd()): _NEARBY_LEVELS}
+    levels: dict[Path, float] = {real_path(Path.cwd()): _NEARBY_LEVELS}
     # If `top` is reached through a link, it has two sets of folders above it.
-    for start in (_real_path(top), top.absolute()):
-        for height, folder in enumerate(map(_real_path, start.parents)):
+    for start in (real_path(top), top.absolute()):
+        for height, folder in enumerate(map(real_path, start.parents)):
             levels[folder] = max(levels.get(folder, 1), _NEARBY_LEVELS if height < 2 else 1)
     # Below the root are /proc and every mounted file system.
-    levels |= {Path(_real_path(top).anchor): 1, _real_path(top): math.inf}
+    levels |= {Path(real_path(top).anchor): 1, real_path(top): math.inf}
     return sorted({path for folder, depth in levels.items() for path in _scan(folder, depth)})
 
 
@@ -142,8 +143,3 @@ def _scan(folder: Path | str, levels: float) -> Iterator[Path]:
             yield Path(entry.path)
         elif levels > 1 and entry.is_dir():
             yield from _scan(entry.path, levels - 1)
-
-
-def _real_path(path: Path | str) -> Path:
-    """Unlike `Path.resolve`, it accepts a loop of links."""
-    return Path(os.path.realpath(path))

@@ -7,7 +7,7 @@ import click
 
 from labctl.cli.options import json_option
 from labctl.cli.terminal import print_json, print_stderr, printable
-from labctl.core.errors import InputError, LabError
+from labctl.core.errors import InputError, LabError, explaining_os_errors
 
 if TYPE_CHECKING:
     from labctl.core.results import Checkpoint
@@ -160,11 +160,9 @@ def prune(folder: Path, keep: int, best: tuple[str, ...], incomplete: bool, yes:
     for path, reasons in kept.items():
         show(f"keep    {path}: {'; '.join(reasons)}")
     for path, size in sizes.items():
-        try:
-            if yes:
+        if yes:
+            with explaining_os_errors(f"cannot delete {path}", kind=LabError):
                 shutil.rmtree(path)
-        except OSError as error:
-            raise LabError(f"cannot delete {path}: {error.strerror or error}") from error
         show(f"delete  {path} ({size / 1e6:,.1f} MB)")
     total = f"{sum(sizes.values()) / 1e6:,.1f} MB in {len(sizes)} checkpoint(s)"
     if not sizes:

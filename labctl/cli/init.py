@@ -7,23 +7,17 @@ import click
 
 from labctl.cli.options import lab_option
 from labctl.cli.terminal import print_stderr
-
-
-class _ProviderChoice(click.Choice[str]):
-    """Imports the providers only when their names are needed, so that `labctl --help` starts quickly."""
-
-    def __init__(self) -> None:
-        self.case_sensitive = False
-
-    @property
-    def choices(self) -> tuple[str, ...]:  # type: ignore[override]
-        from labctl.lab.providers import PROVIDERS
-
-        return tuple(PROVIDERS)
+from labctl.lab.providers import PROVIDERS
+from labctl.lab.providers.interface import InitOptions
 
 
 @click.command()
-@click.option("--provider", type=_ProviderChoice(), default="existing", help="Where the lab runs. [existing]")
+@click.option(
+    "--provider",
+    type=click.Choice(PROVIDERS, case_sensitive=False),
+    default="existing",
+    help="Where the lab runs. [existing]",
+)
 @click.option("--context", metavar="NAME", help="The kube context of the existing cluster.")
 @click.option(
     "--kubeconfig", type=Path, metavar="FILE", help="The file with that context. [KUBECONFIG, else ~/.kube/config]"
@@ -39,7 +33,6 @@ def init(provider: str, lab_file: Path, **options: Any) -> None:
       labctl init --context my-cluster --nfs 10.0.0.5:/exports/lab
       labctl init --provider gke
     """
-    from labctl.lab.providers.interface import InitOptions
     from labctl.provision.first_lab_file import write_lab_file
 
     write_lab_file(lab_file, provider, InitOptions(**options), print_stderr)

@@ -33,10 +33,7 @@ def print_workflow(spec: Study, lab_file: Path, as_json: bool) -> None:
     print_json(rendered) if as_json else click.echo(templates.dump(rendered), nl=False)
 
 
-def run(spec: LoadStudy, lab_file: Path, dry_run: bool, detach: bool, as_json: bool) -> int:
-    if dry_run:
-        print_workflow(spec, lab_file, as_json)
-        return 0
+def run(spec: LoadStudy, lab_file: Path, detach: bool, as_json: bool) -> int:
     from labctl.cli.presenter import Presenter
     from labctl.cluster import submission
 

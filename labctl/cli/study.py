@@ -18,13 +18,15 @@ def run_options(command: F) -> F:
 def run_study(
     study: type[LoadStudy], dry_run: bool, detach: bool, as_json: bool, lab_file: Path, **options: Any
 ) -> None:
-    spec = spec_from(study, options, detach)
-    if spec.on_cluster:
-        from labctl.cli import on_cluster
+    from labctl.cli import on_cluster
 
-        sys.exit(on_cluster.run(spec, lab_file, dry_run, detach, as_json))
-    if dry_run:
+    spec = spec_from(study, options, detach)
+    if dry_run and spec.on_cluster:
+        on_cluster.print_workflow(spec, lab_file, as_json)
+    elif dry_run:
         _print_plan(spec, as_json)
+    elif spec.on_cluster:
+        sys.exit(on_cluster.run(spec, lab_file, detach, as_json))
     else:
         sys.exit(_run_here(spec, as_json))
 

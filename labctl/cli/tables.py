@@ -215,7 +215,7 @@ def _load_cell(point: Point, points: Sequence[Point]) -> str:
 
 
 def _paragraph(text: str, bold: bool = False) -> None:
-    width = min(_terminal_width(), 100)
+    width = min(shutil.get_terminal_size().columns, 100)
     wrapped = textwrap.fill(text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
     if wrapped:
         click.secho(printable(wrapped), bold=bold)
@@ -229,7 +229,8 @@ def _table(
     may_wrap: bool = True,
 ) -> None:
     """Prints a table. If it is too wide, the gaps shrink; then, if it `may_wrap`, each first cell gets its own line."""
-    widths, available = [max(map(len, column)) for column in zip(*headers, *rows, strict=True)], _terminal_width()
+    widths = [max(map(len, column)) for column in zip(*headers, *rows, strict=True)]
+    available = shutil.get_terminal_size().columns
     gap = gap if sum(widths) + len(gap) * (len(widths) - 1) <= available else " "
     if (
         may_wrap
@@ -245,7 +246,3 @@ def _table(
 
     click.secho("\n".join(map(line, headers)), bold=True)
     click.echo("\n".join(map(line, rows)))
-
-
-def _terminal_width() -> int:
-    return shutil.get_terminal_size().columns

@@ -46,7 +46,8 @@ class Step:
         for release in releases.find(self.cluster.kube, selector):
             has_gpus = bool(releases.parts(self.cluster.kube, "Pod", release))
             try:
-                releases.remove(self.cluster, release)
+                releases.free_gpus(self.cluster.kube, release)
+                self.cluster.helm.uninstall(self.cluster.kube, release)
             except LabError:
                 if branch:  # The branch's next engine must not start beside this one. Otherwise the operator cleans up.
                     raise

@@ -2,7 +2,6 @@
 
 from labctl.kube import helm
 from labctl.kube.client import Kube, Object, labels_of, name_of
-from labctl.lab.cluster import Cluster
 
 # The uid of the pod that measures the engine, and the Unix time by which the engine must be removed.
 OWNER_LABEL = "labctl.dev/owner"
@@ -30,8 +29,3 @@ def free_gpus(kube: Kube, release: str) -> None:
         kube.delete("Pod", name_of(pod), grace_s=1)
     for deployment in deployments:
         kube.delete("Deployment", name_of(deployment))
-
-
-def remove(cluster: Cluster, release: str) -> None:
-    free_gpus(cluster.kube, release)
-    cluster.helm.uninstall(cluster.kube, release)

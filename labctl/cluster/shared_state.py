@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from labctl.core.results import Run
-from labctl.files.atomic import replacing
+from labctl.files import atomic
 from labctl.kube.share import INTERNAL_FOLDER, MOUNT
 from labctl.lab.config import Lab
 from labctl.spec.target import EngineOptions
@@ -36,7 +36,7 @@ class Reservation(msgspec.Struct):
 
 
 def folder_of(benchmark: str) -> Path:
-    return Path(INTERNAL_FOLDER / "benchmarks" / benchmark)
+    return Path(INTERNAL_FOLDER, "benchmarks", benchmark)
 
 
 def runs_of(benchmark: str) -> list[Run]:
@@ -52,8 +52,7 @@ def point_to(pointer: Path, folder: Path) -> None:
 
 
 def write(path: Path, value: object) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(msgspec.json.encode(value) + b"\n")
+    atomic.write(path, msgspec.json.encode(value) + b"\n")
 
 
 def read(path: Path, kind: type[T]) -> T:

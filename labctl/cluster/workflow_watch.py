@@ -8,7 +8,7 @@ from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from labctl.cluster import shared_state, workflow_status
-from labctl.core.errors import LabError
+from labctl.core.errors import LabError, explaining_os_errors
 from labctl.kube.client import ApiError, Object, annotations_of, name_of
 from labctl.kube.labels import BENCHMARK_LABEL
 from labctl.lab.cluster import Cluster
@@ -71,13 +71,9 @@ def download(cluster: Cluster, name: str, store: Path, kind: str) -> dict[str, s
         script = 'cd "$1" 2>/dev/null || exit 0; for f in *."$2"; do [ ! -e "$f" ] || { echo "$f"; cat "$f"; }; done'
         lines = share.shell("list the results", script, shared_state.folder_of(name), kind).splitlines()
         paths = {Path(file).stem: str(json.loads(path)) for file, path in zip(lines[::2], lines[1::2], strict=True)}
-        try:
-            if paths:
+        if paths:
+            with explaining_os_errors(f"cannot write {store}", f"`labctl jobs attach {name}` tries again", LabError):
                 download_files(share, store, sorted(set(paths.values())))
-        except OSError as error:
-            raise LabError(
-                f"cannot write {store}: {error.strerror}; `labctl jobs attach {name}` tries again"
-            ) from error
     return paths
 
 

@@ -1,6 +1,7 @@
 """The failures that reach the user as one message, and the exit status of each."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 
 class LabError(Exception):
@@ -23,6 +24,15 @@ class PreemptedError(LabError):
     """The engine's node or pod was taken away. Trying again can help."""
 
     exit_status = 75  # EX_TEMPFAIL
+
+
+@contextlib.contextmanager
+def explaining_os_errors(what: str, advice: str = "", kind: type[LabError] = InputError) -> Iterator[None]:
+    """Turns an OSError into a message such as "cannot write a.csv: Permission denied; choose another --output"."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{what}: {error.strerror or error}" + (f"; {advice}" if advice else "")) from error
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

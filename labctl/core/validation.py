@@ -5,12 +5,14 @@ pydantic is imported only when a value is validated, because `--help` reads the 
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from labctl.core.errors import InputError
 
 if TYPE_CHECKING:
     import pydantic
+
+T = TypeVar("T")
 
 
 class Check:
@@ -48,12 +50,12 @@ class Problem(NamedTuple):
     value: Any
 
 
-def validate(kind: Any, value: Any, describe: Callable[[Problem], str]) -> Any:
+def validate(kind: type[T], value: Any, describe: Callable[[Problem], str]) -> T:
     """`value` as a `kind`. Raises InputError with the message that `describe` gives."""
     from pydantic import ValidationError
 
     try:
-        return adapter_for(kind).validate_python(value)
+        return cast(T, adapter_for(cast(Any, kind)).validate_python(value))
     except ValidationError as invalid:
         error = min(invalid.errors(), key=lambda each: each["type"] != "extra_forbidden")
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "should")

@@ -46,8 +46,7 @@ class SlotSettings(BaseModel):
             hint = suggestion(name, cls.model_fields) or f"; it has {', '.join(cls.model_fields)}"
             return f"--set: {engine_title} has no setting {name}{hint}"
 
-        settings: Self = validation.validate(cls, {notation.key(name): each for name, each in given.items()}, describe)
-        return settings
+        return validation.validate(cls, {notation.key(name): each for name, each in given.items()}, describe)
 
     def sized(self, spec: EngineOptions, request_tokens: int, config: Mapping[str, Any], on_gpu: bool) -> Self:
         """Fills in the number of slots and their context, unless the user has set them.

@@ -1,6 +1,7 @@
 """How an engine starts as a process on this machine."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ class DeviceUse(NamedTuple):
     weights_mib: float | None = None
 
 
-class Launcher:
+class Launcher(ABC):
     """Starts one model with one engine, any number of times. Creating it checks the model, and starts nothing."""
 
     # A subclass sets what it knows of these.
@@ -40,9 +41,9 @@ class Launcher:
         self.gpu_count = len(self.nvidia_gpus)
         self.environment: Mapping[str, str] = os.environ
 
+    @abstractmethod
     def command(self, settings: Settings, port: int, scratch: Path) -> list[str]:
         """Prepares the weights, and returns a command that serves them on this port of 127.0.0.1."""
-        raise NotImplementedError
 
     def describe(self, server: Server, log: Path) -> DeviceUse:
         """Adds to `server` what only this engine can tell, once it is ready. By default it uses the first GPU."""

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from labctl.engines.engine import ManagedEngine, Settings
-from labctl.kube.client import Object
 from labctl.kube.labels import GPU_RESOURCE
 from labctl.lab.cluster import Cluster, render
 from labctl.models import lora
@@ -48,8 +47,7 @@ class Release:
         return {"engine": engine, "placement": self.cluster.lab.placement(self.spec.site)}
 
     def create(self, template: str, **values: Any) -> None:
-        objects: list[Object] = render(self.cluster.lab, template, **self.template_values(), **values)
-        for each in objects:
+        for each in render(self.cluster.lab, template, **self.template_values(), **values):
             self.cluster.kube.create(each)
 
 

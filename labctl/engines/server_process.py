@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from labctl.core.errors import CrashError, InputError
+from labctl.core.errors import CrashError, explaining_os_errors
 from labctl.serving.endpoint import Endpoint
 from labctl.system import crash_logs
 from labctl.system.crash_patterns import CrashPatterns
@@ -32,10 +32,9 @@ def started_server(
     crash_patterns: CrashPatterns = crash_logs.ANY_PROGRAM,
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """Yields its URL on loopback, and a function that raises CrashError if the server has exited."""
-    try:
+    # Otherwise another server on that port would be mistaken for this one.
+    with explaining_os_errors(f"cannot listen on port {port}", "choose another --port"):
         socket.create_server(("127.0.0.1", port)).close()
-    except OSError as error:  # Otherwise another server on that port would be mistaken for this one.
-        raise InputError(f"cannot listen on port {port}: {error.strerror}; choose another --port") from error
     endpoint, deadline_s = Endpoint(f"http://127.0.0.1:{port}", ""), time.monotonic() + _START_TIMEOUT_S
     log.parent.mkdir(parents=True, exist_ok=True)
     with BackgroundProcess(command, environment, log) as process:

@@ -1,4 +1,4 @@
-"""Atomic writes, which never leave a partly written file, and content hashes."""
+"""Atomic writes, which never leave a partly written file, real paths and content hashes."""
 
 import contextlib
 import hashlib
@@ -26,9 +26,14 @@ def sync(path: Path) -> None:
         os.fsync(written.fileno())
 
 
-def write(path: Path, text: str) -> None:
+def write(path: Path, content: str | bytes) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(text, encoding="utf-8")
+        temporary.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def real_path(path: Path | str) -> Path:
+    """Unlike `Path.resolve`, it accepts a loop of links."""
+    return Path(os.path.realpath(path))
 
 
 def checksum(path: Path) -> str | None:

@@ -2,7 +2,7 @@
 
 A file is replaced or removed only if labctl wrote it and it is unchanged since, or `--force` is given.
 
-    output = Output(path, force)         # before any work: raises InputError if the file may not be replaced
+    output = OutputFile(path, force)     # before any work: raises InputError if the file may not be replaced
     output.write(content)                # or: with output.writing() as temporary: ...
     output.written                       # where it went
     output.notice                        # a message for the user if that is not `path`, else None
@@ -22,18 +22,17 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from labctl.core.errors import InputError
+from labctl.core.errors import InputError, explaining_os_errors
 from labctl.files import atomic
+from labctl.files.atomic import real_path
 
 
 class OutputFile:
     def __init__(self, path: Path, force: bool = False) -> None:
         self.path = self.written = path
-        try:
+        with explaining_os_errors(f"cannot write {path}", "choose another --output"):
             _check_writable(path)
             checksum = atomic.checksum(path)
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from error
         # --force allows replacing the file's current content, but not an edit that is made later.
         self._replaceable = checksum if force else None
         self._diverted_because = "was changed while labctl was working"
@@ -58,7 +57,7 @@ class OutputFile:
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
         """Yields a temporary file to write to. A replaced file keeps its mode, and a link to it stays a link."""
-        target = _real(self.path)
+        target = real_path(self.path)
         target.parent.mkdir(parents=True, exist_ok=True)
         temporary = target.with_name(f".labctl-{secrets.token_hex(4)}{self.path.suffix}")
         try:
@@ -72,11 +71,11 @@ class OutputFile:
                 shutil.copymode(target, temporary)
             if not self._may_replace(self.written):
                 self.written = _unused_name(self.path)
-            if self.written != self.path and target.parent != _real(self.written).parent:
+            if self.written != self.path and target.parent != real_path(self.written).parent:
                 # The link points elsewhere, perhaps to another file system.
                 shutil.move(temporary, self.written)
             else:
-                temporary.replace(_real(self.written))
+                temporary.replace(real_path(self.written))
             self._replaceable = checksum
             store_checksum(self.written, checksum)
         finally:
@@ -85,7 +84,7 @@ class OutputFile:
     def remove(self) -> None:
         """Removes the file of an earlier run. One that has changed meanwhile is left alone."""
         if self.written.is_file() and self._may_replace(self.written):
-            _real(self.written).unlink()
+            real_path(self.written).unlink()
             with contextlib.suppress(OSError, RuntimeError):
                 _checksum_file(self.written).unlink()
 
@@ -97,12 +96,8 @@ class OutputFile:
         return checksum is not None and (is_ours or checksum == self._replaceable)
 
 
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
-
-
 def _check_writable(path: Path) -> None:
-    target = _real(path)
+    target = real_path(path)
     if os.path.lexists(target) and not target.is_file():
         raise InputError(f"cannot write {path}: it is {'a folder' if target.is_dir() else 'not a regular file'}")
     folder = next(each for each in target.parents if each.exists())
@@ -123,7 +118,7 @@ def _unused_name(path: Path) -> Path:
 
 def _checksum_file(path: Path) -> Path:
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(state, "labctl", "outputs", atomic.digest(ascii(str(_real(path)))))
+    return Path(state, "labctl", "outputs", atomic.digest(ascii(str(real_path(path)))))
 
 
 def stored_checksum(path: Path) -> str | None:

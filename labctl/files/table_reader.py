@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from labctl.core.errors import InputError
 from labctl.files.delimited import read_delimited
@@ -28,12 +28,6 @@ _UNSUPPORTED = {
     **dict.fromkeys((".xls", ".ods", ".numbers"), "save it as .xlsx or .csv"),
     **dict.fromkeys((".arrow", ".feather", ".pkl"), "save it as .parquet or .jsonl"),
 }
-
-
-class TableContents(NamedTuple):
-    header: list[str]
-    # Every row has the same length as the header.
-    rows: Iterator[list[Any]]
 
 
 @dataclass(frozen=True)
@@ -61,14 +55,14 @@ class TableFile:
         return ".jsonl" if self.text.begins_with(r'(\[\s*)?\{\s*"') else by_suffix
 
     @contextlib.contextmanager
-    def opened(self, expected_header: ExpectedHeader) -> Iterator[TableContents]:
-        """The header and the rows, with every cell as it was written. Titles and rows with no cell are left out."""
+    def opened(self, expected_header: ExpectedHeader) -> Iterator[tuple[list[str], Iterator[list[Any]]]]:
+        """The header, and rows of the same length with every cell as it was written. It skips titles and empty rows."""
         if self.format == ".jsonl":
             with contextlib.closing(self._json_cells()) as rows:
-                yield TableContents(next(rows), rows)
+                yield next(rows), rows
         else:
             with contextlib.closing(self._numbered_rows(expected_header, verbatim=True)) as numbered:
-                yield TableContents(next(numbered)[1], map(itemgetter(1), numbered))
+                yield next(numbered)[1], map(itemgetter(1), numbered)
 
     def records(self, expected_header: ExpectedHeader) -> Iterator[tuple[str, Any]]:
         """Yields each row as a dict, or each JSON item unchanged, with its location for error messages."""

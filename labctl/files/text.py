@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from labctl.core.errors import InputError
+from labctl.core.errors import InputError, explaining_os_errors
 
 _CHUNK = 1 << 16
 
@@ -115,8 +115,7 @@ class TextFile:
     def _in_memory(self) -> bytes | None:
         """The content of a pipe, which can be read only once, or of a small file. None for any other."""
         if stat.S_ISREG((status := self.path.stat()).st_mode):
-            if status.st_size > self.limits.max_bytes:
-                raise too_large(self.path, self.limits.max_bytes)
+            check_size(self.path, self.limits.max_bytes)
             return self.path.read_bytes() if status.st_size <= _CHUNK else None
         max_bytes = min(self.limits.max_bytes, 1 << 30)
         with self.path.open("rb") as pipe:
@@ -147,11 +146,9 @@ class TextFile:
 
 
 def check_size(path: Path, max_bytes: int) -> None:
-    try:
+    with explaining_os_errors(f"cannot read {path}"):
         if path.stat().st_size > max_bytes:
             raise too_large(path, max_bytes)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
 
 
 def too_large(path: Path, max_bytes: int) -> InputError:

@@ -103,7 +103,7 @@ class Kube:
 
     def get(self, kind: str, name: str) -> Object | None:
         with contextlib.suppress(_NotFoundError):
-            return dict(json.loads(self._call("GET", self._path(kind, name), {})))
+            return self.read(self._path(kind, name))
         return None
 
     def find(self, kind: str, labels: str = "", fields: str = "") -> list[Object]:

@@ -1,12 +1,12 @@
 """A lab and a connection to its cluster, from the user's machine or from one of its pods."""
 
 import base64
-import contextlib
 import functools
 import json
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -118,11 +118,9 @@ class Cluster:
         if not (kube or self.kube).get("Secret", name):
             self.store_secret(name, {key: secrets.token_hex(24)} | (more or {}), kube)
 
-    @contextlib.contextmanager
-    def share(self) -> Iterator[ShareClient]:
+    def share(self) -> AbstractContextManager[ShareClient]:
         (pod,) = render(self.lab, "kubernetes/2-storage/files")
-        with open_share(self.kube, self.labelled(pod), self.say) as share:
-            yield share
+        return open_share(self.kube, self.labelled(pod), self.say)
 
 
 def installed_lab(kube: Kube) -> Lab:

@@ -17,8 +17,7 @@ from labctl.lab.providers.interface import ProviderLab
 def read_catalog(path: Path) -> dict[str, GpuSpecs]:
     """Reads only the field `catalog`, so the file need not describe a lab."""
     fields = {"catalog": _field(read_mapping(path), "catalog")}
-    catalog: Catalog = validate(Catalog, fields, lambda problem: _describe(problem, path))
-    return catalog.cards
+    return validate(Catalog, fields, lambda problem: _describe(problem, path)).cards
 
 
 def read_lab(path: Path, image: str | None = None) -> ProviderLab:
@@ -44,8 +43,7 @@ def parse_lab(fields: Mapping[str, Any], source: str) -> ProviderLab:
             return f"{source}: provider {provider} needs {'.'.join(problem.location)}"
         return _describe(problem, source)
 
-    lab: ProviderLab = validate(PROVIDERS[provider], fields, describe)
-    return lab
+    return validate(PROVIDERS[provider], fields, describe)
 
 
 def _field(fields: Mapping[str, Any], name: str) -> Any:

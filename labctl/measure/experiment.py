@@ -33,8 +33,8 @@ def seed_of(spec: WorkloadOptions) -> int:
 def read_files(spec: WorkloadOptions, seed: int) -> inputs.WorkloadFiles:
     """Reads the prompts or the trace, and checks that the load tool can send them."""
     files = inputs.read_files(spec, seed)
-    if isinstance(spec, PointOptions):
-        external_tools.check(spec, files)
+    if isinstance(spec, PointOptions) and spec.load_tool != "builtin":
+        external_tools.check_files(spec, files)
     return files
 
 

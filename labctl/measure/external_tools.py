@@ -35,10 +35,8 @@ MAX_REQUESTS = 100_000
 _OVERHEAD_S = 120
 
 
-def check(spec: PointOptions, files: WorkloadFiles) -> None:
-    """Raises InputError if the spec needs something that its load tool cannot do."""
-    if spec.load_tool == "builtin":
-        return
+def check_options(spec: PointOptions) -> None:
+    """Raises InputError if the spec needs something that its external load tool cannot do."""
     if redaction.arguments_hold_a_secret(spec.tool_arg):
         raise InputError(
             f"--tool-arg holds a key or a header, which {spec.load_tool} would show on its command line and in its "
@@ -53,12 +51,17 @@ def check(spec: PointOptions, files: WorkloadFiles) -> None:
         "keep a secret in --body out of its files": spec.public()["body"] != spec.body,
         "use --ca-cert": endpoint and endpoint.ca_cert,
         "use --workers": spec.workers,
-        f"send over {MAX_REQUESTS:,} requests per point": (len(files.trace.offsets_s) if files.trace else needed)
-        > MAX_REQUESTS,
+        f"send over {MAX_REQUESTS:,} requests per point": needed > MAX_REQUESTS and not spec.trace,
     }
     if feature := next((what for what, applies in unsupported.items() if applies), None):
         raise InputError(f"{spec.load_tool} cannot {feature}; pass --tool builtin")
     _tool_arguments(spec)
+
+
+def check_files(spec: PointOptions, files: WorkloadFiles) -> None:
+    """Raises InputError if the spec's external load tool cannot send this trace or these prompts."""
+    if files.trace and len(files.trace.offsets_s) > MAX_REQUESTS:
+        raise InputError(f"{spec.load_tool} cannot send over {MAX_REQUESTS:,} requests per point; pass --tool builtin")
     if files.prompts:
         _distinct_prompts(spec, files.prompts)
 

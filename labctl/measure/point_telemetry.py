@@ -1,7 +1,6 @@
 """Adds the engine's and the GPU's readings to a point, and checks the point's latencies against them."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from labctl.core.results import Point
 from labctl.metrics import engine_timings, telemetry
@@ -9,16 +8,10 @@ from labctl.metrics.columns import RecordColumns
 from labctl.serving.server import Server
 
 
-class TelemetryCheck(NamedTuple):
-    # The readings to store with the point.
-    samples: list[telemetry.TelemetrySample]
-    problems: list[str]
-    warnings: list[str]
-
-
 def add_telemetry(
     point: Point, columns: RecordColumns, server: Server, samples: list[telemetry.TelemetrySample]
-) -> TelemetryCheck:
+) -> tuple[list[telemetry.TelemetrySample], list[str], list[str]]:
+    """Returns the readings to store with the point, its problems and its warnings."""
     problems: list[str] = []
     warnings = list(_missing_metric_warnings(server, samples)) if point.ok else []
     if lag_s := server.gpu_readings_lag_s:  # Earlier readings may be from before the point began.
@@ -46,7 +39,7 @@ def add_telemetry(
             "the latencies could not be checked against the engine's own: its metrics counted "
             f"{growth.get('engine_e2e_count', 0):.0f} finished requests, but labctl counted {point.ok}"
         )
-    return TelemetryCheck(samples, problems, warnings)
+    return samples, problems, warnings
 
 
 def _engine_means_s(

@@ -40,12 +40,11 @@ def run(
             time.sleep(0.1)
 
     threading.Thread(target=reconcile_forever, daemon=True).start()
-    namespaces = [cluster.kube.namespace]
     kopf.run(
         registry=registry,
         settings=settings,
         standalone=True,
-        namespaces=namespaces,
+        namespaces=[cluster.kube.namespace],
         liveness_endpoint=health_url,
         stop_flag=stop,
     )

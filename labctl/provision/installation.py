@@ -71,15 +71,13 @@ def locked(lab_file: Path) -> Iterator[Path]:
         folder.parent.mkdir(mode=0o700, exist_ok=True)
         folder.mkdir(mode=0o700, exist_ok=True)
         (folder.parent / ".gitignore").write_text("*\n")
-        (lock := filelock.FileLock(folder / "lock")).acquire(blocking=False)
+        lock = filelock.FileLock(folder / "lock").acquire(blocking=False)
     except filelock.Timeout:
         raise LabError(f"another `labctl up` or `down` is running for {lab_file}; wait for it to finish") from None
     except OSError as error:
         raise InputError(f"cannot write {folder}: {error.strerror}") from error
-    try:
+    with lock:
         yield folder
-    finally:
-        lock.release()
 
 
 def up(lab: ProviderLab, lab_file: Path, stages: Sequence[str], confirm: Confirm, say: Say) -> None:

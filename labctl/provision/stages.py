@@ -8,7 +8,7 @@ from typing import NamedTuple
 from labctl.core.errors import LabError
 from labctl.files.atomic import checksum
 from labctl.kube import health, helm
-from labctl.kube.client import Kube, Object, is_terminating, name_of
+from labctl.kube.client import Kube, is_terminating, name_of
 from labctl.kube.labels import GPU_RESOURCE, ROLE_LABEL
 from labctl.lab import charts, runtime
 from labctl.lab.cluster import Cluster, render
@@ -146,12 +146,7 @@ def _namespace(cluster: Cluster, kube: Kube, security: str) -> None:
     elif existing and not cluster.owns(existing):
         return
     labels = {"pod-security.kubernetes.io/enforce": security}
-    namespace: Object = {
-        "apiVersion": "v1",
-        "kind": "Namespace",
-        "metadata": {"name": kube.namespace, "labels": labels},
-    }
-    cluster.apply(namespace)
+    cluster.apply({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": kube.namespace, "labels": labels}})
     # No pod can be created until the namespace has its default service account.
     health.wait(
         f"namespace {kube.namespace}",

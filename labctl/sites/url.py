@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from labctl.core.errors import InputError, LabError
+from labctl.core.errors import InputError, LabError, explaining_os_errors
 from labctl.engines import ENGINES
 from labctl.serving.endpoint import Endpoint
 from labctl.serving.server import Server
@@ -118,10 +118,8 @@ class UrlSite:
 
 @contextlib.contextmanager
 def _explaining_errors(endpoint: Endpoint) -> Iterator[None]:
-    try:
+    with explaining_os_errors(f"--ca-cert: cannot read certificates from {endpoint.ca_cert}"):
         endpoint.tls()
-    except OSError as error:
-        raise InputError(f"--ca-cert: cannot read certificates from {endpoint.ca_cert}: {error.strerror}") from error
     try:
         yield
     except ssl.SSLCertVerificationError as error:

@@ -18,10 +18,10 @@ from typing import Self
 import msgspec
 
 from labctl.core import redaction
-from labctl.core.errors import InputError
+from labctl.core.errors import explaining_os_errors
 from labctl.core.results import FORMAT_VERSION, Run
 from labctl.core.timestamps import now
-from labctl.files.atomic import replacing
+from labctl.files.atomic import write
 
 MANIFEST = "manifest.json"
 _LOCK = ".writing"
@@ -57,13 +57,11 @@ class RunFolder:
         run.path = str(self.path)
 
     def __enter__(self) -> Self:
-        try:
+        with explaining_os_errors(f"cannot write results to {self.path.parents[1]}", "choose another --results"):
             self.path.mkdir(parents=True, exist_ok=not self._is_new)
             self._lock = (self.path / _LOCK).open("w")
             fcntl.flock(self._lock, fcntl.LOCK_EX)
             self.save()
-        except OSError as error:
-            raise InputError(f"cannot write results to {self.path.parents[1]}: {error.strerror}") from error
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -73,8 +71,7 @@ class RunFolder:
     def save(self) -> None:
         # The path is not stored, because a store may be copied or mounted somewhere else.
         manifest = msgspec.json.encode(msgspec.structs.replace(self.run, path=""))
-        with replacing(self.path / MANIFEST) as temporary:
-            temporary.write_bytes(msgspec.json.format(manifest) + b"\n")
+        write(self.path / MANIFEST, msgspec.json.format(manifest) + b"\n")
 
     def discard(self) -> None:
         """Deletes the folder of a run that measured nothing because its input was wrong."""

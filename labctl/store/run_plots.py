@@ -96,9 +96,8 @@ def timeline(run: Run, point: Point, columns: Timings, samples: Sequence[Telemet
     latency, queue, *gpu = figure.subplots(len(heights), sharex=True, height_ratios=heights, gridspec_kw=margins)
     shown = slice(None, None, 1 + len(columns) // _MAX_DOTS)
     failed_s = np.where(columns.ok, np.nan, columns.end_s - columns.start_s)
-    dots = (("end to end", columns.e2e_s, _ORANGE, "."), ("first token", columns.ttft_s, _BLUE, "."))
-    for label, values_s, colour, marker in dots:
-        latency.plot(columns.start_s[shown], values_s[shown] * 1000, marker, color=colour, label=label)
+    latency.plot(columns.start_s[shown], columns.e2e_s[shown] * 1000, ".", color=_ORANGE, label="end to end")
+    latency.plot(columns.start_s[shown], columns.ttft_s[shown] * 1000, ".", color=_BLUE, label="first token")
     if len(known(failed_s)):
         latency.plot(columns.start_s[~columns.ok], known(failed_s) * 1000, "x", color=_RED, label="failed")
     latency.set(ylabel="Latency, at the request's start (ms)")

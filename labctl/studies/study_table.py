@@ -86,8 +86,7 @@ def study_of(run: "Run") -> type[LoadStudy]:
 
 def spec_of(run: "Run") -> LoadStudy:
     """The spec that a run was measured with. A study of a later release is read as a benchmark."""
-    study = STUDIES.get(run.study, Bench)
-    assert issubclass(study, LoadStudy)
+    study = study_of(run) if run.study in STUDIES else Bench
     return study.restore(_upgraded(study, run.spec))
 
 

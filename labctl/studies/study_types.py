@@ -160,11 +160,7 @@ class LoadStudy(Study, WorkloadOptions):
         return Experiment(self, site, read_files(self, seed), seed, progress)
 
     def run_branch(self, step: Step, branch: Branch, site: Site, progress: Progress) -> Experiment | None:
-        # Loading these from the share takes seconds, which must not happen while the GPU is held.
-        import scipy.special  # noqa: F401
-
         from labctl.cluster import shared_state
-        from labctl.store import record_files  # noqa: F401
 
         experiment, pointer = self.experiment_on(site, progress), step.folder / f"{branch.run_key}.run"
         if pointer.exists():  # An earlier attempt at this step was cut off.

@@ -30,7 +30,7 @@ from labctl.spec.load import WorkloadOptions
 from labctl.spec.target import EndpointOptions
 from labctl.store import run_folders
 from labctl.studies.study_table import spec_of, spec_of_workflow
-from labctl.studies.study_types import Study
+from labctl.studies.study_types import LoadStudy, Study
 
 _PROGRESS_EVERY_S = 2
 
@@ -95,6 +95,11 @@ def fetch(step: Step, model: int) -> None:
 
 def measure(step: Step, branch: Branch) -> Experiment | None:
     spec, site = _spec_and_site(step, branch)
+    if isinstance(spec, LoadStudy):
+        # Loading these from the share takes seconds, which must not happen while the GPU is held.
+        import scipy.special  # noqa: F401
+
+        from labctl.store import record_files  # noqa: F401
     return spec.run_branch(step, branch, site, PodProgress(step))
 
 

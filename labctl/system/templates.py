@@ -4,7 +4,6 @@ A template writes `<< value >>` and `<% statement %>`, which leaves `{{ }}` to A
 value goes in as a single YAML literal, so no text can change the structure around it.
 """
 
-import functools
 from typing import Any
 
 import jinja2
@@ -37,27 +36,24 @@ def dump(document: Any) -> str:
     return yaml.dump(document, Dumper=_NoAliasDumper, sort_keys=False)
 
 
-@functools.cache
-def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
-        "<%",
-        "%>",
-        "<<",
-        ">>",
-        "<#",
-        "#>",
-        loader=jinja2.FileSystemLoader(bundle.ROOT),
-        undefined=jinja2.StrictUndefined,
-        finalize=literal,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+_ENVIRONMENT = jinja2.Environment(
+    block_start_string="<%",
+    block_end_string="%>",
+    variable_start_string="<<",
+    variable_end_string=">>",
+    comment_start_string="<#",
+    comment_end_string="#>",
+    loader=jinja2.FileSystemLoader(bundle.ROOT),
+    undefined=jinja2.StrictUndefined,
+    finalize=literal,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
 
 
 def render(template: str, /, **values: Any) -> list[dict[str, Any]]:
     """The YAML documents that the template produces."""
-    text = _environment().get_template(f"{template}.yaml.j2").render(values)
-    return documents(text)
+    return documents(_ENVIRONMENT.get_template(f"{template}.yaml.j2").render(values))
 
 
 def documents(text: str) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ from labctl import __version__
 from labctl.analysis.imports import formats
 from labctl.analysis.imports.imported_point import ImportedPoint, UnsupportedError, rounded_length
 from labctl.core import gpus
-from labctl.core.errors import InputError, LabError
+from labctl.core.errors import LabError, explaining_os_errors
 from labctl.core.records import Record
 from labctl.core.redaction import clean
 from labctl.core.request_kinds import REQUEST_KINDS
@@ -109,22 +109,15 @@ def _garbage_collector_paused() -> Iterator[None]:
         gc.enable()
 
 
-@contextlib.contextmanager
-def _locked(store: Path, report: Callable[[str], None]) -> Iterator[None]:
+def _locked(store: Path, report: Callable[[str], None]) -> contextlib.AbstractContextManager[object]:
     """One import at a time writes to a store. The lock file stays empty, and is released however the process ends."""
     lock = filelock.FileLock(store / _LOCK, mode=0o666)  # Other users import into a shared store too.
-    try:
+    with explaining_os_errors(f"cannot write results to {store}", "choose another --results"):
         try:
-            lock.acquire(timeout=2)
+            return lock.acquire(timeout=2)
         except filelock.Timeout:
             report("Waiting for another import into this store to finish.")
-            lock.acquire()
-    except OSError as error:
-        raise InputError(f"cannot write results to {store}: {error.strerror}") from error
-    try:
-        yield
-    finally:
-        lock.release()
+            return lock.acquire()
 
 
 def _read_points(

@@ -1,4 +1,7 @@
-"""Raises InputError for settings that vLLM refuses at its start. In case of doubt, the settings pass."""
+"""Raises InputError for settings that vLLM refuses at its start. In case of doubt, the settings pass.
+
+`pinned` says that the lab runs the vLLM that these checks know. Otherwise only what holds for all releases is checked.
+"""
 
 import json
 import math
@@ -24,13 +27,8 @@ _CONTEXT_KEYS = (
 _SCALED_ALREADY = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 
 
-def is_pinned(lab: Lab) -> bool:
-    """Whether the lab runs the vLLM that these checks know. For others, only what holds for all releases is checked."""
-    return lab.images.has_default_vllm
-
-
 def check_start(sized: Mapping[str, Any], lab: Lab, config: Mapping[str, Any] | None) -> None:
-    settings, pinned = vllm_settings.nested(sized), is_pinned(lab)
+    settings, pinned = vllm_settings.nested(sized), lab.images.has_default_vllm
     check_values(settings, pinned)
     _check_batch(settings)
     if pinned:

@@ -98,7 +98,7 @@ class Vllm(ManagedEngine):
     def check_values(self, settings: Settings, lab: "Lab") -> None:
         from labctl.engines.vllm import vllm_checks
 
-        vllm_checks.check_values(settings, vllm_checks.is_pinned(lab))
+        vllm_checks.check_values(settings, lab.images.has_default_vllm)
 
     def check_start(self, sized: Settings, lab: "Lab", config: ModelConfig | None) -> None:
         from labctl.engines.vllm import vllm_checks

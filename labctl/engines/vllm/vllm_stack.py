@@ -37,7 +37,7 @@ def check_model(lab: Lab, spec: EngineOptions, folders: lora.ModelFolders) -> No
     """Raises InputError for an adapter or a quantized checkpoint that vLLM cannot load."""
     adapter_settings(spec, folders)
     quantization = hub.config_in(Path(folders.base)).get("quantization_config") or {}
-    vllm_checks.check_quantization(quantization.get("quant_method"), vllm_checks.is_pinned(lab))
+    vllm_checks.check_quantization(quantization.get("quant_method"), lab.images.has_default_vllm)
 
 
 def install(release: Release) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +62,7 @@ class ToolAbortedError(Exception):
     """The tool stopped without writing an export. The message says why."""
 
 
-class ExternalTool:
+class ExternalTool(ABC):
     name: str
     # The pip requirements. The first is the tool itself.
     requirements: Sequence[str]
@@ -76,15 +77,15 @@ class ExternalTool:
         name = f"{self.name}-{self.version}-{sys.implementation.cache_tag}"
         self.program = programs.once(name, self._install, self.name, "with pip", say) / "bin" / self.name
 
+    @abstractmethod
     def command(self, run: ToolRun) -> list[str]:
         """Writes the tool's input file into the run's folder, and returns the command line."""
-        raise NotImplementedError
 
+    @abstractmethod
     def read(self, run: ToolRun) -> Iterator[ExportedRequest]:
         """Reads the tool's export. Raises `ToolAbortedError` if there is none."""
-        raise NotImplementedError
 
-    def watch(self, run: ToolRun) -> None:
+    def watch(self, run: ToolRun) -> None:  # noqa: B027 (it is optional)
         """Raises `ToolAbortedError` if the tool has failed but its process has not exited."""
 
     def environment(self) -> dict[str, str]:

@@ -11,7 +11,7 @@ import json
 import secrets
 from pathlib import Path
 
-from labctl.core.errors import LabError
+from labctl.core.errors import LabError, explaining_os_errors
 from labctl.files.atomic import checksum, digest, write
 from labctl.store import run_folders
 from labctl.studies.batch import Batch, request_file
@@ -36,14 +36,12 @@ def resume_or_begin(spec: Batch) -> tuple[Batch, Path | None]:
     if not spec.url:
         return spec, None
     folder, request = run_folders.root(spec.results) / "answers" / "unfinished", _request_digest(spec)
-    try:
+    with explaining_os_errors(f"cannot save the answers in {folder.parent}", "choose another --results", LabError):
         marker = min(folder.glob(f"{request}.*"), default=None)
         if not marker:
             tag = _UNTAGGED if _is_unfinished_without_marker(spec) else secrets.token_hex(6)
             marker = folder / f"{request}.{tag}"
             write(marker, "")
-    except OSError as error:
-        raise LabError(f"cannot save the answers in {folder.parent}: {error.strerror}") from error
     tag = marker.suffix[1:]
     return spec if tag == _UNTAGGED else spec.changed(tag=[*spec.tag, f"batch-{tag}"]), marker
 

@@ -93,7 +93,7 @@ class AnswerWriter:
             self._synced_s = now_s = time.monotonic()
             cost = self._price_per_hour and self._price_per_hour * (now_s - self._began_s) / 3600
             attempt = BatchAttempt(time.time() - (now_s - self._ready_s), now_s - self._ready_s, cost)
-            write(self._path.with_suffix(".json"), _encode(attempt).decode())
+            write(self._path.with_suffix(".json"), _encode(attempt))
 
 
 class StoredAnswers(ExitStack):

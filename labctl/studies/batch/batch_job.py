@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from labctl.core.errors import InputError, LabError
+from labctl.core.errors import InputError, LabError, explaining_os_errors
 from labctl.core.progress import Progress
 from labctl.files.table_writer import XLSX_ROWS, output_format
 from labctl.sites.choice import site_for
@@ -60,13 +60,9 @@ class BatchJob:
     def write_output(self) -> BatchResult:
         """Writes the answers that are stored so far."""
         totals = [ModelTotals(model=each, gpu=self.spec.site, error=self.errors.get(each)) for each in self.spec.model]
-        try:
+        advice = "the answers are saved, so the same command will reuse them"
+        with explaining_os_errors(f"cannot write {self.output.path}", advice, LabError):
             return self.output.write(self.snapshot, totals, self.folders)
-        except OSError as error:
-            raise LabError(
-                f"cannot write {self.output.path}: {error.strerror}. The answers are saved, so the same command "
-                "will reuse them"
-            ) from error
 
     def finish(self, result: BatchResult) -> None:
         """Ends the batch, unless a retry may answer more rows. The same command then sends every row to a URL again."""
@@ -79,12 +75,8 @@ def open_batch(spec: Batch, source: BatchInput, output_path: Path, force: bool =
     """Checks the input and the output files. The job's copy of the input exists until the block ends."""
     suffix, output = output_format(output_path), BatchOutput(output_path, source.table.path, force)
     with tempfile.TemporaryDirectory() as folder:
-        try:
+        with explaining_os_errors(f"cannot copy the input to {folder}", "set TMPDIR to use another folder", LabError):
             snapshot = take_snapshot(source, Path(folder), RequestEncoder(spec))
-        except OSError as error:
-            raise LabError(
-                f"cannot copy the input to {folder}: {error.strerror}; set TMPDIR to use another folder"
-            ) from error
         if suffix == ".xlsx" and snapshot.row_count > XLSX_ROWS:
             raise InputError(f"{snapshot.row_count:,} rows are too many for an xlsx file; write a .csv")
         models = list(dict.fromkeys(spec.model))

@@ -1,6 +1,6 @@
 """`labctl bench`: how fast a model is served at each of several loads."""
 
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from labctl.spec.load import PointOptions
 from labctl.spec.target import MetricsUrlOption, ReplicasOption
@@ -9,7 +9,6 @@ from labctl.studies.study_types import DRAIN_S, ENGINE_START_S, LoadStudy
 
 if TYPE_CHECKING:
     from labctl.core.results import Point, Run
-    from labctl.lab.config import Lab
     from labctl.measure.experiment import Experiment
 
 # The deadline allows this for a point whose length is not known beforehand.
@@ -19,6 +18,13 @@ _UNKNOWN_POINT_S = 1800
 class Bench(LoadStudy, PointOptions, MetricsUrlOption, ReplicasOption):
     name = command = "bench"
     has_chosen_loads = True
+
+    def check(self) -> None:
+        super().check()
+        if self.load_tool != "builtin":
+            from labctl.measure import external_tools
+
+            external_tools.check_options(self)
 
     def run(self, experiment: "Experiment") -> None:
         from labctl.measure import external_tools
@@ -70,13 +76,6 @@ class Bench(LoadStudy, PointOptions, MetricsUrlOption, ReplicasOption):
             return f"each until its figures are steady, from {min(SHORTEST_S, limit_s):g} s to {limit_s:g} s{longer}"
         limits = [self.requests and f"{self.requests} requests", self.duration and f"{self.duration:g} s"]
         return " or ".join(limit for limit in limits if limit) or "the whole trace"
-
-    def with_cluster_defaults(self, lab: "Lab") -> Self:
-        from labctl.measure import external_tools
-        from labctl.workload import inputs
-
-        external_tools.check(self, inputs.WorkloadFiles())
-        return super().with_cluster_defaults(lab)
 
     def time_per_model_s(self, trace_s: float | None) -> float:
         from labctl.metrics.stopping import LONGEST_S
