@@ -42,7 +42,7 @@ def judge(baseline: Run, candidates: Sequence[Run], tolerance: float) -> Baselin
         why = ""
         if others:
             why = f": {others[-1].run.id} differs in {', '.join(differing([reference.workload, others[-1].workload]))}"
-        raise InputError(f"no other run has the model and the workload of {baseline.id}{why}")
+        raise InputError(f"no other run has the model and the workload of {baseline.id}{why}; repeat its options")
     latest = ([each for each in comparable if each.run.gpu == baseline.gpu] or comparable)[-1]
     run = latest.run
     old, new = ({point.load: point for point in each.points} for each in (baseline, run))
@@ -51,7 +51,7 @@ def judge(baseline: Run, candidates: Sequence[Run], tolerance: float) -> Baselin
     problems += [f"{load} is not valid: {point.problems[0]}" for load, point in new.items() if not point.valid]
     pairs = [(old[load], new[load]) for load in old if load in new and old[load].valid and new[load].valid]
     if not pairs and not problems:
-        raise InputError(f"{baseline.id} and {run.id} have no load at which both are valid")
+        raise InputError(f"{baseline.id} and {run.id} have no load at which both are valid; measure the same loads")
     conditions = [each.entries[0].conditions | {"gpu": each.run.gpu} for each in (reference, latest) if each.entries]
     changes = differences(pairs, tolerance)
     regression = any(each.verdict == "worse" for each in changes)

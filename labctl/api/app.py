@@ -25,7 +25,10 @@ _FormText = Annotated[str | None, Form()]
 def serve(queue: JobQueue, host: str, port: int, max_bytes: int, show: Callable[[str], None]) -> None:
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if (token or not _is_loopback(host)) and len(token) < _MIN_TOKEN_LENGTH:
-        raise InputError(f"--host {host} needs a token of {_MIN_TOKEN_LENGTH} characters or more in {TOKEN_VARIABLE}")
+        raise InputError(
+            f"set {TOKEN_VARIABLE} to a token of {_MIN_TOKEN_LENGTH} characters or more; "
+            "only a --host on loopback works without a token"
+        )
     with explaining_os_errors(f"cannot listen on {host}:{port}", "choose another --host or --port"):
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     show(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}")

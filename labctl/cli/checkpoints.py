@@ -87,7 +87,7 @@ def latest(folder: Path) -> None:
 @checkpoints.command()
 @_folder_argument
 @click.option("--round", "round_number", type=click.IntRange(0), metavar="N", help="The round of training.")
-@click.option("--metric", multiple=True, metavar="NAME=VALUE", help="Such as eval_loss=0.41. Repeatable.")
+@click.option("--metric", multiple=True, metavar="NAME=VALUE", help="A metric, such as eval_loss=0.41. Repeatable.")
 def annotate(folder: Path, round_number: int | None, metric: tuple[str, ...]) -> None:
     """Record a round, the time and metrics in checkpoint_info.json.
 
@@ -125,7 +125,7 @@ def annotate(folder: Path, round_number: int | None, metric: tuple[str, ...]) ->
     metavar="METRIC",
     help="Also keep the best by NAME, min:NAME or max:NAME. Repeatable. [every metric]",
 )
-@click.option("--incomplete", is_flag=True, help="Also delete half-written ones. Stop any training first.")
+@click.option("--incomplete", is_flag=True, help="Also delete half-written checkpoints. Stop any training first.")
 @click.option("-y", "--yes", is_flag=True, help="Delete them. Without this it only shows what it would free.")
 @json_option
 def prune(folder: Path, keep: int, best: tuple[str, ...], incomplete: bool, yes: bool, as_json: bool) -> None:

@@ -137,6 +137,9 @@ def rerun(name: str | None, results: str | None, detach: bool, as_json: bool, la
     spec = spec_of_workflow(workflow).for_rerun()
     failed = spec.branches_to_rerun(workflow_status.unfinished(workflow, spec))
     if not workflow_status.has_ended(workflow) or not failed:
-        raise InputError(f"that benchmark is {workflow_status.phase(workflow).lower()}, so there is nothing to rerun")
+        raise InputError(
+            f"there is nothing to rerun: that benchmark's phase is {workflow_status.phase(workflow)}. "
+            "Only one that has ended with failed branches can be rerun"
+        )
     new_name = submission.submit(cluster, submission.WorkflowPlan(spec, failed), rerun_of=workflow)
     sys.exit(on_cluster.follow_or_detach(cluster, new_name, results, detach, Presenter(spec, as_json)))

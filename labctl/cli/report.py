@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 @click.command()
 @selection_options
-@click.option("--slo", multiple=True, metavar="LIMITS", help="Such as ttft=500ms,tpot=50ms. [as measured]")
-@click.option("--percentile", metavar="P", help="The share of requests that must meet every limit. [95]")
+@click.option("--slo", multiple=True, metavar="LIMITS", help="Latency limits, such as ttft=500ms. [as measured]")
+@click.option("--percentile", metavar="P", help="The percentage of requests that must meet every limit. [95]")
 @click.option("--price", multiple=True, metavar="GPU=AMOUNT", help="The hourly price of one GPU. [as measured]")
-@click.option("--rate", type=float, metavar="R", help="Rank by the cost of serving R requests/s. [assume full use]")
+@click.option("--rate", type=float, metavar="R", help="Rank by the cost of serving R requests/s. [by cost per token]")
 @click.option("-o", "--output", type=Path, metavar="FILE", help="Also write a .html, .md, .csv or .png.")
 @force_option
 @click.option(
@@ -113,7 +113,9 @@ def _compare_with_baseline(name: str, store: str | None, loaded: "Results", tole
 
     matches, _ = select(name) if Path(name).is_dir() else select(store, ids=name)
     if len(matches) != 1:
-        raise InputError(f"--baseline must name one run, but {name} matches {len(matches)}")
+        raise InputError(
+            f"--baseline must name one run, but {name} matches {len(matches)}; `labctl runs` lists their ids"
+        )
     verdict = baseline.judge(matches[0], loaded.runs, tolerance / 100)
     if as_json:
         print_json(verdict)

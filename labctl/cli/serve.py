@@ -34,7 +34,7 @@ def serve(dry_run: bool, detach: bool, as_json: bool, lab_file: Path, **options:
     if dry_run and spec.on_cluster:
         print_workflow(spec, lab_file, as_json)
     elif dry_run:
-        print_stderr(f"It would serve {spec.model[0]} on this machine.")
+        print_stderr(f"The options are valid. Without --dry-run, labctl would serve {spec.model[0]} on this machine.")
     elif spec.on_cluster:
         _serve_on_cluster(spec, lab_file, detach, as_json)
     else:
@@ -60,7 +60,8 @@ def _serve_on_cluster(spec: Serve, lab_file: Path, detach: bool, as_json: bool) 
     name, keep = submission.submit(cluster, plan), False
     try:
         print_stderr(
-            f"Benchmark {name} ends within {(plan.spec.deadline or 0) / 60:.0f} min; `labctl jobs cancel` ends it."
+            f"Benchmark {name} ends within {(plan.spec.deadline or 0) / 60:.0f} min; "
+            f"`labctl jobs cancel {name}` ends it sooner."
         )
         with branch_progress() as show:
             pod, origin, path = workflow_watch.wait_for_server(cluster, name, show)

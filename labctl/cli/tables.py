@@ -102,7 +102,7 @@ def print_verdict(result: "BaselineVerdict", table: TextTable) -> None:
 
 
 def print_jobs(jobs: Sequence[dict[str, str]]) -> None:
-    _table([["benchmark", "phase", "of"]], [list(job.values()) for job in jobs], left=range(3), may_wrap=False)
+    _table([["benchmark", "phase", "title"]], [list(job.values()) for job in jobs], left=range(3), may_wrap=False)
 
 
 def print_status(status: "LabStatus") -> None:
@@ -112,8 +112,10 @@ def print_status(status: "LabStatus") -> None:
     nodes = [[n.name, n.gpu, str(n.count), figure(n.cost_per_hour), n.state] for n in status.gpu_nodes]
     if nodes:
         _table([["GPU node", "GPU", "count", "cost/h", "state"]], nodes, left=(0, 1, 4))
-    cost = "unknown: lab.yaml lacks a price" if status.cost_per_hour is None else f"{status.cost_per_hour:.2f} an hour"
-    click.echo(f"The GPU nodes now cost {cost}.\n" if nodes else "No GPU node is up.")
+    cost = (
+        "unknown: add each GPU's price to lab.yaml" if status.cost_per_hour is None else f"{status.cost_per_hour:.2f}"
+    )
+    click.echo(f"The hourly cost of the GPU nodes is {cost}.\n" if nodes else "No GPU node is up.")
     engines = [[e.name, f"{e.count} × {e.gpu}", f"{e.age_s / 60:.0f} min", e.state] for e in status.engines]
     if engines:
         _table([["engine", "GPU", "age", "state"]], engines, left=(0, 1, 3))

@@ -81,7 +81,8 @@ class GpuMeter:
             spent = shared_state.cost([*self._reservations.values(), *planned], scale_down_s)
         if spent >= budget:
             raise LabError(
-                f"the budget of {budget:g} is used up: the nodes cost {spent:.2f}, including their scale-down"
+                f"the budget of {budget:g} is used up: the nodes cost {spent:.2f}, including their scale-down. "
+                "Raise --budget to measure more"
             )
 
     def gpu_seconds(self, run_key: str) -> dict[str, float]:

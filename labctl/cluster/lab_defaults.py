@@ -70,9 +70,15 @@ def check_limits(spec: EngineOptions, lab: Lab) -> None:
     for name in spec.gpu:
         gpu = lab.gpus.get(name)
         if gpu and each > gpu.per_node:
-            raise InputError(f"each engine needs {each} GPUs on one node, and gpus.{name}.per_node is {gpu.per_node}")
+            raise InputError(
+                f"each engine needs {each} GPUs on one node, but gpus.{name}.per_node is {gpu.per_node} in lab.yaml; "
+                "lower the parallel sizes in --set, or choose another --gpu"
+            )
         if each * spec.replicas > (most := min(gpu.max_count if gpu else MAX_GPUS, MAX_GPUS)):
-            raise InputError(f"this needs {each * spec.replicas} × {name}, and the lab allows {most} (max_count)")
+            raise InputError(
+                f"this needs {each * spec.replicas} × {name}, and the lab allows {most} (max_count); "
+                "use fewer replicas, or raise max_count in lab.yaml and run `labctl up`"
+            )
         if spec.budget and name not in spec.price:
             raise InputError(f"--budget needs the price of {name}: put it in lab.yaml, or pass --price {name}=AMOUNT")
 

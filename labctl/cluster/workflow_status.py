@@ -50,7 +50,9 @@ def named(kube: Kube, part: str | None) -> Object:
     matches = [each for each in matches if name_of(each) == part] or parents or matches
     if not matches or (part and len(matches) > 1):
         raise InputError(
-            f"{len(matches) or 'no'} benchmarks match {part or 'in this lab'}; `labctl jobs list` shows them"
+            f"{len(matches) or 'no'} benchmarks match {part}; `labctl jobs list` shows their names"
+            if part
+            else "this lab has no benchmarks; `labctl bench --gpu NAME` starts one"
         )
     return matches[-1]
 

@@ -56,7 +56,7 @@ def wait_for_server(cluster: Cluster, name: str, show: ShowStates) -> tuple[str,
             break
         if not workflow or workflow_status.has_ended(workflow):
             raise LabError(
-                "\n".join(workflow_status.reasons(workflow) or ["the deadline passed before the engine was ready"])
+                "\n".join(workflow_status.reasons(workflow) or ["the engine was not ready in time; raise --deadline"])
             )
     url = urlsplit(str(address))
     engines = cluster.kube.find("Pod", f"{BENCHMARK_LABEL}={name}", f"status.podIP={url.hostname},status.phase=Running")

@@ -42,7 +42,9 @@ def engine_of(spec: "EngineOptions") -> ManagedEngine:
     engine = next((each for each in available if spec.engine in (None, each.name)), None)
     if engine is None:
         names = " or ".join(each.name for each in available)
-        raise InputError(f"--gpu {spec.site} runs {names}; start {spec.engine} yourself and pass --url")
+        raise InputError(
+            f"labctl starts only {names} on --gpu {spec.site}; start {spec.engine} yourself and pass --url"
+        )
     if spec.replicas > 1 and not engine.has_router:
         raise InputError(f"{engine.title} runs as one replica only, because labctl has no router for it")
     return engine

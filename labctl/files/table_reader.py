@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from labctl.core.errors import InputError
 from labctl.files.delimited import read_delimited
@@ -28,6 +28,12 @@ _UNSUPPORTED = {
     **dict.fromkeys((".xls", ".ods", ".numbers"), "save it as .xlsx or .csv"),
     **dict.fromkeys((".arrow", ".feather", ".pkl"), "save it as .parquet or .jsonl"),
 }
+
+
+class TableContents(NamedTuple):
+    header: list[str]
+    # Every row has the same length as the header.
+    rows: Iterator[list[Any]]
 
 
 @dataclass(frozen=True)
@@ -55,14 +61,14 @@ class TableFile:
         return ".jsonl" if self.text.begins_with(r'(\[\s*)?\{\s*"') else by_suffix
 
     @contextlib.contextmanager
-    def opened(self, expected_header: ExpectedHeader) -> Iterator[tuple[list[str], Iterator[list[Any]]]]:
-        """The header, and rows of the same length with every cell as it was written. It skips titles and empty rows."""
+    def opened(self, expected_header: ExpectedHeader) -> Iterator[TableContents]:
+        """The header and the rows, with every cell as it was written. Titles and rows with no cell are left out."""
         if self.format == ".jsonl":
             with contextlib.closing(self._json_cells()) as rows:
-                yield next(rows), rows
+                yield TableContents(next(rows), rows)
         else:
             with contextlib.closing(self._numbered_rows(expected_header, verbatim=True)) as numbered:
-                yield next(numbered)[1], map(itemgetter(1), numbered)
+                yield TableContents(next(numbered)[1], map(itemgetter(1), numbered))
 
     def records(self, expected_header: ExpectedHeader) -> Iterator[tuple[str, Any]]:
         """Yields each row as a dict, or each JSON item unchanged, with its location for error messages."""
@@ -73,7 +79,7 @@ class TableFile:
         _, header = next(rows)
         names = [normalize_name(column) for column in header]
         if repeated := [column for column in names if column and names.count(column) > 1]:
-            raise InputError(f"{self.path} has the column {repeated[0]} twice")
+            raise InputError(f"{self.path} has the column {repeated[0]} twice; rename or remove one")
         place = f"{self.path}, {'row' if self.format in ('.xlsx', '.parquet') else 'line'}"
         for number, cells in rows:
             # Concatenated files repeat their header.
@@ -93,7 +99,7 @@ class TableFile:
             if not item.keys() <= header.keys():
                 header |= dict.fromkeys(item)
                 if len(header) > _MAX_COLUMNS:
-                    raise InputError(f"{self.path} has over {_MAX_COLUMNS:,} different keys")
+                    raise InputError(f"{self.path} has over {_MAX_COLUMNS:,} different keys; remove the unused ones")
         yield list(header)
         for item in self._objects():
             yield [item.get(key, ABSENT) for key in header]

@@ -106,7 +106,7 @@ class TextFile:
                 if limits.max_lines and lines > limits.max_lines:
                     raise InputError(f"{self.path} is over the limit of {limits.max_lines:,} lines; split it")
                 if limits.max_line_length and line_length >= limits.max_line_length:
-                    raise InputError(f"{self.path} has a line of over {limits.max_line_length >> 20} MiB")
+                    raise InputError(f"{self.path} has a line of over {limits.max_line_length >> 20} MiB; shorten it")
                 if line_ends:
                     line_length = len(chunk) - chunk.rfind("\n")
         return beginning, lines
@@ -153,7 +153,7 @@ def check_size(path: Path, max_bytes: int) -> None:
 
 def too_large(path: Path, max_bytes: int) -> InputError:
     limit = f"{max_bytes >> 30} GiB" if max_bytes > 1 << 30 else f"{max_bytes >> 20:,} MiB"
-    return InputError(f"{path} is over the limit of {limit}")
+    return InputError(f"{path} is over the limit of {limit}; use a smaller file")
 
 
 def too_many_entries(path: Path, limits: FileLimits) -> InputError:

@@ -18,12 +18,12 @@ class _StrictLoader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if (name := notation.key(key.value)) in seen:
-                raise yaml.MarkedYAMLError(problem=f"{name} is given twice", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(problem=f"{name} is given twice; keep one", problem_mark=key.start_mark)
             seen.add(name)
         return super().construct_mapping(node, deep)
 
     def fetch_alias(self) -> None:
-        raise yaml.MarkedYAMLError(problem="aliases are not supported", problem_mark=self.get_mark())
+        raise yaml.MarkedYAMLError(problem="aliases are not supported; repeat the value", problem_mark=self.get_mark())
 
 
 # A value that looks like a date, such as a --tag, stays a string.

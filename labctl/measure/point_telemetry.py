@@ -1,6 +1,7 @@
 """Adds the engine's and the GPU's readings to a point, and checks the point's latencies against them."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from labctl.core.results import Point
 from labctl.metrics import engine_timings, telemetry
@@ -8,10 +9,16 @@ from labctl.metrics.columns import RecordColumns
 from labctl.serving.server import Server
 
 
+class TelemetryCheck(NamedTuple):
+    # The readings to store with the point.
+    samples: list[telemetry.TelemetrySample]
+    problems: list[str]
+    warnings: list[str]
+
+
 def add_telemetry(
     point: Point, columns: RecordColumns, server: Server, samples: list[telemetry.TelemetrySample]
-) -> tuple[list[telemetry.TelemetrySample], list[str], list[str]]:
-    """Returns the readings to store with the point, its problems and its warnings."""
+) -> TelemetryCheck:
     problems: list[str] = []
     warnings = list(_missing_metric_warnings(server, samples)) if point.ok else []
     if lag_s := server.gpu_readings_lag_s:  # Earlier readings may be from before the point began.
@@ -39,7 +46,7 @@ def add_telemetry(
             "the latencies could not be checked against the engine's own: its metrics counted "
             f"{growth.get('engine_e2e_count', 0):.0f} finished requests, but labctl counted {point.ok}"
         )
-    return samples, problems, warnings
+    return TelemetryCheck(samples, problems, warnings)
 
 
 def _engine_means_s(

@@ -107,7 +107,10 @@ def _check_cluster(cluster: Cluster, stages: Sequence[str]) -> None:
         request = {"resourceAttributes": {"verb": "create", "group": group, "resource": resource}}
         review = {"apiVersion": "authorization.k8s.io/v1", "kind": "SelfSubjectAccessReview", "spec": request}
         if not kube.create(review)["status"]["allowed"]:
-            raise InputError(f"the user of context {kube.context} may not create {resource}, which `up` needs")
+            raise InputError(
+                f"the user of context {kube.context} may not create {resource}, which `up` needs; "
+                "ask the cluster's administrator for that permission"
+            )
     for kind, name in (("StorageClass", lab.storage.storage_class), ("RuntimeClass", lab.runtime_class)):
         known = [each["metadata"]["name"] for each in kube.find(kind)]
         if name and name not in known and not (kind == "RuntimeClass" and lab.gpu_operator != "none"):

@@ -101,7 +101,10 @@ class UrlSite:
             endpoint_of(spec, spec.url, model, headers=spec.request_headers(), ca_cert=ca_cert)
         )
         if not server.endpoint.api.openai_compatible and spec.load_tool != "builtin":
-            raise InputError(f"{server.endpoint.origin} is a {server.endpoint.api.name} server; pass --tool builtin")
+            raise InputError(
+                f"{server.endpoint.origin} is a {server.endpoint.api.name} server, which {spec.load_tool} cannot "
+                "measure; pass --tool builtin"
+            )
         server.engine, server.external = spec.engine or server.engine, True
         if spec.records_telemetry:
             url_telemetry.describe(server, spec.metrics_url)

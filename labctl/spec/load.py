@@ -67,12 +67,12 @@ class Targets(PriceOption):
     slo: Pairs[_Latency, Annotated[float, Check(notation.limit_seconds, gt=0)]] = option(
         Section.RESULTS,
         "LIMITS",
-        "Such as ttft=500ms,tpot=50ms,e2e=10s; ttfat limits the first answer token.",
+        "Latency limits, such as ttft=500ms,tpot=50ms,e2e=10s. ttfat is the time to the first token after reasoning.",
         default={},
         repeatable=True,
     )
     percentile: Annotated[float, number(gt=1, le=100)] = option(
-        Section.RESULTS, "P", "The share of requests that must meet every limit. [95]", default=95.0
+        Section.RESULTS, "P", "The percentage of requests that must meet every limit. [95]", default=95.0
     )
 
 
@@ -82,7 +82,9 @@ class ContentOptions(Spec):
     input_tokens: Tokens | None = option(
         Section.REQUESTS, "N", "Prompt length, chat template included. [512; 64 on a CPU]"
     )
-    output_tokens: Tokens | None = option(Section.REQUESTS, "N", "Answer length, forced. [128; 32 on a CPU]")
+    output_tokens: Tokens | None = option(
+        Section.REQUESTS, "N", "Answer length; the model cannot stop earlier. [128; 32 on a CPU]"
+    )
     input_stddev: _Deviation = option(Section.REQUESTS, "N", "Standard deviation of the prompt length.", default=0.0)
     output_stddev: _Deviation = option(Section.REQUESTS, "N", "Standard deviation of the answer length.", default=0.0)
     prefix_tokens: Annotated[int, whole_number(0, MAX_TOKENS)] = option(
@@ -153,7 +155,7 @@ class WorkloadOptions(RequestOptions, ContentOptions, Targets):
         choices=_TOOLS,
     )
     drain: Seconds = option(
-        Section.CLIENT, "TIME", "Requests fail this long after the last start. [600s]", default=600.0
+        Section.CLIENT, "TIME", "How long to wait for answers after the last request is sent. [600s]", default=600.0
     )
     workers: Annotated[int, whole_number(1, 256)] | None = option(
         Section.CLIENT, "N", "Processes that send the load. [as many as needed]"
@@ -265,7 +267,7 @@ class PointOptions(LoadOptions, WorkloadOptions):
     """Chosen loads that are sent to a server."""
 
     max_duration: Seconds | None = option(
-        Section.LENGTH, "TIME", "The limit when neither is given. [120s; more for long requests]"
+        Section.LENGTH, "TIME", "The limit without --requests or --duration. [120s; more for long requests]"
     )
     tool_arg: Annotated[list[str], Check(notation.listed)] = option(
         Section.CLIENT, "'FLAGS'", "More flags for genai-perf or AIPerf.", default=[], repeatable=True, sensitive=True

@@ -187,7 +187,7 @@ class RequestOptions(EngineOptions, ResultsOption):
         sensitive=True,
     )
     timeout: Seconds = option(
-        Section.CLIENT, "TIME", "Requests fail when no stream has had text for this long. [60s]", default=60.0
+        Section.CLIENT, "TIME", "Fail the open requests if the server sends no text for this long. [60s]", default=60.0
     )
     tag: Values[Name] = option(Section.RESULTS, "TAG", "A label to find the run by.", default=[], repeatable=True)
 

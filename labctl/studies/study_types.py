@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 from labctl.cluster.workflow_spec import WorkflowSpec
 from labctl.core.errors import InputError
 from labctl.spec.base import internal
-from labctl.spec.load import WorkloadOptions
+from labctl.spec.load import PointOptions, WorkloadOptions
 from labctl.spec.value_types import MAX_SECONDS
 
 if TYPE_CHECKING:
@@ -119,6 +119,13 @@ class LoadStudy(Study, WorkloadOptions):
     # Whether its points are loads that the user chose. A search's probes are too short to be compared.
     has_chosen_loads: ClassVar[bool] = False
 
+    def check(self) -> None:
+        super().check()
+        if isinstance(self, PointOptions) and self.load_tool != "builtin":
+            from labctl.measure import external_tools
+
+            external_tools.check_options(self)
+
     @abstractmethod
     def run(self, experiment: Experiment) -> None:
         """Measures what the experiment's run lacks, and writes its plots."""
@@ -190,7 +197,7 @@ class SearchStudy(LoadStudy):
         if not self.slo:
             raise InputError(f"{self.name} needs --slo, such as ttft=500ms,tpot=50ms")
         if self.percentile > 99.9:
-            raise InputError("under Poisson arrivals some request always misses: give a --percentile up to 99.9")
+            raise InputError("with random arrivals a few requests always miss the SLO; give a --percentile up to 99.9")
         if self.load_tool != "builtin":
             raise InputError(f"{self.load_tool} cannot stop a probe once its outcome is clear; pass --tool builtin")
         if self.budget and not self.on_cluster and not self.price:

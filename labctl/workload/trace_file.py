@@ -69,7 +69,7 @@ def read_trace(path: Path, encoding: str = "utf-8", note: Callable[[str], None] 
                 and layout
                 and (first.format, rows.normalize_name(first.time)) != (layout.format, rows.normalize_name(layout.time))
             ):
-                raise InputError(f"{where} is in a different trace format from the rows before it")
+                raise InputError(f"{where} is in a different trace format from the rows before it; split the file")
         if not layout:
             raise InputError(f"{where} does not have the columns {_EXPECTED_COLUMNS}")
         input_tokens, output_tokens = (

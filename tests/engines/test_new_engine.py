@@ -23,7 +23,7 @@ from tests.specs import parse_spec
 @pytest.fixture(autouse=True)
 def toy(monkeypatch, tmp_path):
     monkeypatch.setitem(engines.ENGINES, "toy", Toy())
-    environment = templates._environment()
+    environment = templates._ENVIRONMENT
     loaders = [jinja2.DictLoader({"kubernetes/toy/engine.yaml.j2": MANIFEST}), environment.loader]
     monkeypatch.setattr(environment, "loader", jinja2.ChoiceLoader(loaders))
     (tmp_path / "model").mkdir()

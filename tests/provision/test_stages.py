@@ -107,10 +107,10 @@ def test_init_groups_the_nodes_and_status_prices_them(plane, labctl, tmp_path):
         "l4": (1, 1),
     }
     assert found["a100-80-sxm"]["tolerations"] == [{"key": "team", "operator": "Exists", "effect": "NoSchedule"}]
-    assert "unknown: lab.yaml lacks a price" in labctl("status", status=1).stdout
+    assert "unknown: add each GPU's price" in labctl("status", status=1).stdout
     (tmp_path / "lab.yaml").write_text(text.replace("price:", "price: 2"))
     output = labctl("status", status=1).stdout
-    assert "18.00 an hour" in output
+    assert "hourly cost of the GPU nodes is 18.00" in output
     assert "offers no nvidia.com/gpu" in output
     assert "argo          not installed" in output
     for name in "abc":

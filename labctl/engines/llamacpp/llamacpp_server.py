@@ -136,7 +136,10 @@ def check_output(endpoint: Endpoint) -> str | None:
         text = repr(error)
     if text.strip() and cycle.strip().startswith(text.strip()):
         return None
-    return f"The converted model's greedy output is not sane: it continued a repeating text with {text!r}."
+    return (
+        f"The converted model writes nonsense: it continued a repeating text with {text!r}. "
+        "Try a GGUF file from the model's makers, or --engine triton."
+    )
 
 
 def _version(program: Path) -> str:

@@ -34,7 +34,7 @@ def parse(given: Mapping[str, Any]) -> dict[str, Any]:
     settings = dict(_normalised(notation.key(name), value) for name, value in given.items())
     for name, value in settings.items():
         if name in _RESERVED or not re.fullmatch(r"[a-z][\w.]*", name, re.ASCII):
-            raise InputError(f"--set cannot set {name}")
+            raise InputError(f"--set cannot set {name}: labctl sets it itself, or it is not a valid name")
         if name in _COUNTS and (type(value) is not int or value < 1):
             raise InputError(f"--set {name}: should be a whole number above 0")
     if not isinstance(settings.get("enable_prefix_caching", True), bool):

@@ -19,13 +19,6 @@ class Bench(LoadStudy, PointOptions, MetricsUrlOption, ReplicasOption):
     name = command = "bench"
     has_chosen_loads = True
 
-    def check(self) -> None:
-        super().check()
-        if self.load_tool != "builtin":
-            from labctl.measure import external_tools
-
-            external_tools.check_options(self)
-
     def run(self, experiment: "Experiment") -> None:
         from labctl.measure import external_tools
 
