@@ -16,8 +16,8 @@ from labctl.serving.endpoint import Endpoint
 
 # From Linux's asm-generic/socket.h; Python has no name for it. Other systems have no timestamps for TCP.
 _SO_TIMESTAMPNS = 35
-TIMESPEC = struct.Struct("ll")
-STAMP_BYTES = socket.CMSG_SPACE(TIMESPEC.size)
+unpack_timespec = struct.Struct("ll").unpack
+STAMP_BYTES = socket.CMSG_SPACE(struct.calcsize("ll"))
 READ_BYTES = 1 << 16
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 from labctl.core.records import CLIENT_LIMIT
-from labctl.measure.loadgen.connection import READ_BYTES, STAMP_BYTES, TIMESPEC, Connection
+from labctl.measure.loadgen.connection import READ_BYTES, STAMP_BYTES, Connection, unpack_timespec
 from labctl.measure.loadgen.exchange import Exchange
 from labctl.serving.endpoint import Endpoint
 
@@ -108,7 +108,7 @@ class HttpClient:
                 self._on_connection_lost(connection, exchange, error)
                 continue
             if stamps:
-                seconds, nanoseconds = TIMESPEC.unpack(stamps[0][2])
+                seconds, nanoseconds = unpack_timespec(stamps[0][2])
                 at_s = seconds - offset_s + nanoseconds * 1e-9
             else:
                 at_s = self.now_s()
