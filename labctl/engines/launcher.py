@@ -10,7 +10,7 @@ from labctl.engines.engine import ModelConfig, Settings
 from labctl.models import lora
 from labctl.serving.server import Server
 from labctl.spec.target import EngineOptions
-from labctl.system import hardware
+from labctl.system import hardware, nvml
 from labctl.workload.tokenizer import Tokenizer
 
 
@@ -36,7 +36,7 @@ class Launcher(ABC):
 
     def __init__(self, spec: EngineOptions, model: lora.ModelWithAdapter, say: Callable[[str], None]) -> None:
         self.spec, self.model, self.say = spec, model, say
-        self.nvidia_gpus = hardware.nvidia_gpus()
+        self.nvidia_gpus = nvml.nvidia_gpus()
         # How many GPUs the engine can use here.
         self.gpu_count = len(self.nvidia_gpus)
         self.environment: Mapping[str, str] = os.environ

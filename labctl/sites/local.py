@@ -20,7 +20,7 @@ from labctl.sites import monitoring
 from labctl.sites.url import endpoint_of, look_up
 from labctl.spec.search_space import Dimension
 from labctl.spec.target import EngineOptions
-from labctl.system import hardware
+from labctl.system import hardware, nvml
 
 
 @dataclass
@@ -148,10 +148,10 @@ def describe_machine(server: Server, use: DeviceUse) -> None:
     machine["device"] = " + ".join(name for name, _ in use.gpus)
     machine["gpus"] = [{"name": name, "memory_mib": memory_mib} for name, memory_mib in use.gpus]
     if handles := use.handles[: len(use.gpus)]:
-        server.versions["nvidia_driver"] = hardware.driver_version()
-        server.telemetry.append(functools.partial(hardware.read_gpus, handles))
+        server.versions["nvidia_driver"] = nvml.driver_version()
+        server.telemetry.append(functools.partial(nvml.read_gpus, handles))
         server.expected_telemetry["gpu_power_w"] = lambda: (
-            f"no readings of GPU power, so no energy per token: {hardware.why_no_power(handles)}"
+            f"no readings of GPU power, so no energy per token: {nvml.why_no_power(handles)}"
         )
     else:
-        server.notes.append(f"{monitoring.NO_GPU_READINGS}: {hardware.why_no_nvml()}.")
+        server.notes.append(f"{monitoring.NO_GPU_READINGS}: {nvml.why_no_nvml()}.")

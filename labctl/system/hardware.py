@@ -1,16 +1,11 @@
-"""This machine: its processor, and its NVIDIA GPUs through NVML."""
+"""This machine: its processor, its memory and its main device."""
 
-import contextlib
 import os
 import platform
 import re
 import sys
-from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import fmean
 from typing import Any
-
-import pynvml
 
 
 def cores() -> int:
@@ -29,62 +24,10 @@ def describe() -> dict[str, Any]:
     }
 
 
-def nvidia_gpus() -> list[Any]:
-    """NVML's handles of the GPUs that a CUDA program sees, in its order under CUDA_DEVICE_ORDER=PCI_BUS_ID."""
-    try:
-        pynvml.nvmlInit()
-        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    except pynvml.NVMLError:
-        return []
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return handles
-    return [
-        handle
-        for name in map(str.strip, visible.split(","))
-        for index, handle in enumerate(handles)
-        if name == str(index) or (name.startswith("GPU-") and pynvml.nvmlDeviceGetUUID(handle).startswith(name))
-    ]
-
-
 def main_device() -> tuple[str, int]:
     """The name and the memory in MiB of the first GPU; with none, of the machine."""
-    if handles := nvidia_gpus():
-        return pynvml.nvmlDeviceGetName(handles[0]), pynvml.nvmlDeviceGetMemoryInfo(handles[0]).total >> 20
+    from labctl.system import nvml  # It is slow to import, and a run against --url does not need it.
+
+    if handles := nvml.nvidia_gpus():
+        return nvml.name_and_memory_mib(handles[0])
     return "cpu", int(describe()["memory_gib"] * 1024)
-
-
-def driver_version() -> str:
-    return str(pynvml.nvmlSystemGetDriverVersion())
-
-
-def why_no_nvml() -> str:
-    """Why NVML has no handle for the GPU that an engine uses."""
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as error:
-        return f"labctl reads only NVIDIA GPUs, through the driver's NVML library, which did not start ({error})"
-    return "NVML cannot tell which GPU the engine uses; that needs a CUDA build of the engine, and a whole GPU, not MIG"
-
-
-def why_no_power(handles: Sequence[Any]) -> str:
-    try:
-        for handle in handles:
-            pynvml.nvmlDeviceGetPowerUsage(handle)
-    except pynvml.NVMLError as error:
-        return f"NVML does not report it for this GPU ({error})"
-    return "NVML returned no reading during the point"
-
-
-def read_gpus(handles: Sequence[Any]) -> dict[str, float]:
-    """Utilisation is the mean over the GPUs, and the other readings are sums. Unsupported readings are left out."""
-    readers: dict[str, Callable[[Any], float]] = {
-        "gpu_use": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu / 100,
-        "gpu_memory_mib": lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used / 2**20,
-        "gpu_power_w": lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
-        "gpu_energy_j": lambda handle: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle) / 1000,
-    }
-    readings: dict[str, float] = {}
-    for metric, read in readers.items():
-        with contextlib.suppress(pynvml.NVMLError):
-            readings[metric] = (fmean if metric == "gpu_use" else sum)([read(handle) for handle in handles])
-    return readings

@@ -18,7 +18,7 @@ from labctl.sites import monitoring
 from labctl.sites.local import describe_machine
 from labctl.sites.url import UrlSite
 from labctl.studies.bench import Bench
-from labctl.system import hardware
+from labctl.system import nvml
 from tests.serving import pages
 from tests.serving.pages import models, serving
 
@@ -179,7 +179,7 @@ def test_a_gpu_that_nvml_cannot_read_says_so(server, monkeypatch):
 
 
 def test_a_gpu_that_reports_no_power_says_so(server, monkeypatch):
-    monkeypatch.setattr(hardware, "driver_version", lambda: "580")
+    monkeypatch.setattr(nvml, "driver_version", lambda: "580")
     monkeypatch.setattr(pynvml, "nvmlDeviceGetPowerUsage", failing(pynvml.NVML_ERROR_NOT_SUPPORTED))
     describe_machine(server, DeviceUse([("GeForce", 1024)], handles=[0]))
     assert "Not Supported" in warnings_of_a_point(server, [TelemetrySample(1, "gpu_use", 0.5)])[0]

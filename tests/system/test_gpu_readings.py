@@ -7,7 +7,7 @@ import pytest
 
 from labctl.core.results import ThroughputWindow
 from labctl.metrics.telemetry import TelemetrySample, summarise
-from labctl.system import hardware
+from labctl.system import nvml
 
 
 @pytest.fixture
@@ -32,11 +32,11 @@ def two_gpus(monkeypatch):
 @pytest.mark.parametrize(("visible", "handles"), [("1,0", [1, 0]), ("GPU-1a", [1]), ("", [])])
 def test_only_the_gpus_that_the_engine_sees_are_read(two_gpus, monkeypatch, visible, handles):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert hardware.nvidia_gpus() == handles
+    assert nvml.nvidia_gpus() == handles
 
 
 def test_what_a_card_cannot_report_is_left_out(two_gpus):
-    assert hardware.read_gpus([0, 1]) == {"gpu_use": 0.5, "gpu_memory_mib": 2048, "gpu_power_w": 300}
+    assert nvml.read_gpus([0, 1]) == {"gpu_use": 0.5, "gpu_memory_mib": 2048, "gpu_power_w": 300}
 
 
 def test_counters_give_their_growth_and_gauges_their_mean_in_the_window():
