@@ -15,18 +15,27 @@ from scipy.optimize import least_squares
 
 from benchmarks import estimate_memory, estimate_runs
 from labctl.models import step_cost
-from labctl.models.step_cost import SpeedFit, Work
+from labctl.models.step_cost import SpeedFit
 
-# Round numbers that were chosen before any fit. A constant that the data say nothing about stays near its own.
+# Plausible round numbers. The fit starts from them and is drawn towards them, because many constants can stand in for
+# each other on the few cards of the data, and only sensible values carry over to other cards.
 START = SpeedFit(
-    dense_bandwidth=0.9, expert_bandwidth=0.8, cache_bandwidth=0.8, dense_compute=0.7, expert_compute=0.5,
-    attention_compute=0.5, layer_us=50, expert_layer_us=40, activation_bytes=40, routing_evenness=2, link_us=5,
-    link_bandwidth=0.6, pcie_us=20, pcie_gb_s=12, request_us=10, prefill_layer_us=100, frontend_ms=10,
-    frontend_token_us=3,
+    dense_bandwidth=0.9, expert_bandwidth=0.8, cache_bandwidth=0.8, dense_compute=0.8, expert_compute=0.5,
+    attention_compute=0.5, dense_weight_ps=0.03, halving_pflops=10, unpacking_ps=0.3, unpacking_tflops=400, layer_us=50,
+    routing_us=40, scaling_us=20, activation_bytes=40, routing_evenness=2, link_us=5, pcie_us=20, pcie_gb_s=12,
+    request_us=10, prefill_layer_us=100, frontend_ms=10, frontend_token_us=3,
 )  # fmt: skip
+_PULL = 0.2
 _HIGHEST = [1 if name.endswith(("_bandwidth", "_compute")) else np.inf for name in SpeedFit._fields]
 # The weights of TTFT and TPOT in the fit. TTFT depends more on details of the load that the data do not record.
 _WEIGHTS = np.array([0.25, 1])
+
+
+def _stacked(values):
+    """Turns named tuples of numbers, which may be nested, into one of arrays."""
+    if isinstance(values[0], tuple):
+        return type(values[0])(*map(_stacked, zip(*values, strict=True)))
+    return np.array(values, dtype=float)
 
 
 class Fitter:
@@ -35,7 +44,7 @@ class Fitter:
     def __init__(self, runs):
         self.measured_s = np.array([(run.ttft_s, run.tpot_s) for run in runs])
         lengths = [int(run.inputs + run.outputs) for run in runs]
-        self._work = Work(*np.array([run.deployment.work(n) for run, n in zip(runs, lengths, strict=True)]).T)
+        self._work = _stacked([run.deployment.work(n) for run, n in zip(runs, lengths, strict=True)])
         engines = [run.deployment.engine_model(n) for run, n in zip(runs, lengths, strict=True)]
         self._inputs, self._outputs = np.array([(run.inputs, run.outputs) for run in runs]).T
         self._clients = np.array([min(run.concurrency, run.requests) for run in runs])
@@ -48,7 +57,7 @@ class Fitter:
         self._scale = self.shipped_s / self._closed_form_s(SpeedFit())
         # A model on a GPU counts with the root of its number of runs, so that a long sweep does not drown the others.
         groups = pd.Series([(run.name, run.gpu) for run in runs])
-        self._weights = groups.map(groups.value_counts()).to_numpy(float)[:, None] ** -0.5 * [1, 1]
+        self._weights = groups.map(groups.value_counts()).to_numpy(float)[:, None] ** -0.5
 
     def _closed_form_s(self, fit):
         work, inputs, outputs, running = self._work, self._inputs, self._outputs, self._running
@@ -74,7 +83,7 @@ class Fitter:
             errors = np.log(self._scale * self._closed_form_s(SpeedFit(*np.exp(logs))) / self.measured_s)
             # Beyond about 5%, an error counts with its size and not with its square.
             softened = errors / (1 + (errors / 0.05) ** 2) ** 0.25
-            return np.append((softened * np.sqrt(_WEIGHTS * self._weights))[used], 0.03 * (logs - np.log(START)))
+            return np.append((softened * np.sqrt(_WEIGHTS * self._weights))[used], _PULL * (logs - np.log(START)))
 
         return SpeedFit(*np.exp(least_squares(residuals, np.log(START), bounds=(-np.inf, np.log(_HIGHEST))).x))
 
@@ -106,6 +115,7 @@ def main(folder, checks):
     runs = [
         *estimate_runs.aiconfigurator(folder, data / "aiconfigurator_aggregated.csv"),
         *estimate_runs.cloudrift(folder, data / "cloudrift_serving.csv"),
+        *estimate_runs.recorded(folder, data / "requests"),
     ]
     fitter = Fitter(runs)
     fit = fitter.fit(np.ones(len(runs), dtype=bool))
@@ -119,9 +129,22 @@ def main(folder, checks):
         left_out_in_turn(fitter, runs, [gpu.replace("b300", "b200") for gpu in gpus]),
         "gpu",
     )
-    unseen = [*estimate_runs.iog(folder, data / "iog_vllm_4090.csv")]
-    unseen += [run for file in checks for run in estimate_runs.aiconfigurator(folder, file)]
-    show("Never fitted", errors_of(unseen, [run.simulated_s(SpeedFit()) for run in unseen]), "gpu")
+    for file in checks:
+        unseen = list(estimate_runs.aiconfigurator(folder, file))
+        show(
+            f"Never fitted: {Path(file).name}",
+            errors_of(unseen, [run.simulated_s(SpeedFit()) for run in unseen]),
+            "gpu",
+        )
+
+    old = list(estimate_runs.iog(folder, data / "iog_vllm_4090.csv"))
+    errors = errors_of(old, [run.simulated_s(SpeedFit()) for run in old])
+    errors["gpus"] = ["one GPU" if run.deployment.gpus == 1 else "several GPUs" for run in old]
+    show("Never fitted: vLLM 0.8.5 on RTX 4090", errors, "gpus")
+    print("\nNever fitted: the time of offline batches under the vLLM of 2024")
+    batches = pd.DataFrame(estimate_runs.argonne_errors(folder, data / "llm_inference_bench_vllm.csv"))
+    for gpu, errors in batches.groupby(0)[1]:
+        print(f"{gpu:44}{len(errors):5}{errors.abs().median():8.1%}{errors.median():+8.1%}")
 
 
 if __name__ == "__main__":

@@ -61,6 +61,7 @@ _MODELS = {
     "qwen3-8b": "Qwen/Qwen3-8B",
     "qwen3-32b": "Qwen/Qwen3-32B",
     "30b-a3b": "Qwen/Qwen3-30B-A3B",
+    "235b-a22b": "Qwen/Qwen3-235B-A22B",
     "480b-a35b": "Qwen/Qwen3-Coder-480B-A35B-Instruct",
     "qwen3.5-122b": "Qwen/Qwen3.5-122B-A10B",
     "qwen3-coder-next": CONFIGS["Qwen/Qwen3-Next-80B-A3B"],
@@ -89,6 +90,7 @@ def config_of(folder, model):
         return config
     if "awq" in name or "w4a16" in name:
         return config | _AWQ
-    if "fp4" in name:
-        return config | {"quantization_config": {"quant_algo": "NVFP4"}}
+    if "llama" in name and name.endswith((" fp8", " fp4")):  # These are NVIDIA's checkpoints.
+        algorithm = "FP8" if name.endswith("fp8") else "NVFP4"
+        return config | {"quantization_config": {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8"}}
     return config | _FP8 if "fp8" in name or "w8a8" in name else config

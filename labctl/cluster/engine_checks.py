@@ -6,12 +6,14 @@ The command, the operator, the fetch step and each trial of a search all ask her
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 from labctl.core.errors import InputError
 from labctl.engines import engine_of
 from labctl.engines.engine import ModelConfig, Settings
 from labctl.lab.config import Lab
+from labctl.models.architecture import ModelShape
 from labctl.models.memory import MEMORY_SETTINGS, MemoryModel
 from labctl.models.model_config import checked_shape
 from labctl.spec import search_space
@@ -62,9 +64,13 @@ class StartChecks:
         if self.config and config and gpu in self.lab.cards:
             with contextlib.suppress(InputError):
                 # The files say nothing about a model whose config the settings change.
-                shape = checked_shape("the model", config, self.stored_bytes if config == self.config else None)
+                shape = self._shape if config == self.config else checked_shape("the model", config, None)
                 return question(MemoryModel(shape, self.lab.cards[gpu], settings))
         return None
+
+    @cached_property
+    def _shape(self) -> ModelShape:
+        return checked_shape("the model", self.config or {}, self.stored_bytes)
 
     def accepted(self, model: str = "") -> list[dict[str, Any]]:
         """The combinations in the spec's search space that the engine accepts. Raises InputError if there is none."""

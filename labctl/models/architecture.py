@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from labctl.core.errors import InputError
 from labctl.models.config_fields import ConfigFields, not_modelled
-from labctl.models.layers import Attention, FeedForward, LinearAttention, Matrix, Role, attention_of
+from labctl.models.feed_forward import FeedForward
+from labctl.models.layers import Attention, LinearAttention, Matrix, Role, attention_of
 from labctl.models.quantization import StoredQuantization, WeightFormat
 
 # Defaults of transformers that the published configs of these model types leave out.

@@ -12,7 +12,7 @@ from labctl.core.errors import InputError
 
 _DESCRIBES_A_LAYER = re.compile(
     "expert|moe|mamba|ssm|linear|conv|attention|attn|window|layer|kv|lora|index|sparse|state|recurrent|hybrid|block"
-    "|head|ffn|mlp|width|encoder|_dim|_size|_rank"
+    "|head|ffn|mlp|width|encoder|^hc_|_dim|_size|_rank"
 )
 # These change the arithmetic or the training, add next to no weights, or describe layers that vLLM loads only for
 # speculative decoding.

@@ -135,7 +135,8 @@ def config_in(path: Path) -> dict[str, Any]:
 
 def stored_bytes(name: str, ask_hub: bool = True) -> int | None:
     """The size of a model's safetensors weights: by the files or their index in its folder, or by the hub's listing."""
-    if path := local_config(name):
+    # A config file under another name may describe another model than the weights beside it.
+    if (path := local_config(name)) and (path.is_dir() or path.name == "config.json"):
         folder = path if path.is_dir() else path.parent
         sizes = {file.name: file.stat().st_size for file in folder.glob("model*.safetensors") if file.is_file()}
         if size := _size_of_all_shards(sizes):

@@ -22,6 +22,8 @@ class WeightFormat(NamedTuple):
     bits: float
     # The bits with which a GPU multiplies, if it can. It is 16 where only the weights are quantised.
     compute_bits: Literal[4, 8, 16] = 16
+    # Whether the checkpoint has one scale for a matrix's inputs, so that none is computed in a step.
+    has_fixed_input_scale: bool = False
 
 
 _EIGHT_BITS = WeightFormat(8, 8)
@@ -64,6 +66,8 @@ class StoredQuantization:
         elif bits := config.get("bits"):  # AWQ, GPTQ and AutoRound keep a scale and a zero point for each group.
             group_size = config.get("group_size") or 128
             self._default = WeightFormat(_checked(bits) + ((16 + bits) / group_size if group_size > 0 else 0))
+        elif config.get("quant_algo") == "FP8" or config.get("activation_scheme") == "static":
+            self._default = _EIGHT_BITS._replace(has_fixed_input_scale=True)
         elif config:
             self._default = WeightFormat(8) if config.get("load_in_8bit") else format_named(self.method)
         excluded = [name for key in _EXCLUSIONS for name in config.get(key) or ()]
@@ -110,9 +114,12 @@ def _format_of_group(group: Mapping[str, Any]) -> WeightFormat | None:
         return None
     bits, group_size = _checked(weights.get("num_bits")), weights.get("group_size") or 0
     scale_bits = 8 if (bits, weights.get("type")) == (4, "float") else 16
-    input_bits = (group.get("input_activations") or {}).get("num_bits")
+    inputs = group.get("input_activations") or {}
+    input_bits = inputs.get("num_bits")
     return WeightFormat(
-        bits + (scale_bits / group_size if group_size > 0 else 0), input_bits if input_bits in (4, 8) else 16
+        bits + (scale_bits / group_size if group_size > 0 else 0),
+        input_bits if input_bits in (4, 8) else 16,
+        input_bits == 8 and inputs.get("dynamic") is False,
     )
 
 

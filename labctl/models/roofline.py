@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from labctl.core.engine_model import EngineModel, StepTime
 from labctl.models import step_cost
 from labctl.models.architecture import Weights
+from labctl.models.layers import Role
 from labctl.models.memory import MemoryModel
-from labctl.models.step_cost import SpeedFit, Work
+from labctl.models.step_cost import MatrixWork, SpeedFit, Work
 
 # About 9 of 10 measurements on a GPU that the fit did not see are within this share of the estimate.
-_DENSE_ERROR, _EXPERTS_ERROR = 0.3, 0.38
+_DENSE_ERROR, _EXPERTS_ERROR = 0.17, 0.29
 # The token counts at which the step time is computed. It is linear between them.
 _CURVE_TOKENS = sorted({round(2 ** (half / 2)) for half in range(31)})
 
@@ -51,54 +52,64 @@ class RooflineModel(MemoryModel):
         shape, card, parallel = self.shape, self.card, self.tensor_parallel
         if not (card.bandwidth_gb_s and card.tflops):
             return None
-        bytes_per_s, tflops = card.bandwidth_gb_s * 1e9, {16: card.tflops, 8: card.fp8_tflops, 4: card.fp4_tflops}
-        products_per_s = card.tflops * 1e12 / 2
-
-        def read_s(*roles: str) -> float:
-            return sum(self.shard_bytes(kind) for kind in shape.weights if kind.role in roles) / bytes_per_s
-
-        def multiply_s(kind: Weights) -> float:
-            speed = tflops[self.format_of(kind).compute_bits] or tflops[16] or 0
-            return 2 * shape.weights[kind] / self.split_of(kind) / (speed * 1e12)
-
-        def token_s(*roles: str) -> float:
-            return sum(multiply_s(kind) for kind in shape.weights if kind.role in roles)
-
-        # A layer's state is read and written in each step.
+        # The state of linear attention is read and written in each step.
         request_bytes = 2 * self.state_bytes / parallel
-        context_bytes = decode_products = prefill_products = 0.0
+        context_bytes = context_flop = pair_flop = 0.0
         for layer, count in shape.attention.items():
-            seen = layer.window or layer.top_tokens or math.inf
+            seen, heads = layer.window or layer.top_tokens or math.inf, count * layer.heads / parallel
             context_bytes += count * layer.index_bytes
             if seen < request_tokens:
                 request_bytes += count * seen * self.token_bytes(layer)
             else:
                 context_bytes += count * self.token_bytes(layer)
-                decode_products += count * layer.heads / parallel * layer.decode_products
+                context_flop += 2 * heads * layer.decode_products
             share_of_pairs = 1 - max(0, 1 - seen / request_tokens) ** 2
-            prefill_products += count * layer.heads / parallel * layer.prefill_products * share_of_pairs
+            pair_flop += 2 * heads * layer.prefill_products * share_of_pairs
 
         # Each layer has two all-reduces of 16-bit values. In each, a GPU sends nearly twice the data.
         hops = 2 * shape.layers * math.log2(parallel)
         sent_bytes = 2 * shape.layers * shape.hidden * 2 * 2 * (1 - 1 / parallel)
-        active_share = shape.chosen_experts / max(1, shape.experts)
+        dense = {kind: count for kind, count in shape.weights.items() if kind.role == "dense"}
+        scaled = sum(count for kind, count in dense.items() if self._scales_inputs(kind))
         return Work(
+            bytes_per_s=card.bandwidth_gb_s * 1e9,
+            flops=card.tflops * 1e12,
             layers=shape.layers,
-            expert_layers=shape.expert_layers,
-            dense_read_s=read_s("dense", "router", "head"),
-            dense_token_s=token_s("dense", "router"),
-            expert_read_s=read_s("expert"),
-            expert_token_s=active_share * token_s("expert"),
-            active_share=active_share,
+            routing_layers=shape.expert_layers,
+            scaling_layers=shape.layers * scaled / max(1, sum(dense.values())),
+            hidden=shape.hidden,
+            dense=self._matrix_work(card.tflops, "dense", "router"),
+            experts=self._matrix_work(card.tflops, "expert"),
+            head=self._matrix_work(card.tflops, "head"),
+            active_share=shape.chosen_experts / max(1, shape.experts),
             engines=self.count("data_parallel_size"),
-            activation_s=shape.layers * shape.hidden / bytes_per_s,
             link_hops=hops if card.link_gb_s else 0,
             link_token_s=sent_bytes / (card.link_gb_s * 1e9) if card.link_gb_s else 0,
             pcie_hops=0 if card.link_gb_s else hops,
             pcie_token_bytes=0 if card.link_gb_s else sent_bytes,
-            head_token_s=token_s("head"),
-            request_read_s=request_bytes / bytes_per_s,
-            context_read_s=context_bytes / bytes_per_s,
-            context_compute_s=decode_products / products_per_s,
-            pair_compute_s=prefill_products / products_per_s,
+            request_bytes=request_bytes,
+            context_bytes=context_bytes,
+            context_flop=context_flop,
+            pair_flop=pair_flop,
         )
+
+    def _low_precision_tflops(self, kind: Weights) -> float | None:
+        """None if the card multiplies these weights in 16 bits."""
+        return {8: self.card.fp8_tflops, 4: self.card.fp4_tflops}.get(self.format_of(kind).compute_bits)
+
+    def _scales_inputs(self, kind: Weights) -> bool:
+        stored_as = self.format_of(kind)
+        return stored_as.compute_bits == 8 and bool(self.card.fp8_tflops) and not stored_as.has_fixed_input_scale
+
+    def _matrix_work(self, tflops: float, *roles: Role) -> MatrixWork:
+        size_bytes = parameters = packed = peak_token_s = 0.0
+        for kind in (kind for kind in self.shape.weights if kind.role in roles):
+            count = self.shape.weights[kind] * self.shape.size_correction / self.split_of(kind)
+            low_tflops = self._low_precision_tflops(kind)
+            size_bytes += self.shard_bytes(kind)
+            parameters += count
+            peak_token_s += 2 * count / ((low_tflops or tflops) * 1e12)
+            # MXFP4 has faster kernels of its own.
+            if self.format_of(kind).bits < 16 and not low_tflops and self.shape.quantization != "mxfp4":
+                packed += count
+        return MatrixWork(size_bytes, parameters, packed, peak_token_s)
