@@ -13,7 +13,7 @@ from labctl.simulate import step_regression
 from labctl.simulate.latency_fit import fit_to_latencies, most_at_once
 from labctl.simulate.observed_steps import ObservedSteps, observed_steps
 from labctl.simulate.replay import MeasuredLoad, check_on_held_out, log_errors, mismatch
-from labctl.simulate.scheduler import BLOCK_TOKENS
+from labctl.simulate.requests import BLOCK_TOKENS
 
 _USUAL_BUDGET = 2048
 # With fewer steps that hold both a prompt and decoding requests, the model is fitted to the latencies instead.
@@ -87,14 +87,16 @@ def _cache_from_gauge(loads: Sequence[MeasuredLoad], steps: Sequence[ObservedSte
     """The engine reports the share of its KV cache that is in use, and the tokens in it are known."""
     sizes, shares = [], []
     for load, each in zip(loads, steps, strict=True):
-        if np.nansum(load.columns["cached_tokens"]) > 0.05 * np.nansum(load.columns["input_tokens"]):
-            continue  # A shared prefix is held only once.
+        cached = np.nan_to_num(load.columns["cached_tokens"])
+        if cached.mean() > (shared := np.median(cached)) + BLOCK_TOKENS:
+            continue  # A prefix is held only once, and it is not known which requests share which.
         prefill = each.prefill(budget)[0]
         for sample in load.samples:
             step = int(np.searchsorted(each.end_s, sample.time_s))
             is_quiet = 0 < step < len(prefill) and each.usable[step] and not prefill[step - 1 : step + 3].any()
             if sample.metric == "kv_cache_use" and sample.value > _SMALLEST_CACHE_USE and is_quiet:
-                sizes.append((each.context_tokens[step] + each.decoding[step] * BLOCK_TOKENS / 2) / sample.value)
+                held = each.context_tokens[step] + shared + each.decoding[step] * (BLOCK_TOKENS / 2 - shared)
+                sizes.append(held / sample.value)
                 shares.append(sample.value)
     return int(np.quantile(sizes, 0.5, weights=shares, method="inverted_cdf")) if sizes else None
 

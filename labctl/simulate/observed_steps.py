@@ -16,6 +16,8 @@ from labctl.metrics.columns import Flags, Floats
 
 # Before a preempted stream resumes, it computes an unknown number of tokens again in about this many steps.
 _RESUME_STEPS = 3
+# In a real step, at least this share of the running streams get a chunk.
+_FULL_SHARE = 0.6
 
 
 class _Prompt(NamedTuple):
@@ -75,16 +77,18 @@ def observed_steps(records: Sequence[Record]) -> ObservedSteps:
     for record, own in zip(streams, np.split(steps, ends[:-1]), strict=True):
         inputs = record.input_tokens or record.asked_input_tokens or 0
         prompts.append(_Prompt(int(own[0]), record.start_s, inputs, record.cached_tokens or 0))
+        active = np.arange(own[0] + 1, own[-1] + 1)
         # A token may have no text, and so no chunk. Only a stream that spans more steps than tokens was paused.
-        if own[-1] - own[0] > 1.02 * (record.output_tokens or len(own)) + 2:
-            active = own[1:]
-            for resumed in active[np.diff(own) > 2]:
-                usable[max(0, resumed - _RESUME_STEPS) : resumed + 1] = False
-        else:
-            active = np.arange(own[0] + 1, own[-1] + 1)
+        if len(active) > (record.output_tokens or len(own)):
+            for gap in np.flatnonzero(np.diff(own) > _RESUME_STEPS):
+                active = active[(active <= own[gap]) | (active >= own[gap + 1])]
+                usable[own[gap + 1] - _RESUME_STEPS : own[gap + 1] + 1] = False
         decoding[active] += 1
         context[active] += inputs + 1 + np.arange(len(active))
-    return ObservedSteps(end_s, decoding, context, usable & (decoding > 0), sorted(prompts))
+    # Where chunks were held up and came in a heap, the steps are made up, and each has only a few of the streams.
+    is_partial = np.bincount(steps) < _FULL_SHARE * decoding
+    usable &= (decoding > 0) & ~is_partial & ~np.roll(is_partial, 1) & ~np.roll(is_partial, -1)
+    return ObservedSteps(end_s, decoding, context, usable, sorted(prompts))
 
 
 def _group_into_steps(times_s: Floats, stream_ends: NDArray[np.int64]) -> tuple[NDArray[np.int64], Floats]:
@@ -98,9 +102,11 @@ def _group_into_steps(times_s: Floats, stream_ends: NDArray[np.int64]) -> tuple[
     begins, position, continued = [0], 0, 0
     while (position := position + 1) < len(earlier):
         if earlier[position] >= begins[-1]:
-            # First tokens just before the repeat may belong to either step. The longest pause divides the two.
-            if position > continued + 1:
-                position = continued + 1 + int(np.argmax(np.diff(sorted_s[continued : position + 1])))
+            # The steps divide at the longest pause between the stream's two chunks. If the chunks come without a clear
+            # pause, only first tokens just before the repeat can still belong to the new step.
+            pauses_s = np.diff(sorted_s[earlier[position] : position + 1])
+            after = earlier[position] if pauses_s.max() > pauses_s.sum() / 2 else max(continued, earlier[position])
+            position = after + 1 + int(np.argmax(pauses_s[after - earlier[position] :]))
             begins.append(continued := position)
         elif earlier[position] >= 0:
             continued = position

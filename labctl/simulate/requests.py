@@ -14,8 +14,12 @@ from labctl.workload.tokenizer import Tokenizer
 # A part of a prompt that other requests may have too: a key for its text and all the text before it, and its tokens.
 Segment = tuple[Hashable, int]
 
+# The KV cache is handed out in blocks of this size. Only whole blocks are shared.
+BLOCK_TOKENS = 16
 # What a chat template adds around an answer and the next question.
 _TURN_TOKENS = 10
+# This much of a chat template follows the prompt. The rest comes before it, and is the same in all requests.
+_CLOSING_TOKENS = 5
 # Without a tokenizer, a token is taken for this many bytes of text.
 _BYTES_PER_TOKEN = 4
 # The user's prompts are compared in pieces of this size, to find the prefixes that they share.
@@ -87,7 +91,8 @@ class RequestSource:
             shared: list[Segment] = [((lap, key), tokens) for key, tokens in pieces]  # Each lap has its own salt.
         else:
             fixed = workload.template_tokens + workload.prefix_tokens
-            shared = [("prefix", fixed)] if workload.prefix_tokens else []
+            common = fixed - min(workload.template_tokens, _CLOSING_TOKENS)
+            shared = [("prefix", common)] if common >= BLOCK_TOKENS else []
             added = [workload.follow_up_tokens or input_tokens - fixed] * (workload.turns - 1)
         turns, output_tokens = [], measured or output_tokens
         for turn, tokens in enumerate(added):

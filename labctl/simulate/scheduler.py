@@ -17,11 +17,9 @@ import numpy as np
 
 from labctl.core.engine_model import EngineModel
 from labctl.simulate.prefix_cache import PrefixCache
-from labctl.simulate.requests import Request
+from labctl.simulate.requests import BLOCK_TOKENS, Request
 from labctl.simulate.step_time import curve_s
 
-# The KV cache is handed out in blocks, so a request leaves half of one unused on average.
-BLOCK_TOKENS = 16
 # A larger token budget is never filled, and would only make the table of step times long.
 _MAX_BATCH_TOKENS = 2**18
 
@@ -109,6 +107,7 @@ class BatchingReplica:
             self._end_jobs()
 
     def _free_tokens(self) -> float:
+        # On average, a request leaves half of a block unused.
         held = self._context_tokens + self._prefilling_tokens + len(self._running) * (BLOCK_TOKENS // 2)
         return self._cache_tokens - held + self._cache.saved_tokens
 

@@ -12,7 +12,7 @@ from labctl.simulate.observed_steps import ObservedSteps
 ALTERNATIVES = 8
 _BUDGETS = sorted((size << power for power in range(10) for size in (128, 192)), key=lambda each: abs(each - 2048))
 # Steps are summed in groups, because a late chunk makes one step look longer and the next one shorter.
-_GROUP_STEPS = 4
+_FEWEST_GROUP_STEPS, _MOST_GROUP_STEPS = 4, 24
 _TOKEN_KNOTS = (0, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _DECODING_KNOTS = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 # How much a bend in a curve costs, compared with the same relative error in one group.
@@ -71,7 +71,7 @@ def fit_step_time(points: Sequence[ObservedSteps], budget: int) -> tuple[StepTim
             _along_segments(work.decoding, decoding_knots),
         ]
     )
-    groups = np.arange(0, len(tokens), _GROUP_STEPS)
+    groups = _group_starts(work.prefill)
     design, observed_s = np.add.reduceat(per_step, groups), np.add.reduceat(work.duration_s, groups)
     first_decoding = 4 + len(token_knots) - 1
     bends = np.vstack(
@@ -94,6 +94,15 @@ def fit_step_time(points: Sequence[ObservedSteps], budget: int) -> tuple[StepTim
     stretch, generator = np.arange(len(groups)) * 24 // len(groups), np.random.default_rng(0)
     alternatives = [fit(generator.exponential(size=24)[stretch]) for _ in range(ALTERNATIVES)]
     return fit(np.ones(len(groups))), alternatives
+
+
+def _group_starts(prefill: Floats) -> list[int]:
+    """A prompt may be counted a step early or late, so a group ends between two steps without one, if it can."""
+    is_quiet, starts = ((prefill == 0) & (np.roll(prefill, 1) == 0)).tolist(), [0]
+    for step in range(len(prefill) - 1):
+        if step - starts[-1] >= (_FEWEST_GROUP_STEPS if is_quiet[step] else _MOST_GROUP_STEPS):
+            starts.append(step)
+    return starts
 
 
 def _knots(usual: Sequence[int], counts: Floats) -> Floats:
