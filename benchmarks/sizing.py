@@ -1,6 +1,6 @@
 """`size` against servers whose true capacity is known.
 
-python -m benchmarks.sizing [virtual] [drawn] [real] [aiperf]
+python -m benchmarks.sizing [engines] [probes] [real] [aiperf]
 """
 
 import json
@@ -14,93 +14,126 @@ import numpy as np
 
 from labctl.measure.tools.aiperf import AiPerf
 from labctl.models.hub import TOKENIZER_FILES, find
-from labctl.studies.size.capacity_search import SearchGoal, find_capacity
+from labctl.studies.size.capacity_search import SearchGoal
+from labctl.studies.size.model_search import search_capacity
 from tests.small_models import MODEL
 from tests.standins.server import Running
-from tests.standins.simulated import Batching, Case, Slots, VirtualClock
+from tests.standins.simulated import Case, Slots
+from tests.standins.virtual_engine import Gpu, VirtualServer
 
-RUNS = 30
-CASES = {
-    "2 slots, TTFT": Case(Slots(2, 0.1, 0.015), {"ttft": 1.5}),
-    "6 slots of random pace, TTFT": Case(Slots(6, 0.02, 0.003, noise=0.4), {"ttft": 0.25}),
-    "24 slots, varied lengths, TTFT": Case(Slots(24, 0.04, 0.012), {"ttft": 0.3}, spread=0.5),
-    "32 slots, a loose TTFT": Case(Slots(32, 0.1, 0.01), {"ttft": 3}),
-    "128 slots, e2e at p99": Case(Slots(128, 0.03, 0.007), {"e2e": 0.35}, percentile=99),
-    "batching, long answers, TPOT": Case(Batching(0.025, 4e-4, 1e-4), {"ttft": 1, "tpot": 0.05}, 800, 160),
-    "batching, TPOT": Case(Batching(0.008, 2e-4, 8e-6), {"ttft": 0.5, "tpot": 0.022}, spread=0.25),
-    "batching, TPOT alone": Case(Batching(0.004, 3e-5, 2e-6), {"tpot": 0.012}, 400, 40),
-    "batching, long prompts, TTFT": Case(Batching(0.006, 3e-5, 1.5e-5), {"ttft": 0.12, "tpot": 0.08}, 700, 20, 0.4),
-    "batching, few slots, both": Case(Batching(0.007, 1.5e-4, 1e-5, 48), {"ttft": 0.25, "tpot": 0.03}, spread=0.5),
+FOLDER = tempfile.TemporaryDirectory()
+ENGINES, SEARCHES = 16, 3
+QUEUES = {
+    "2 slots, TTFT": Case(Slots(2, 0.1, 0.015, noise=0.4), {"ttft": 1.5}),
+    "6 slots, TTFT": Case(Slots(6, 0.02, 0.003, noise=0.4), {"ttft": 0.25}),
+    "24 slots, varied lengths, TTFT": Case(Slots(24, 0.04, 0.012, noise=0.3), {"ttft": 0.3}, spread=0.3),
+    "128 slots, e2e at p99": Case(Slots(128, 0.03, 0.007, noise=0.2), {"e2e": 0.6}, percentile=99),
 }
-# The stand-in server's settings, and the limit on TTFT.
-REAL = [((16, 0.05, 0.008), 0.2), ((40, 0.1, 0.02), 0.4), ((64, 0.03, 0.005), 0.1)]
+# The stand-in server's settings, the answers' length, the limit on TTFT, and the truth if `Slots` does not give it.
+REAL = {
+    "16 slots": ({"slots": 16, "ttft_s": 0.05, "gap_s": 0.008}, 32, 0.2, None),
+    "20 s requests": ({"slots": 20, "ttft_s": 0.4, "gap_s": 0.04}, 500, 3, None),
+    "slows by half after 60 s": ({"slots": 48, "ttft_s": 0.05, "gap_s": 0.008, "slows": (60, 1.5)}, 32, 0.3, None),
+    "stalls for 2 s in 20": ({"slots": 16, "ttft_s": 0.05, "gap_s": 0.008, "stalls": (20, 2)}, 32, 0.3, 0),
+    # With 95% accepted, by Erlang's loss formula for 20 places that are each held for 1 s.
+    "20 requests a second at most": ({"ttft_s": 0.05, "gap_s": 0.008, "most_per_s": 20}, 32, 0.3, 15.25),
+}
 
 
-def virtual():
-    print(f"{'':34}capacity  within 5%  holds truth  median error  median s  longest s")
-    for name, case in CASES.items():
-        truth = case.true_capacity()
-        result = [
-            find_capacity(VirtualClock(case, seed), SearchGoal(case.slo, case.percentile)) for seed in range(RUNS)
-        ]
-        errors, seconds = np.abs([each.per_s / truth - 1 for each in result]), [each.seconds for each in result]
-        held = sum(each.interval[0] <= truth <= each.interval[1] for each in result)
-        print(f"{name:34}{truth:8.1f}{(errors <= 0.05).sum():8}/{RUNS}{held:10}/{RUNS}", end="")
-        print(f"{np.median(errors):14.1%}{np.median(seconds):10.0f}{max(seconds):11.0f}", flush=True)
-
-
-def drawn():
-    """One search on each of 60 random servers, none of which was used to develop the search."""
-    rng, rows = np.random.default_rng(2027), []
+def random_engine(rng):
+    """A GPU, a workload whose lone requests take 1 to 30 s, and an SLO that a lone request meets."""
 
     def between(low, high):
         return float(np.exp(rng.uniform(np.log(low), np.log(high))))
 
-    while len(rows) < 60:
-        if len(rows) % 2:
-            server = Slots(round(between(2, 200)), between(0.02, 0.15), between(0.003, 0.02), rng.choice([0, 0.2]))
-        else:
-            server = Batching(between(0.004, 0.02), between(3e-5, 4e-4), between(3e-6, 5e-5), round(between(32, 256)))
-        lone = VirtualClock(Case(server, {}), 0).send_one_at_a_time(1)
-        slo = {"ttft": lone.ttft_s[0] + lone.e2e_s[0] * between(0.3, 3), "tpot": lone.tpot_s[0] * between(1.8, 4)}
-        case = Case(server, slo, spread=rng.choice([0, 0.3]))
-        if 2 <= (truth := case.true_capacity(200_000)) <= 500:
-            result = find_capacity(VirtualClock(case, len(rows)), SearchGoal(case.slo))
-            quick = truth >= 40 and lone.e2e_s[0] < 1
-            rows.append(
-                (
-                    abs(result.per_s / truth - 1),
-                    result.interval[0] <= truth <= result.interval[1],
-                    result.seconds * quick,
-                )
-            )
+    weights_s = between(0.006, 0.04)
+    gpu = Gpu(
+        weights_s=weights_s,
+        context_token_s=weights_s / between(60_000, 400_000),
+        token_s=weights_s / between(80, 300),
+        max_num_seqs=int(rng.choice([32, 128, 256])),
+        max_num_batched_tokens=int(rng.choice([1024, 2048, 8192])),
+        cache_tokens=int(between(30_000, 400_000)),
+    )
+    inputs, outputs = round(between(200, 4000)), round(between(1, 30) / weights_s)
+    slo = {"ttft": (gpu.token_s * inputs + 2 * weights_s) * between(4, 20), "tpot": weights_s * between(1.5, 4)}
+    return Case(gpu, slo, inputs, outputs, rng.choice([0, 0.25]))
+
+
+def print_totals(name, rows):
     errors, held, seconds = np.array(rows).T
-    print(f"60 drawn: {(errors <= 0.05).sum()} within 5%, {held.sum():.0f} hold the truth, median error", end=" ")
-    print(f"{np.median(errors):.1%}; from 40 requests/s, at most {seconds.max():.0f} s")
+    print(f"{name}: {(abs(errors) <= 0.05).sum()} of {len(rows)} within 5%, {held.sum():.0f} hold the truth,", end=" ")
+    print(f"median error {np.median(abs(errors)):.1%}, worst {abs(errors).max():.1%};", end=" ")
+    print(f"median {np.median(seconds):.0f} s, {(seconds <= 180).sum()} within 180 s, longest {seconds.max():.0f} s")
 
 
-def servers():
-    for (slots, ttft_s, gap_s), limit_s in REAL:
-        with Running(slots=slots, ttft_s=ttft_s, gap_s=gap_s, keep_bodies=False) as server:
-            yield server, limit_s, Case(Slots(slots, ttft_s, gap_s), {"ttft": limit_s}).true_capacity()
+def row_of(capacity, truth):
+    low, high = capacity.interval
+    return (capacity.per_s or 0) / truth - 1, (low or 0) <= truth <= (high or 0), capacity.seconds
 
 
-def real():
-    for server, limit_s, truth in servers():
-        with tempfile.TemporaryDirectory() as folder:
-            command = (
-                f"size --model m --url {server.url} --slo ttft={limit_s}s --input-tokens 64 --output-tokens 32 --json"
-            )
-            began_s = time.monotonic()
-            result = subprocess.run([sys.executable, "-m", "labctl", *command.split()], cwd=folder, capture_output=True)
-        (option,) = json.loads(result.stdout)["options"]
-        low, high = option["capacity_interval"]
-        print(f"true {truth:.1f}: {option['capacity_per_s']:.1f} ({low:.1f} to {high:.1f})", end=" ")
-        print(f"in {time.monotonic() - began_s:.0f} s", option["problem"] or "", flush=True)
+def engines(seed=2027):
+    """Random engines on a virtual clock, whose step time has a shape that the model lacks."""
+    rng, rows = np.random.default_rng(seed), []
+    for _ in range(ENGINES):
+        case = random_engine(rng)
+        found = [search_capacity(VirtualServer(case, each), SearchGoal(case.slo))[0] for each in range(SEARCHES)]
+        guess = np.median([each.per_s for each in found])
+        truth = case.true_capacity(50_000, guess / 1.12, guess * 1.12)
+        rows += [row_of(each, truth) for each in found]
+        lone_s = case.output_tokens * case.server.weights_s
+        print(f"{lone_s:4.0f} s requests, {truth:6.2f}/s:", end="")
+        for each, (error, held, seconds) in zip(found, rows[-SEARCHES:], strict=True):
+            print(f"  {error:+6.1%}{' ' if held else '!'} {seconds:3.0f} s {each.basis:8}", end="")
+        print(flush=True)
+    print_totals("All", rows)
+
+
+def probes():
+    """Queues with a random pace, which no model describes."""
+    for name, case in QUEUES.items():
+        truth, goal = case.true_capacity(), SearchGoal(case.slo, case.percentile)
+        print_totals(name, [row_of(search_capacity(VirtualServer(case, seed), goal)[0], truth) for seed in range(10)])
+
+
+def run_labctl(*arguments):
+    """Returns the command's JSON. Its runs are in a folder that lasts as long as this program."""
+    command = [sys.executable, "-m", "labctl", *map(str, arguments), "--json"]
+    return json.loads(subprocess.run(command, cwd=FOLDER.name, stdout=subprocess.PIPE).stdout)
+
+
+def print_sizing(name, truth, result):
+    (option,), capacity = result["options"], result["runs"][0]["capacity"]
+    low, high = (each or 0 for each in option["capacity_interval"])
+    print(f"{name}: true {truth:.3g}, found {option['capacity_per_s'] or 0:.3g} ({low:.3g} to {high:.3g})", end=" ")
+    print(
+        f"by {capacity['basis']} in {capacity['seconds']:.0f} s",
+        option["problem"] or "",
+        *capacity["notes"],
+        flush=True,
+    )
+
+
+def real(names=tuple(REAL)):
+    """In real time, against the server of known timings."""
+    for name in names:
+        config, outputs, limit_s, truth = REAL[name]
+        if truth is None:
+            pace = config.get("slows", (0, 1))[1]
+            slots = Slots(config["slots"], pace * config["ttft_s"], pace * config["gap_s"])
+            truth = Case(slots, {"ttft": limit_s}, 64, outputs).true_capacity()
+        with Running(**config, keep_bodies=False) as server:
+            options = f"--model m --url {server.url} --slo ttft={limit_s}s --input-tokens 64 --output-tokens {outputs}"
+            print_sizing(name, truth, run_labctl("size", *options.split()))
 
 
 def aiperf():
-    server, limit_s, _ = next(first := servers())
+    config, _, limit_s, _ = REAL["16 slots"]
+    with Running(**config, keep_bodies=False) as server:
+        search_with_aiperf(server, limit_s)
+
+
+def search_with_aiperf(server, limit_s):
     tool = AiPerf(print)
     options = f"""profile --model m --url {server.url} --endpoint-type chat --streaming --isl 57 --osl 32
         --tokenizer {find(MODEL).fetch(TOKENIZER_FILES)} --use-server-token-count --no-gpu-telemetry
@@ -114,9 +147,8 @@ def aiperf():
         subprocess.run([tool.program, *options.split()], cwd=folder, env=tool.environment(), check=True)
         print(f"AIPerf took {time.monotonic() - began_s:.0f} s")
         print(json.loads(next(Path(folder).rglob("search_history.json")).read_bytes()).get("boundary_summary"))
-    first.close()
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["virtual", "drawn", "real"]:
+    for name in sys.argv[1:] or ["engines", "probes", "real"]:
         globals()[name]()

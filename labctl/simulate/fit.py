@@ -85,7 +85,7 @@ def _error(model: EngineModel, loads: Sequence[MeasuredLoad]) -> float:
 
 def _cache_from_gauge(loads: Sequence[MeasuredLoad], steps: Sequence[ObservedSteps], budget: int) -> int | None:
     """The engine reports the share of its KV cache that is in use, and the tokens in it are known."""
-    sizes, shares = [], []
+    sizes, weights = [], []
     for load, each in zip(loads, steps, strict=True):
         cached = np.nan_to_num(load.columns["cached_tokens"])
         if cached.mean() > (shared := np.median(cached)) + BLOCK_TOKENS:
@@ -97,8 +97,9 @@ def _cache_from_gauge(loads: Sequence[MeasuredLoad], steps: Sequence[ObservedSte
             if sample.metric == "kv_cache_use" and sample.value > _SMALLEST_CACHE_USE and is_quiet:
                 held = each.context_tokens[step] + shared + each.decoding[step] * (BLOCK_TOKENS / 2 - shared)
                 sizes.append(held / sample.value)
-                shares.append(sample.value)
-    return int(np.quantile(sizes, 0.5, weights=shares, method="inverted_cdf")) if sizes else None
+                # The rounding to blocks matters least where the contexts are long.
+                weights.append(sample.value * held / each.decoding[step])
+    return int(np.quantile(sizes, 0.5, weights=weights, method="inverted_cdf")) if sizes else None
 
 
 def _with_limits(model: EngineModel, covered: Coverage, loads: Sequence[MeasuredLoad]) -> EngineModel:

@@ -20,6 +20,9 @@ _RESUME_STEPS = 3
 _FULL_SHARE = 0.6
 
 
+Indexes = NDArray[np.int64]
+
+
 class _Prompt(NamedTuple):
     last_step: int
     start_s: float
@@ -70,7 +73,7 @@ def observed_steps(records: Sequence[Record]) -> ObservedSteps:
     streams = [record for record in records if record.first_s is not None]
     chunks_s = [np.cumsum([each.first_s, *np.frombuffer(each.gaps_s, np.float32).tolist()]) for each in streams]
     ends = np.cumsum([len(each) for each in chunks_s])
-    steps, end_s = _group_into_steps(np.concatenate(chunks_s), ends)
+    steps, end_s = _group_into_steps(np.concatenate(chunks_s), ends, [each.start_s for each in streams])
 
     decoding, context, usable = np.zeros(len(end_s)), np.zeros(len(end_s)), np.ones(len(end_s), dtype=bool)
     prompts = []
@@ -91,24 +94,28 @@ def observed_steps(records: Sequence[Record]) -> ObservedSteps:
     return ObservedSteps(end_s, decoding, context, usable, sorted(prompts))
 
 
-def _group_into_steps(times_s: Floats, stream_ends: NDArray[np.int64]) -> tuple[NDArray[np.int64], Floats]:
+def _group_into_steps(times_s: Floats, stream_ends: Indexes, starts_s: Sequence[float]) -> tuple[Indexes, Floats]:
     """Takes the chunks of one stream after another. Returns the step of each chunk, and the time of each step."""
     order = np.argsort(times_s, kind="stable")
     place = np.argsort(order)
-    before = np.roll(place, 1)
-    before[np.append(0, stream_ends[:-1])] = -1
-    # For the chunks in order of time: the place of the same stream's chunk before it.
-    earlier, sorted_s = before[order].tolist(), times_s[order]
-    begins, position, continued = [0], 0, 0
+    before, firsts = np.roll(place, 1), np.append(0, stream_ends[:-1])
+    before[firsts] = -1
+    # For the chunks in order of time: the place of the same stream's chunk before it, or the start of its request.
+    earlier, started_s = before[order].tolist(), dict(zip(place[firsts].tolist(), starts_s, strict=True))
+    sorted_s, begins, position, continued = times_s[order], [0], 0, 0
     while (position := position + 1) < len(earlier):
         if earlier[position] >= begins[-1]:
-            # The steps divide at the longest pause between the stream's two chunks. If the chunks come without a clear
-            # pause, only first tokens just before the repeat can still belong to the new step.
-            pauses_s = np.diff(sorted_s[earlier[position] : position + 1])
-            after = earlier[position] if pauses_s.max() > pauses_s.sum() / 2 else max(continued, earlier[position])
-            position = after + 1 + int(np.argmax(pauses_s[after - earlier[position] :]))
+            # The steps divide at the longest pause before the repeat. If the chunks come without a clear pause, only
+            # the first tokens just before the repeat can still belong to the new step.
+            after = min(earlier[position], continued)
+            pauses_s = np.diff(sorted_s[after : position + 1])
+            if pauses_s.max() < pauses_s.sum() / 2:
+                after, pauses_s = continued, pauses_s[continued - after :]
+            position = after + 1 + int(np.argmax(pauses_s))
             begins.append(continued := position)
         elif earlier[position] >= 0:
             continued = position
+        elif started_s[position] > sorted_s[begins[-1]]:  # A request gets no token in a step from before its start.
+            begins.append(continued := position)
     middles = (np.array(begins) + np.append(begins[1:], len(earlier)) - 1) // 2
     return np.searchsorted(begins, place, "right") - 1, sorted_s[middles]

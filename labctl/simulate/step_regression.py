@@ -17,6 +17,8 @@ _TOKEN_KNOTS = (0, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _DECODING_KNOTS = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 # How much a bend in a curve costs, compared with the same relative error in one group.
 _STIFFNESS = 0.5
+# Attention to this many tokens costs far less than the rest of a token's work. Short prompts alone cannot show that.
+_ATTENTION_TOKENS = 200
 # A group that took this many times as long as predicted held a stall, which is no part of the step time.
 _STALL = 3
 
@@ -74,15 +76,17 @@ def fit_step_time(points: Sequence[ObservedSteps], budget: int) -> tuple[StepTim
     groups = _group_starts(work.prefill)
     design, observed_s = np.add.reduceat(per_step, groups), np.add.reduceat(work.duration_s, groups)
     first_decoding = 4 + len(token_knots) - 1
-    bends = np.vstack(
+    token_s = work.duration_s[work.prefill > 0].sum() / work.prefill.sum()
+    priors = np.vstack(
         [
+            np.eye(design.shape[1])[3] * _ATTENTION_TOKENS / token_s,
             _bends(token_knots, tokens, work.duration_s, 4, design.shape[1]),
             _bends(decoding_knots, work.decoding, work.duration_s, first_decoding, design.shape[1]),
         ]
     )
 
     def fit(counts: Floats) -> StepTime:
-        values = _robust_fit(design, observed_s, counts, bends).tolist()
+        values = _robust_fit(design, observed_s, counts, priors).tolist()
         return StepTime(
             tokens_s=_curve(token_knots, values[4:first_decoding], values[0]),
             decoding_s=_curve(decoding_knots, values[first_decoding:], 0),
@@ -123,8 +127,8 @@ def _bends(knots: Floats, counts: Floats, duration_s: Floats, first_column: int,
     return rows
 
 
-def _robust_fit(design: Floats, observed_s: Floats, counts: Floats, bends: Floats) -> Floats:
-    """Non-negative least squares of the relative errors, with Huber's weights against outliers."""
+def _robust_fit(design: Floats, observed_s: Floats, counts: Floats, priors: Floats) -> Floats:
+    """Non-negative least squares of the relative errors, with Huber's weights. `priors` are pulled to zero."""
     from scipy.optimize import nnls
 
     scale, trust = np.maximum(design.max(axis=0), 1), np.ones(len(observed_s))
@@ -132,8 +136,8 @@ def _robust_fit(design: Floats, observed_s: Floats, counts: Floats, bends: Float
     for _ in range(4):
         # A long group says more about where the time goes, so its relative error counts more.
         weight = np.sqrt(counts * trust / expected_s / np.median(expected_s))
-        rows = np.vstack([design * weight[:, None], bends]) / scale
-        values: Floats = nnls(rows, np.append(observed_s * weight, np.zeros(len(bends))), maxiter=10_000)[0] / scale
+        rows = np.vstack([design * weight[:, None], priors]) / scale
+        values: Floats = nnls(rows, np.append(observed_s * weight, np.zeros(len(priors))), maxiter=10_000)[0] / scale
         expected_s = np.maximum(design @ values, 1e-6)
         errors = np.abs(observed_s / expected_s - 1)
         trust = np.minimum(1, max(0.03, 3 * np.median(errors)) / np.maximum(errors, 1e-9))

@@ -59,6 +59,10 @@ class Config:
     names_refused: bool = True
     # The server does nothing for the second of these many seconds, once in every first.
     stalls: tuple[float, float] | None = None
+    # From this many seconds after its first request on, everything takes the second number times as long.
+    slows: tuple[float, float] = (0, 1)
+    # Further requests in one second get HTTP 429.
+    most_per_s: int | None = None
     # Closes this long after each answer, though it advertised keep-alive.
     closes_after_s: float | None = None
     ends_response: bool = True
@@ -224,6 +228,11 @@ class Server:
             return peer.reply(500, {"error": {"message": f"{peer.headers.get('cookie')} sent {body.get('api_key')}"}})
         if fault == "http_500" or config.fault == "always_500":
             return peer.reply(500, {"error": {"message": "out of \x1b[31mluck"}})
+        if config.most_per_s and len(self.log) > config.most_per_s:
+            accepted = [each for each in self.log[-3 * config.most_per_s : -1] if "limited" not in each]
+            if sum(each["received_s"] > peer.received_s - 1 for each in accepted) >= config.most_per_s:
+                entry["limited"] = True
+                return peer.reply(429, {"error": {"message": "Rate limit reached."}})
 
         begin_s = peer.received_s
         if self.running >= (config.slots or 1 << 30):
@@ -234,7 +243,8 @@ class Server:
         self.most_running = max(self.most_running, self.running)
         try:
             usage = {"prompt_tokens": input_tokens, "completion_tokens": min(asked, config.stops_after or asked)}
-            ttft_s = config.ttft_s + 0.5 * (0 < self.served <= config.cold_requests)
+            entry["pace"] = config.slows[1] if begin_s > self.log[0]["received_s"] + config.slows[0] else 1
+            ttft_s = entry["pace"] * config.ttft_s + 0.5 * (0 < self.served <= config.cold_requests)
             if config.prefix_cache:
                 hits = self.cached(words, input_tokens, body.get("cache_salt") if config.takes_salt else None)
                 if config.reports_hits:
@@ -280,7 +290,7 @@ class Server:
         count, step, held = usage["completion_tokens"], config.tokens_per_chunk, []
         whole = chunk(" word" * step)
         for token in range(0, count, step):
-            yield first_s + token * config.gap_s
+            yield first_s + token * config.gap_s * entry["pace"]
             if fault and token:
                 if fault == "error_event":
                     return send(chunked(event({"error": {"message": "CUDA out of memory"}})) + chunked(b""))

@@ -106,6 +106,8 @@ class Case:
 class VirtualClock:
     """Sends a search's probes to a case's server."""
 
+    stalls_s = ()
+
     def __init__(self, case, seed):
         self.case, self.seeds, self.now_s = case, np.random.SeedSequence(seed), 0.0
 
@@ -116,7 +118,7 @@ class VirtualClock:
     def send_one_at_a_time(self, count):
         generator = self.next_generator()
         _, *lengths = self.case.requests(1, count, generator)
-        timings = self.case.timings((np.arange(count) * 1e4, *lengths), generator.integers(2**32))
+        timings = self.case.timings((np.arange(count) * 200, *lengths), generator.integers(2**32))
         self.now_s += timings.e2e_s.sum()
         return timings
 

@@ -35,7 +35,7 @@ class Gpu:
         rooflines = (self.weights_s + self.context_token_s * context) ** 4 + (self.token_s * padded) ** 4
         return rooflines**0.25 + 5e-5 * decoding + (0.002 if prefill else 0)
 
-    def serve(self, start_s, inputs, outputs, generator, slowdown=lambda now_s: 1, with_steps=False):
+    def serve(self, start_s, inputs, outputs, generator, with_steps=False):
         due_s, inputs, outputs = start_s.tolist(), inputs.tolist(), outputs.tolist()
         spans, made, left = [[] for _ in due_s], [0] * len(due_s), list(inputs)
         waiting, running, endings, ends_s = deque(), {}, {}, []
@@ -68,7 +68,7 @@ class Gpu:
                     endings.setdefault(last_step, []).append(request)
                     spans[request].append([step, last_step + 1])
                     context += length + 1
-            now_s += self.step_s(prefill, decoding, step_context) * noises[step % 4099] * slowdown(now_s)
+            now_s += self.step_s(prefill, decoding, step_context) * noises[step % 4099]
             ends_s.append(now_s)
             for request in endings.pop(step, ()):
                 del running[request]
@@ -79,40 +79,74 @@ class Gpu:
         return ends_s[[int(each[0][0]) for each in spans]], ends_s[[int(each[-1][1]) - 1 for each in spans]]
 
 
-class VirtualServer(VirtualClock):
-    """Takes the loads of a calibration and of a search. `slowdown` gives a `Gpu`'s slowness at each time."""
+def slowing(after_s, factor):
+    """A course for `Changing`."""
+    return [0, after_s, 1e7], [0, after_s, after_s + (1e7 - after_s) / factor]
 
-    def __init__(self, case, seed, slowdown=None, settings=None):
-        super().__init__(case, seed)
+
+def stalling(every_s, for_s):
+    """A course for `Changing`."""
+    return np.cumsum([0, *[every_s - for_s, for_s] * 5000]), np.cumsum([0, *[every_s - for_s, 1e-6] * 5000])
+
+
+@dataclasses.dataclass(frozen=True)
+class Changing:
+    """A server whose speed changes. `course` pairs times on the clock with the seconds of work done by then."""
+
+    server: object
+    course: tuple
+    clock: object = None
+
+    def serve(self, start_s, inputs, outputs, generator, **options):
+        now_s = self.clock.now_s if self.clock else 0
+        times_s = self.server.serve(np.interp(now_s + start_s, *self.course), inputs, outputs, generator, **options)
+        return [np.interp(each, *self.course[::-1]) - now_s for each in times_s]
+
+
+class VirtualServer(VirtualClock):
+    """Takes the loads of a calibration and of a search."""
+
+    def __init__(self, case, seed, course=None, settings=None):
+        super().__init__(
+            dataclasses.replace(case, server=Changing(case.server, course, self)) if course else case, seed
+        )
+        self.has_steps = isinstance(case.server, Gpu)
         deviations = case.spread * case.input_tokens, case.spread * case.output_tokens
         self.source = RequestSource(Workload(seed, case.input_tokens, case.output_tokens, *deviations))
         self.context_tokens, self.settings, self.think_s = 32_768, settings or {}, 0
-        self.slowdown, self.said = slowdown, []
+        self.said = []
+
+    @property
+    def stalls_s(self):
+        clock_s, work_s = map(np.array, getattr(self.case.server, "course", ([0], [0])))
+        return list(np.diff(clock_s)[(np.diff(work_s) < 0.001) & (clock_s[1:] < self.now_s)])
 
     def say(self, message):
         self.said.append(message)
 
     def send_trace(self, trace, limit_s, one_at_a_time=False):
-        start_s = np.arange(len(trace.offsets_s)) * 1e3 if one_at_a_time else np.array(trace.offsets_s)
-        records = self.records(start_s, trace.input_tokens, trace.output_tokens)
-        self.now_s += sum(r.end_s - r.start_s for r in records) if one_at_a_time else max(r.end_s for r in records)
+        rows, records = list(zip(trace.offsets_s, trace.input_tokens, trace.output_tokens, strict=True)), []
+        for together in [[row] for row in rows] if one_at_a_time else [rows]:
+            sent = self.records(*zip(*together, strict=True))
+            self.now_s += max(record.end_s for record in sent)
+            for record in sent:
+                record.move_origin(-records[-1].end_s if one_at_a_time and records else 0)
+            records += sent
         return MeasuredLoad(records)
 
     def send_scheduled(self, probe):
         workload = dataclasses.replace(self.source.workload, seed=int(self.next_generator().integers(2**32)))
         schedule = Schedule(workload, Load(rate=probe.rate), duration_s=probe.duration_s)
         rows = [(each.offset_s, *workload.lengths(each.number)) for each in schedule]
-        start_s, inputs, outputs = zip(*rows, strict=True)
-        records = self.records(np.array(start_s), inputs, outputs)
+        records = self.records(*zip(*rows, strict=True))
         self.now_s += max(record.end_s for record in records)
         return schedule, RecordColumns(records)
 
     def records(self, start_s, inputs, outputs):
         server, generator = self.case.server, self.next_generator()
-        requests = start_s, np.array(inputs), np.array(outputs), generator
-        if isinstance(server, Gpu):
-            slowdown = (lambda now_s: self.slowdown(self.now_s + now_s)) if self.slowdown else lambda now_s: 1
-            streams = server.serve(*requests, slowdown, with_steps=True)
+        requests = np.array(start_s, float), np.array(inputs), np.array(outputs), generator
+        if self.has_steps:
+            streams = server.serve(*requests, with_steps=True)
         else:
             streams = list(map(np.linspace, *server.serve(*requests), outputs))
         records = []

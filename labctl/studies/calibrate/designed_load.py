@@ -150,10 +150,10 @@ class _Design:
 
     def _send_burst(self, count: int, shortest: float, longest: float, until_share: float) -> int:
         """Sends as many of these requests as there is time for, and returns how many that was."""
-        model, previous = self.result.model, max((len(each.records) for each in self.loads[-1:]), default=0)
+        model = self.result.model
         left_s = until_share * self._limit_s - self.elapsed_s
         for size in (round(count * 0.8**shrunk) for shrunk in range(30)):
-            if size < count and size <= max(2, previous / 2):
+            if size < count and size < max(3, count / 4):
                 break
             starts_s = np.arange(size) * _BURST_GAP_S
             inputs = self._random.permutation(np.geomspace(shortest, longest, size))

@@ -32,6 +32,10 @@ _RATE_OFFSETS = (0, 0.06, -0.03)
 _MIN_CONCURRENCY = 0.02
 # The server has slowed down if two probes in a row have this share of misses, at this share of a sustained rate.
 _OVERLOADED_SHARE, _SLOWED_SHARE = 0.35, 0.93
+# A search by counting ends when a sustained rate and a failed one are within this factor.
+_COUNTING_PRECISION = 1.08
+# There, a probe's result is clear if its share of misses is this factor away from the allowed one.
+_CLEARLY = 1.4
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,9 @@ class Probe:
 
 
 class Prober(Protocol):
+    # The length of each time so far in which the server sent nothing although requests were waiting.
+    stalls_s: list[float]
+
     @property
     def now_s(self) -> float:
         """The time since the search began."""
@@ -176,6 +183,8 @@ class _CapacitySearch:
                 left_s = duration_s
             rate = min(max(self._guess * math.exp(_RATE_OFFSETS[turn % len(_RATE_OFFSETS)]), min_rate), max_rate)
             miss_share = self._send(rate, min(duration_s, left_s))[0].missed.mean()
+            if self._stalls_matter():
+                return self._search_by_counting()
             if self._has_slowed():
                 return None
             # Whatever the regression says, the rate rises after a probe with no miss, and falls after one with many.
@@ -193,6 +202,31 @@ class _CapacitySearch:
                 ended = "the target precision was reached"
                 break
         return self.result(self._estimate(simulated=int(300 / precision**2)), ended)
+
+    def _stalls_matter(self) -> bool:
+        missed = [sample.missed for sample, _ in self._probes if sample.rate <= 1.01 * self._guess]
+        return len(self._prober.stalls_s) > 1 and bool(missed) and np.hstack(missed).mean() > self._allowed_miss_share
+
+    def _search_by_counting(self) -> Capacity:
+        """Arrivals do not explain the misses that stalls cause. So this bisects, with probes that span several stalls."""
+        low, high, rate, ended = 0.0, math.inf, self._guess / 1.5, "the time limit was reached"
+        duration_s, miss_ratios = max(WATCH_S / 2, 6 * self._unloaded_s), {}
+        while (self._goal.limit_s or self._began_s + LONGEST_S) - self._prober.now_s > duration_s / 2:
+            sample, _ = self._send(rate, duration_s, patience=4)
+            miss_ratios[sample.rate] = ratio = float(sample.missed.mean()) / self._allowed_miss_share
+            low, high = (sample.rate, high) if ratio <= 1 else (low, sample.rate)
+            if high < _COUNTING_PRECISION * low or high < self._guess / 8:
+                ended = "the target precision was reached" if low else "its stalls break the SLO at any rate"
+                break
+            rate = math.sqrt(low * high) if low and high < math.inf else 1.3 * low or high / 2.5
+        per_s = math.sqrt(low * high) if high < math.inf else low
+        # A probe holds only a few stalls, so only one that passed or failed clearly bounds the interval.
+        surely_low = max((each for each, ratio in miss_ratios.items() if ratio < 1 / _CLEARLY), default=0)
+        surely_high = min((each for each, ratio in miss_ratios.items() if ratio > _CLEARLY), default=self._guess)
+        estimate = CapacityEstimate(per_s, min(surely_low, low), max(surely_high, per_s))
+        capacity, stalls_s = self.result(estimate, ended), self._prober.stalls_s
+        capacity.notes.append(f"The server stalled {len(stalls_s)} times, for up to {max(stalls_s):.1f} s.")
+        return capacity
 
     def _time_left_s(self) -> float:
         default_s = min(max(_DEFAULT_TIME_S * max(1, self._unloaded_s), _DEFAULT_REQUESTS / self._guess), LONGEST_S)
@@ -213,14 +247,13 @@ class _CapacitySearch:
             if sample.missed.mean() <= self._allowed_miss_share
         )
 
-    def _send(self, rate: float, duration_s: float) -> tuple[ProbeSample, Timings]:
+    def _send(self, rate: float, duration_s: float, patience: float = 1) -> tuple[ProbeSample, Timings]:
         rate = float(f"{rate:.3g}")
         longest_wait_s = min(self._slo_s.get(name, math.inf) for name in QUEUE_LIMITS)
         # By Little's law, this many requests in flight mean a latency far above the SLO.
-        max_in_flight = 30 + rate * (4 * self._unloaded_s + 2 * longest_wait_s)
-        timings = self._prober.send(
-            Probe(rate, duration_s, max(0.4, 4 * self._allowed_miss_share), max_in_flight, self._unloaded_s)
-        )
+        max_in_flight = patience * (30 + rate * (4 * self._unloaded_s + 2 * longest_wait_s))
+        max_miss_share = patience * max(0.4, 4 * self._allowed_miss_share)
+        timings = self._prober.send(Probe(rate, duration_s, max_miss_share, max_in_flight, self._unloaded_s))
         self._probes.append((sample_of(rate, timings, self._slo_s), timings))
         return self._probes[-1]
 

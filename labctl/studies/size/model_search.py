@@ -17,7 +17,7 @@ from labctl.studies.size.verification import Verdict, Verification
 from labctl.workload.schedule import Schedule
 
 # Without a time limit, calibration and verification aim to end within this time.
-_USUAL_S, _CALIBRATION_S = 175, 45
+_USUAL_S, _CALIBRATION_S = 170, 40
 # The calibration covers this many times the load at the predicted capacity.
 _COVERAGE = 1.3
 # If the corrected capacity is farther than this factor from the rate that was verified, it is verified again.
@@ -130,7 +130,7 @@ class _ModelSearch:
             return None
         # The verification corrects the model at this very load, so little of the calibration's own error remains.
         error = math.hypot(
-            0.012, verdict.check.step_error / 3, verdict.variation / 2, self._traffic.source.length_error
+            0.018, verdict.check.step_error / 3, verdict.variation / 2, self._traffic.source.length_error
         )
         percentile = min(99.99, self._goal.percentile / (1 - verdict.failed_share))
         predicted = predict_capacity(

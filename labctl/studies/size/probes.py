@@ -8,6 +8,7 @@ from labctl.core.results import Capacity, Load
 from labctl.measure.experiment import Experiment
 from labctl.measure.load_tester import LoadTester
 from labctl.measure.point_attempt import PointAttempt
+from labctl.metrics import stability
 from labctl.metrics.columns import RecordColumns, Timings
 from labctl.spec.load import PointLength
 from labctl.studies.calibrate.sender import ServerSender
@@ -38,6 +39,7 @@ class _ServerProber(ServerSender):
     def __init__(self, tester: LoadTester, experiment: Experiment | None) -> None:
         super().__init__(tester, experiment)
         self.think_s = tester.spec.think_time
+        self.stalls_s: list[float] = []
 
     def send_one_at_a_time(self, count: int) -> Timings:
         if not self.points:
@@ -69,6 +71,7 @@ class _ServerProber(ServerSender):
 
         self._change_seed()
         measurement = self._measure(Load(rate=probe.rate), length, should_stop, probe.unloaded_s)
+        self.stalls_s += stability.stalls_s(measurement.columns).tolist()
         if self._experiment:
             point, rate = measurement.point, figure(probe.rate)
             self.say(f"{rate} requests/s: {share(point.slo_attainment)} of {point.ok + point.failed} within the SLO")
