@@ -208,7 +208,7 @@ class _CapacitySearch:
         return len(self._prober.stalls_s) > 1 and bool(missed) and np.hstack(missed).mean() > self._allowed_miss_share
 
     def _search_by_counting(self) -> Capacity:
-        """Arrivals do not explain the misses that stalls cause. So this bisects, with probes that span several stalls."""
+        """Arrivals do not explain the misses that stalls cause. So this bisects, with probes of several stalls each."""
         low, high, rate, ended = 0.0, math.inf, self._guess / 1.5, "the time limit was reached"
         duration_s, miss_ratios = max(WATCH_S / 2, 6 * self._unloaded_s), {}
         while (self._goal.limit_s or self._began_s + LONGEST_S) - self._prober.now_s > duration_s / 2:
