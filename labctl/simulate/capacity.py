@@ -18,8 +18,10 @@ QUEUE_LIMITS = {"ttft", "ttfat", "e2e"}
 SATURATION_FACTOR = 10
 # The random arrivals of N requests give a capacity with a standard error of about this, over the root of N.
 _ARRIVAL_NOISE = 1.5
-# A simulation lasts at least this many unloaded conversations, unless that takes more requests than this.
-_SHORTEST_CONVERSATIONS, _MOST_REQUESTS = 12, 100_000
+# A simulation lasts at least this many unloaded conversations, unless that takes this many times its usual requests.
+_SHORTEST_CONVERSATIONS, _MOST_LENGTHENING = 12, 5
+# A model with no known limit is not simulated with more requests in flight on a replica than this.
+_MOST_IN_FLIGHT = 5000
 _LONE_CONVERSATIONS = 200
 
 
@@ -143,7 +145,7 @@ class _LoadCurve:
                 self._try(low * (high / low) ** min(max(share, 0.35), 0.65))
             elif not low and high * unloaded_s < 0.001:
                 return 0
-            elif low * unloaded_s > _MOST_REQUESTS:  # A model with no known limit.
+            elif low * unloaded_s > _MOST_IN_FLIGHT * self.replicas:
                 return low
             else:
                 self._try(low * step if low else high / step)
@@ -162,7 +164,8 @@ class _LoadCurve:
 
     def _try(self, rate: float) -> None:
         conversation_s = self.alone.timings.end_s[-1] / _LONE_CONVERSATIONS
-        requests = max(self.requests, min(int(rate * _SHORTEST_CONVERSATIONS * conversation_s), _MOST_REQUESTS))
+        wanted = int(rate * _SHORTEST_CONVERSATIONS * conversation_s)
+        requests = min(max(self.requests, wanted), _MOST_LENGTHENING * self.requests)
         simulation = self.traffic.at_rate(self.model, rate, requests, self.replicas)
         self._tried[rate] = self._slo_ratio(simulation, in_steady_state(simulation)), simulation
 

@@ -25,7 +25,7 @@ from labctl.simulate.step_time import curve_s, slowed
 from labctl.workload.conversations import Trace
 
 # The shares of the time by which the two kinds of burst must be over, and the share that is planned at all.
-_SHORT_BURSTS_UNTIL, _LONG_BURSTS_UNTIL, _PLANNED = 0.25, 0.6, 0.85
+_SHORT_BURSTS_UNTIL, _LONG_BURSTS_UNTIL, _PLANNED = 0.22, 0.68, 0.9
 _LONGEST_MIXED_S = 40
 _MOST_RUNNING = 512
 # It takes several full steps to show how many tokens a step holds.
@@ -146,17 +146,19 @@ class _Design:
             if sent >= slots:  # Only longer prompts can fill the cache further.
                 shortest = longest / 2
             mean = float(np.mean(self.loads[-1].columns["input_tokens"]))
-            count = max(4, math.ceil(min(1.25 * wanted / mean, 5 * count, 1.2 * slots)))
+            count = max(4, math.ceil(min(1.25 * wanted / mean, 25 * count, 1.2 * slots)))
 
     def _send_burst(self, count: int, shortest: float, longest: float, until_share: float) -> int:
         """Sends as many of these requests as there is time for, and returns how many that was."""
         model = self.result.model
         left_s = until_share * self._limit_s - self.elapsed_s
         for size in (round(count * 0.8**shrunk) for shrunk in range(30)):
-            if size < count and size < max(3, count / 4):
+            if size < count and size < max(4, count / 10):
                 break
-            starts_s = np.arange(size) * _BURST_GAP_S
-            inputs = self._random.permutation(np.geomspace(shortest, longest, size))
+            # One short request goes ahead, because only a running stream shows the steps that compute the others.
+            ahead_s = model.request_s + 3 * float(curve_s(model.step.tokens_s, self._short))
+            starts_s = np.append(0, ahead_s + np.arange(size - 1) * _BURST_GAP_S)
+            inputs = np.append(self._short, self._random.permutation(np.geomspace(shortest, longest, size - 1)))
             # No answer may end before the last prompt is computed, or they would never all run at once.
             held = min(inputs.sum(), model.cache_tokens or math.inf)
             steps = held / model.max_num_batched_tokens + 1.5 * starts_s[-1] / float(curve_s(model.step.tokens_s, size))

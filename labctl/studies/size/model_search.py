@@ -10,6 +10,8 @@ from labctl.core.formatting import figure
 from labctl.core.results import Capacity
 from labctl.metrics.columns import RecordColumns
 from labctl.simulate.capacity import PredictedCapacity, Traffic, predict_capacity
+from labctl.simulate.fit import fit
+from labctl.simulate.replay import MeasuredLoad
 from labctl.simulate.step_time import slowed, slowed_step
 from labctl.studies.calibrate.designed_load import Sender, calibrate
 from labctl.studies.size.capacity_search import SHORTEST_MODEL_LIMIT_S, Probe, Prober, SearchGoal, find_capacity
@@ -17,7 +19,7 @@ from labctl.studies.size.verification import Verdict, Verification
 from labctl.workload.schedule import Schedule
 
 # Without a time limit, calibration and verification aim to end within this time.
-_USUAL_S, _CALIBRATION_S = 170, 40
+_USUAL_S, _CALIBRATION_S = 170, 45
 # The calibration covers this many times the load at the predicted capacity.
 _COVERAGE = 1.3
 # If the corrected capacity is farther than this factor from the rate that was verified, it is verified again.
@@ -69,8 +71,13 @@ class _ModelSearch:
         for is_last in (False, True):
             began_s = self._server.now_s
             limit_s = min(_CALIBRATION_S, self._left_s() / 3)
-            self.calibration = calibrate(self._server, limit_s, self._needs)[0]
+            self.calibration, self._loads = calibrate(self._server, limit_s, self._needs)
             if self.calibration.problem:
+                return None
+            if not (self.calibration.model.batches or self.calibration.model.max_num_seqs):
+                self.calibration.problem = (
+                    f"it showed no limit with {self.calibration.covered.running} requests at once"
+                )
                 return None
             result = self._verify_until_near(began_s)
             if not isinstance(result, Verdict):
@@ -86,45 +93,59 @@ class _ModelSearch:
         return None
 
     def _verify_until_near(self, began_s: float) -> Capacity | Verdict | None:
-        model, goal = self.calibration.model, self._goal
-        predicted = self._predict(model, 2 * _ROUGH_REQUESTS)
+        predicted = self._predict(self.calibration.model, 2 * _ROUGH_REQUESTS)
         for _ in range(_MOST_VERIFICATIONS):
             if not (rate := float(f"{predicted.per_s:.3g}")):  # Only a measurement may say that the capacity is 0.
                 return None
             self._server.say(f"The model predicts {figure(rate)} requests/s; verifying that")
             schedule, measured = self._server.send_scheduled(self._probe(rate, predicted, began_s))
             verification = Verification(schedule, measured, self._server.source)
-            if (verdict := verification.judge(model, goal.slo_s, goal.percentile)).problem or not verdict.check:
-                return verdict
+            verdict = verification.judge(self.calibration.model, self._goal.slo_s, self._goal.percentile)
             self._traffic = Traffic(verification.source, self._server.think_s)
-            self.calibration.model = model = slowed(model, factor := 1 / (1 + verdict.check.step_error))
-            self.calibration.alternatives = [slowed_step(each, factor) for each in self.calibration.alternatives]
-            if not (corrected := self._corrected(model, verdict)):
-                return Verdict(
-                    f"its slowest requests took {verdict.tail_ratio:.2f} times as long as the model predicts"
-                )
+            if verdict.problem or not (corrected := self._corrected(verdict)):
+                if self._left_s() < SHORTEST_MODEL_LIMIT_S or not self._learn_limit(verification, measured):
+                    ratio = f"its slowest requests took {verdict.tail_ratio:.2f} times as long as the model predicts"
+                    return verdict if verdict.problem else Verdict(ratio)
+                predicted = self._predict(self.calibration.model, 2 * _ROUGH_REQUESTS)
+                continue
             predicted = corrected
             is_near = max(predicted.per_s / rate, rate / predicted.per_s) < _NEAR
             if is_near or self._left_s() < SHORTEST_MODEL_LIMIT_S:
                 return self._result(predicted, rate, verdict, is_near)
-            began_s = self._server.now_s
         return Verdict("its predictions did not settle on one rate")
+
+    def _learn_limit(self, verification: Verification, measured: RecordColumns) -> bool:
+        """The load may have met a limit of the engine that the calibration had no time to reach."""
+        old = self.calibration.model
+        if (old.max_num_seqs and old.cache_tokens) or not measured.ok.all():
+            return False
+        settings = {"enable_prefix_caching": old.prefix_caching, **self._server.settings}
+        refit = fit([*self._loads, MeasuredLoad(measured.records)], settings, old.cache_tokens)
+        if (refit.model.max_num_seqs, refit.model.cache_tokens) == (old.max_num_seqs, old.cache_tokens):
+            return False
+        if verification.judge(refit.model, self._goal.slo_s, self._goal.percentile).problem:
+            return False
+        refit.seconds, self.calibration = self.calibration.seconds, refit
+        return True
 
     def _probe(self, rate: float, predicted: PredictedCapacity, began_s: float) -> Probe:
         """It lasts for the watch, less only if that would overrun the usual time. Long requests need more."""
         e2e_s, workload = predicted.simulation.timings.e2e_s, self._server.source.workload
         request_s, drain_s = float(e2e_s.mean()), float(np.quantile(e2e_s, 0.9))
+        first_s = float(predicted.simulation.timings.ttft_s.max())
         lead_in_s = (workload.most_turns - 1) * (self._server.think_s + 1.2 * request_s)
         usual_s = _USUAL_S - (self._server.now_s - began_s)
-        duration_s = max(min(self._goal.watch_s, usual_s - drain_s) - lead_in_s, 1.5 * request_s, 30, 12 / rate)
+        duration_s = max(min(self._goal.watch_s, usual_s - drain_s) - lead_in_s, 2 * request_s, 30, 12 / rate)
         duration_s = max(5, min(duration_s, self._left_s() - drain_s - lead_in_s))
         return Probe(
-            rate, duration_s, 0.9, 30 + 3 * predicted.simulation.most_running + rate * drain_s, 0.6 * request_s
+            rate, duration_s, 0.5, 20 + 1.5 * predicted.simulation.most_running + rate * first_s, 0.6 * request_s
         )
 
-    def _corrected(self, model: EngineModel, verdict: Verdict) -> PredictedCapacity | None:
-        """None if the slowest requests are too unlike the model's."""
+    def _corrected(self, verdict: Verdict) -> PredictedCapacity | None:
+        """Corrects the calibration, and predicts again. None if the slowest requests are too unlike the model's."""
         assert verdict.check
+        self.calibration.model = model = slowed(self.calibration.model, factor := 1 / (1 + verdict.check.step_error))
+        self.calibration.alternatives = [slowed_step(each, factor) for each in self.calibration.alternatives]
         plain, allowing = (self._predict(model, _ROUGH_REQUESTS, tail=each).per_s for each in (1, verdict.tail_ratio))
         if not (plain and 1 / _TAIL_EFFECT < allowing / plain < _TAIL_EFFECT):
             return None

@@ -17,7 +17,7 @@ from labctl.metrics.columns import Flags, Floats, RecordColumns
 from labctl.simulate.replay import compare, mismatch
 from labctl.simulate.requests import Request, RequestSource
 from labctl.simulate.simulation import simulate
-from labctl.simulate.step_time import slowed
+from labctl.simulate.step_time import curve_s, slowed
 from labctl.workload.schedule import Schedule
 
 # The server changed if its speed in the first and the last third of the load differs by more than this share.
@@ -76,7 +76,9 @@ class Verification:
 
         check, early, late = check_of(third >= 0), check_of(third == 0), check_of(third == 2)
         slowdown = (1 + early.step_error) / (1 + late.step_error) - 1
-        if len(stalls_s := stability.stalls_s(measured)):
+        # A step that is full of prompts can look like a stall.
+        stalls_s, full_step = stability.stalls_s(measured), model.max_num_batched_tokens if model.batches else 1
+        if len(stalls_s := stalls_s[stalls_s > 1.5 * curve_s(model.step.tokens_s, full_step)]):
             return Verdict(f"it stalled {len(stalls_s)} time(s), sending nothing for up to {stalls_s.max():.1f} s")
         if abs(slowdown) > _DRIFT:
             return Verdict(f"it became {'slower' if slowdown > 0 else 'faster'} under load", server_changed=True)
