@@ -1,7 +1,7 @@
 """Predicts the highest Poisson rate at which a model meets an SLO."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -31,11 +31,15 @@ class Traffic:
 
     source: RequestSource
     think_s: float = 0
-    _conversations: list[list[Request]] = field(default_factory=list)
+    _conversations: dict[int, list[Request]] = field(default_factory=dict)
+
+    def conversation(self, index: int) -> list[Request]:
+        if index not in self._conversations:
+            self._conversations[index] = self.source.conversation(index)
+        return self._conversations[index]
 
     def conversations(self, count: int) -> list[list[Request]]:
-        self._conversations.extend(map(self.source.conversation, range(len(self._conversations), count)))
-        return self._conversations[:count]
+        return list(map(self.conversation, range(count)))
 
     def alone(self, model: EngineModel) -> Simulation:
         """One conversation at a time."""
@@ -75,17 +79,21 @@ def predict_capacity(
     slo_s: Mapping[str, float],
     percentile: float,
     *,
-    step_error: float = 0,
+    step_error: float | Callable[[Simulation], float] = 0,
     requests: int = 10_000,
     replicas: int = 1,
 ) -> PredictedCapacity:
-    """The interval allows for times that are wrong by the share `step_error`, and for the simulation's own noise."""
+    """The interval allows for times that are wrong by the share `step_error`, and for the simulation's own noise.
+
+    If that share depends on the load, pass a function of the simulation at about the capacity.
+    """
     alone = traffic.alone(model)
     limits_s = _with_queue_limit(slo_s, alone)
     rough = _LoadCurve(model, traffic, limits_s, percentile, alone, min(requests, max(requests // 8, 800)), replicas)
-    slower = 1 + step_error
+    center = rough.rate_for(1)
+    slower = 1 + (step_error(rough.nearest(center) if center else alone) if callable(step_error) else step_error)
     # An engine that is slower by some factor meets the SLO as this one meets an SLO that is tighter by that factor.
-    center, low, high = (rough.rate_for(1 / factor) / factor for factor in (1, slower, 1 / slower))
+    low, high = (rough.rate_for(1 / factor) / factor for factor in (slower, 1 / slower))
     if not center:
         return PredictedCapacity(0, (0, high), rough.binding(alone), alone)
     exact = _LoadCurve(model, traffic, limits_s, percentile, alone, requests, replicas)

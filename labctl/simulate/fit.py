@@ -104,7 +104,9 @@ def _cache_from_gauge(loads: Sequence[MeasuredLoad], steps: Sequence[ObservedSte
 
 def _with_limits(model: EngineModel, covered: Coverage, loads: Sequence[MeasuredLoad]) -> EngineModel:
     """Takes the most requests, or context tokens, that were seen at once for a limit, if that explains the waiting."""
-    slots = [model.max_num_seqs] if model.max_num_seqs else [None, covered.running]
+    # Unless more requests were sent than ran at once, that number is the client's limit and not the engine's.
+    may_be_limited = not model.max_num_seqs and max(each.most_in_flight for each in loads) > covered.running
+    slots = [None, covered.running] if may_be_limited else [model.max_num_seqs]
     full_cache = covered.context_tokens + BLOCK_TOKENS
     caches = [model.cache_tokens]
     if model.batches and not (model.cache_tokens and model.cache_tokens > 0.9 * full_cache):

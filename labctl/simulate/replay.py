@@ -49,6 +49,13 @@ class MeasuredLoad:
     def is_fitted(self) -> Flags:
         return self.columns.start_s < self.fit_until_s
 
+    @property
+    def most_in_flight(self) -> int:
+        """On one replica."""
+        start_s = self.columns.start_s
+        in_flight = np.arange(1, len(start_s) + 1) - np.searchsorted(np.sort(self.columns.end_s), start_s, "right")
+        return math.ceil((self.concurrency or in_flight.max()) / self.replicas)
+
     @cached_property
     def latencies_s(self) -> Floats:
         """The TTFT and the end-to-end latency of each request. A request that was cut off has only the first."""
