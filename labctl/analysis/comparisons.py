@@ -10,7 +10,7 @@ from labctl.analysis import evidence
 from labctl.analysis.evidence import Miss, differing
 from labctl.analysis.loaded_runs import LoadedRun, PointOutcome, RunPoint, as_key
 from labctl.spec.load import Targets
-from labctl.studies.size.recommendation import HOURS_A_MONTH, replicas_for
+from labctl.studies.size.recommendation import monthly_cost, replicas_for
 
 # A point whose throughput is at least this share of its requested rate counts as carrying that rate. The rest of the
 # difference comes from random arrivals.
@@ -161,7 +161,7 @@ class Comparison:
             return None
         asked, run = entry.point.load.rate, entry.run
         copies = replicas_for(self.rate, asked if asked and measured >= _KEPT_UP * asked else measured)
-        cost = copies * run.price_per_hour * HOURS_A_MONTH if run.price_per_hour else None
+        cost = monthly_cost(copies, run.price_per_hour)
         return ServingPlan(copies, copies * entry.loaded.spec.replicas, copies * run.gpu_count, cost)
 
     def score(self, entry: RunPoint | None) -> tuple[float, float]:

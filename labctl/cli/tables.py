@@ -49,9 +49,10 @@ def print_finding(finding: "StudySummary") -> None:
     _paragraph(finding.title, bold=True)
     for line in finding.lines:
         _paragraph(line)
-    click.echo()
-    if finding.table.rows:
-        print_table(finding.table)
+    for table in finding.tables:
+        if table.rows:
+            click.echo()
+            print_table(table)
 
 
 def print_table(table: TextTable) -> None:

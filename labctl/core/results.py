@@ -175,27 +175,74 @@ class Tuning(Struct, kw_only=True):
 
 
 class GpuEstimate(Struct, kw_only=True):
+    """One kind of GPU under one load. Every figure is a prediction."""
+
     gpu: str
+    # Where the step time comes from. For "calibrated": the run, and the errors on requests that the fit did not see.
+    basis: Literal["catalog", "calibrated"] = "catalog"
+    run: str | None = None
+    check: FitCheck | None = None
     fits: bool
+    # Why it does not fit, or why a figure is missing.
     reason: str | None = None
     cache_gib: float | None = None
-    max_concurrency: int = 0
-    concurrency: int
+    max_concurrency: int | None = 0
+    # Of one replica under the SLO, as in `Capacity`.
+    capacity_per_s: float | None = None
+    capacity_interval: Interval = (None, None)
+    binding: str | None = None
+    # The load is one of these three.
+    concurrency: int | None = None
+    rate: float | None = None
+    speed: float | None = None
+    replicas: int | None = None
+    replicas_interval: tuple[int | None, int | None] = (None, None)
+    gpus: int | None = None
+    cost_per_month: float | None = None
+    # Whether the queue would grow without end. There are then no latencies.
+    overloaded: bool = False
+    # The medians, and the estimate's `percentile`.
     ttft_ms: float | None = None
     tpot_ms: float | None = None
+    e2e_ms: float | None = None
+    ttft_tail_ms: float | None = None
+    tpot_tail_ms: float | None = None
+    e2e_tail_ms: float | None = None
+    requests_per_s: float | None = None
+    output_tokens_per_s: float | None = None
+    slo_attainment: float | None = None
+    # None if the interval allows both.
+    slo_met: bool | None = None
+    # The share by which the model's times may be wrong, and the intervals that this gives, by the figures' names.
+    step_error: float | None = None
+    intervals: dict[str, Interval] = {}
+    # How this load, and the load at the capacity, lie beyond the one that was measured.
+    extrapolations: list[str] = []
+    capacity_extrapolations: list[str] = []
+    # What the prediction assumes, because the run does not show it.
+    notes: list[str] = []
 
 
 class ModelEstimate(Struct, kw_only=True):
-    """Computed from a model's config. Nothing in it was measured."""
+    """One model under one workload. It was simulated, not measured."""
 
     model: str
+    # The means.
     input_tokens: int
     output_tokens: int
+    # The other options of the requests, if they differ from their defaults.
+    workload: dict[str, Any] = {}
     settings: dict[str, Any]
-    parameters: int
-    weights_gib: float
-    request_cache_mib: float
+    slo: dict[str, str] = {}
+    percentile: float = 95
+    # None if the replicas were left to the SLO.
+    replicas: int | None = None
+    # From the model's config. An estimate from runs has none.
+    parameters: int | None = None
+    weights_gib: float | None = None
+    request_cache_mib: float | None = None
     options: list[GpuEstimate]
+    notes: list[str] = []
 
 
 class Checkpoint(Struct, kw_only=True):

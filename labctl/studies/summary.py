@@ -1,6 +1,6 @@
 """What a study found, as text and a table. The commands and every format of report show these."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from labctl.core.formatting import TextTable
@@ -13,6 +13,12 @@ class StudySummary(NamedTuple):
     # The answer, then what the reader must know to trust it.
     lines: list[str]
     table: TextTable
+    # For figures that would make one table too wide.
+    more_tables: Sequence[TextTable] = ()
+
+    @property
+    def tables(self) -> list[TextTable]:
+        return [self.table, *self.more_tables]
 
 
 def setting_texts(settings: Mapping[str, Any]) -> list[str]:

@@ -30,7 +30,7 @@ _SCALED_ALREADY = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepsee
 def check_start(sized: Mapping[str, Any], lab: Lab, config: Mapping[str, Any] | None) -> None:
     settings, pinned = vllm_settings.nested(sized), lab.images.has_default_vllm
     check_values(settings, pinned)
-    _check_batch(settings)
+    check_batch(settings)
     if pinned:
         _check_speculation(settings)
         for switch, needed in _NEEDS.items():
@@ -68,7 +68,7 @@ def check_names(settings: Mapping[str, Any]) -> None:
             raise InputError(f"vLLM has no setting {name}; did you mean {full}?")
 
 
-def _check_batch(settings: Mapping[str, Any]) -> None:
+def check_batch(settings: Mapping[str, Any]) -> None:
     tokens, sequences, length = (settings[name] for name in ("max_num_batched_tokens", "max_num_seqs", "max_model_len"))
     if tokens < sequences:
         raise InputError(

@@ -61,6 +61,11 @@ def replicas_for(rate: float, capacity_per_s: float) -> int:
     return max(1, math.ceil(rate / capacity_per_s - 1e-9))
 
 
+def monthly_cost(replicas: int, price_per_hour: float | None) -> float | None:
+    """The price is that of one replica."""
+    return replicas * price_per_hour * HOURS_A_MONTH if price_per_hour else None
+
+
 def sizing(
     runs: Sequence[Run],
     skipped: Sequence[Candidate] = (),
@@ -143,6 +148,6 @@ def _candidate(run: Run, rate: float | None, confirmations: Sequence[Run], probl
         most, fewest = (replicas_for(rate, end) if end else None for end in capacity.interval)
         option.replicas_interval = fewest and max(fewest, too_few + 1), most and max(most, replicas)
         option.gpus, option.headroom = replicas * run.gpu_count, 1 - rate / (replicas * capacity.per_s)
-        option.cost_per_month = run.price_per_hour and replicas * run.price_per_hour * HOURS_A_MONTH
+        option.cost_per_month = monthly_cost(replicas, run.price_per_hour)
         option.confirmed = met_slo_by_replicas.get(replicas, False)
     return option
