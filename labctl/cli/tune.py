@@ -16,6 +16,7 @@ def tune(**options: Any) -> None:
     Example:
       labctl tune --model Qwen/Qwen3-8B --gpu l4 --slo ttft=500ms --time-limit 1h
 
-    If it is interrupted, the same command resumes the search.
+    Scheduler settings are explored in a simulator, and the engine is started to verify the best of them. The winner
+    is measured against the defaults. If it is interrupted, the same command resumes the search.
     """
     run_study(Tune, **options)

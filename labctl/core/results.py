@@ -154,6 +154,16 @@ class Trial(Struct, kw_only=True):
     score: float = 0
     seconds: float = 0
     message: str = ""
+    # If the simulator proposed these settings: the capacity that it predicted. It has no part in the score.
+    predicted_per_s: float | None = None
+    calibration: Calibration | None = None
+    # Which of the --parallel workers ran it.
+    worker: int = 0
+
+    @property
+    def usable_calibration(self) -> Calibration | None:
+        is_valid = self.outcome in ("measured", "pruned")
+        return self.calibration if is_valid and self.calibration and not self.calibration.problem else None
 
 
 class Tuning(Struct, kw_only=True):
@@ -172,6 +182,9 @@ class Tuning(Struct, kw_only=True):
     best_settings: dict[str, Any] = {}
     # Why no settings can be recommended, not even the defaults.
     problem: str | None = None
+    # How many different settings were simulated, and the engine's starts for trials and final measurements.
+    simulated: int = 0
+    engine_starts: int | None = None
 
 
 class GpuEstimate(Struct, kw_only=True):

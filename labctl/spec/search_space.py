@@ -41,12 +41,22 @@ class Dimension:
         return self.choices or [self.low, self.high]
 
     @property
+    def is_whole(self) -> bool:
+        """Whether it is a range of whole numbers."""
+        return all(isinstance(each, int) for each in (self.low, self.high, self.step or 1))
+
+    def values(self, most: int) -> list[Any]:
+        """The choices, or every value of a range. Empty for a range that has more than `most`."""
+        if self.choices or not (step := 1 if self.is_whole and not self.step else self.step):
+            return self.choices or []
+        low, high = self.ends
+        count = round((high - low) / step) + 1
+        return [round(low + index * step, 6) for index in range(count)] if count <= most else []
+
+    @property
     def examples(self) -> list[Any]:
         """Every value of a short range of whole numbers, or else the ends."""
-        low, high, step = self.low, self.high, self.step or 1
-        if isinstance(low, int) and isinstance(high, int) and isinstance(step, int) and high - low <= _SHORT * step:
-            return list(range(low, high + 1, step))
-        return self.ends
+        return (self.is_whole and self.values(_SHORT + 1)) or self.ends
 
 
 def _dimension_fields(typed: Any) -> Any:

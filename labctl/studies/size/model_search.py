@@ -154,8 +154,9 @@ class _ModelSearch:
             0.018, verdict.check.step_error / 3, verdict.variation / 2, self._traffic.source.length_error
         )
         percentile = min(99.99, self._goal.percentile / (1 - verdict.failed_share))
+        requests = round(_EXACT_REQUESTS * (SearchGoal.precision / self._goal.precision) ** 2)
         predicted = predict_capacity(
-            model, self._traffic, self._goal.slo_s, percentile, step_error=error, requests=_EXACT_REQUESTS
+            model, self._traffic, self._goal.slo_s, percentile, step_error=error, requests=requests
         )
         # The few slowest requests are a noisy sample, so they get half the weight, and the interval covers the rest.
         shift, (low, high) = math.sqrt(allowing / plain), predicted.interval

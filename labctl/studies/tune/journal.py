@@ -25,24 +25,27 @@ FILE = "journal.log"
 _RANDOM_TRIALS = 5
 # After this many proposals that were all tried before or impossible, the space counts as exhausted.
 _MAX_PROPOSALS = 100
+# An Optuna trial has its plan in this attribute. The study has each result in one that begins with the other.
+_PLAN, _RESULT = "plan", "result-"
 
-SettingsFilter = Callable[[Mapping[str, Any]], bool]
+# Takes the trials that have a result, those that are running, and Optuna's proposals. Returns the next trial, if any.
+Propose = Callable[[list[Trial], list[Trial], Iterator[dict[str, Any]]], Trial | None]
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 class TrialClaim(NamedTuple):
-    """The settings that one worker has reserved, and the function that stores their result."""
+    """The trial that one worker has reserved, and the function that stores it once it has its result."""
 
-    settings: dict[str, Any]
-    record: Callable[[Trial], None]
+    trial: Trial
+    record: Callable[[], None]
 
 
 def _distribution(dimension: Dimension) -> BaseDistribution:
     if dimension.choices:
         return CategoricalDistribution(dimension.choices)
     (low, high), step = dimension.ends, dimension.step
-    if all(isinstance(each, int) for each in (low, high, step or 1)):
+    if dimension.is_whole:
         return IntDistribution(low, high, dimension.log, int(step or 1))
     return FloatDistribution(low, high, dimension.log, step)
 
@@ -69,44 +72,52 @@ class Journal:
                 return {}
             return {name: float(share) for name, share in optuna.importance.get_param_importances(study).items()}
 
+    def count_simulated(self, more: set[str]) -> int:
+        """Adds to the settings that any worker has simulated, and returns how many different ones there are."""
+        with self._locked_study() as study:
+            known = set(study.user_attrs.get("simulated", ()))
+            if more - known:
+                study.set_user_attr("simulated", sorted(known | more))
+            return len(known | more)
+
     @contextlib.contextmanager
-    def claim(
-        self, may_begin: Callable[[list[Trial], int], bool], is_possible: SettingsFilter = lambda _: True
-    ) -> Iterator[TrialClaim | None]:
-        """Reserves settings that no worker has tried. The first claim has empty settings, which means the defaults."""
+    def claim(self, may_begin: Callable[[list[Trial], int], bool], propose: Propose) -> Iterator[TrialClaim | None]:
+        """Reserves a trial that was lost, or else a new one."""
         with contextlib.ExitStack() as stack:
             with self._locked_study() as study:
                 running = self._recover_lost_trials(study)
-                trial = self._ask(study, running, is_possible) if may_begin(_results(study), len(running)) else None
-                if trial:
-                    stack.enter_context(self._trial_lock(trial.number))
+                asked = self._ask(study, running, propose) if may_begin(_results(study), len(running)) else None
+                if asked:
+                    stack.enter_context(self._trial_lock(asked.number))
 
-            def record(result: Trial) -> None:
-                assert trial
+            def record() -> None:
+                assert asked and trial
                 with self._locked_study() as study:
-                    result.number = len(_results(study))
-                    results = study.user_attrs.get("results", {}) | {str(trial.number): msgspec.to_builtins(result)}
-                    study.set_user_attr("results", results)
-                    self._tell(study, trial.number, result)
+                    trial.number = len(_results(study))
+                    study.set_user_attr(f"{_RESULT}{asked.number}", msgspec.to_builtins(trial))
+                    self._tell(study, asked.number, trial)
 
-            yield TrialClaim(_settings(trial.params), record) if trial else None
+            trial = _plan_of(asked) if asked else None
+            yield TrialClaim(trial, record) if trial else None
 
-    def _ask(self, study: optuna.Study, running: list[FrozenTrial], is_possible: SettingsFilter) -> optuna.Trial | None:
-        taken = [each.settings for each in _results(study)] + [_settings(each.params) for each in running]
-        if {} not in taken:
-            return study.ask()
+    def _ask(self, study: optuna.Study, running: list[FrozenTrial], propose: Propose) -> optuna.Trial | None:
+        if not study.get_trials(states=[TrialState.WAITING]):
+            samples = self._samples(study)
+            if not (planned := propose(_results(study), list(map(_plan_of, running)), samples)):
+                return None
+            _enqueue(study, planned)
+        settings = _plan_of(study.get_trials(states=[TrialState.WAITING])[0]).settings
+        return study.ask({name: self._distributions[name] for name in settings})
+
+    def _samples(self, study: optuna.Study) -> Iterator[dict[str, Any]]:
         for proposal in range(_MAX_PROPOSALS):
             seed = (self._seed + len(study.trials)) % 2**32
             # In a small space TPE keeps proposing the same settings, so after three proposals they are random.
             study.sampler = optuna.samplers.TPESampler(
                 n_startup_trials=_RANDOM_TRIALS if proposal < 3 else 10**9, seed=seed
             )
-            trial = study.ask(self._distributions)
-            proposed = _settings(trial.params)
-            if proposed not in taken and is_possible(proposed):
-                return trial
-            study.tell(trial, state=TrialState.FAIL)
-        return None
+            study.tell(sample := study.ask(self._distributions), state=TrialState.FAIL)
+            yield _settings(sample.params)
 
     def _recover_lost_trials(self, study: optuna.Study) -> list[FrozenTrial]:
         """Returns the trials whose worker is alive. The others are closed, and queued again if they have no result."""
@@ -114,10 +125,10 @@ class Journal:
         for trial in study.get_trials(states=[TrialState.RUNNING]):
             try:
                 with self._trial_lock(trial.number).acquire(blocking=False):
-                    result = study.user_attrs.get("results", {}).get(str(trial.number))
+                    result = study.user_attrs.get(f"{_RESULT}{trial.number}")
                     self._tell(study, trial.number, result and msgspec.convert(result, Trial))
-                    if trial.params and not result:
-                        study.enqueue_trial(trial.params)
+                    if _PLAN in trial.user_attrs and not result:
+                        _enqueue(study, _plan_of(trial))
             except filelock.Timeout:
                 alive.append(trial)
         return alive
@@ -151,5 +162,13 @@ def _settings(params: Mapping[str, Any]) -> dict[str, Any]:
     return {name: float(f"{value:.6g}") if isinstance(value, float) else value for name, value in params.items()}
 
 
+def _enqueue(study: optuna.Study, planned: Trial) -> None:
+    study.enqueue_trial(planned.settings, user_attrs={_PLAN: msgspec.to_builtins(planned)})
+
+
+def _plan_of(trial: optuna.Trial | FrozenTrial) -> Trial:
+    return msgspec.convert(trial.user_attrs[_PLAN], Trial)
+
+
 def _results(study: optuna.Study) -> list[Trial]:
-    return msgspec.convert(list(study.user_attrs.get("results", {}).values()), list[Trial])
+    return [msgspec.convert(each, Trial) for key, each in study.user_attrs.items() if key.startswith(_RESULT)]

@@ -13,21 +13,25 @@ from pathlib import Path
 from typing import Any, cast
 
 from labctl.cluster import shared_state
+from labctl.core.engine_model import Calibration
 from labctl.core.errors import InputError
 from labctl.core.results import Capacity, Tuning
 from labctl.files.atomic import digest, write
 from labctl.measure.experiment import Experiment
 from labctl.serving.server import TunableSite
+from labctl.simulate.capacity import Traffic
+from labctl.simulate.requests import RequestSource
 from labctl.spec import search_space
 from labctl.store import run_folders
+from labctl.studies.size.capacity_search import SearchGoal
 from labctl.studies.size.probes import measure_capacity
 from labctl.studies.summary import setting_texts
 from labctl.studies.tune import DEFAULT_TRIALS, Tune, journal
-from labctl.studies.tune.tuner import Budget, Tuner, trial_goal
+from labctl.studies.tune.planner import Planner
+from labctl.studies.tune.predictor import TuningTarget
+from labctl.studies.tune.tuner import Budget, Tuner
 from labctl.system import processes
 
-# Under a time limit, a trial takes no more than this share of it.
-_TRIAL_SHARE = 1 / 16
 _REASONS_SHOWN = 3
 # The options that may differ when a search is resumed.
 _MAY_CHANGE = ("seed", "trials", "time_limit", "budget", "deadline", "parallel", "price", "tag", "prompts", "trace")
@@ -43,25 +47,30 @@ def run_search(spec: Tune, experiment: Experiment) -> None:
             processes.pause(1)
             tuner.search(budget.allows)  # If another worker is lost, this one repeats its trial.
     finally:
-        if trials := tuner.journal.trials():
-            defaults = next((each.capacity for each in trials if not each.settings), None)
-            run.tuning = Tuning(trials=trials, default_settings=defaults.engine_settings if defaults else {})
-        for reason, settings in list(tuner.dropped.items())[:_REASONS_SHOWN]:
+        tuning = tuner.so_far()
+        run.tuning = tuning if tuning.trials else None
+        for reason, settings in list(tuner.planner.dropped.items())[:_REASONS_SHOWN]:
             example = " ".join(setting_texts(settings))
             run.notes.append(f"Impossible settings were not tried, such as {example}: {reason}.")
     assert run.tuning
+    if not budget.allows(run.tuning.trials, 0) and (run.tuning.simulated or len(run.tuning.trials) == 1):
+        run.notes.append("--trials, --time-limit or --budget ended the search, so better settings may exist.")
     run.tuning.importance = tuner.journal.importance()
     experiment.save()
     tuner.remeasure(run.tuning)
     run.engine_settings = _recommended_settings(run.tuning)
+    run.calibration = next((e.usable_calibration for e in tuning.trials if e.settings == tuning.best_settings), None)
     experiment.save()
     # Only a search that was cut off is resumed, because a later one may meet another engine or machine.
     shutil.copyfile(tuner.journal.folder / journal.FILE, experiment.path / journal.FILE)
     shutil.rmtree(tuner.journal.folder, ignore_errors=True)
 
 
-def run_as_extra_worker(spec: Tune, experiment: Experiment, pointer: Path) -> None:
-    """Runs trials beside the first worker, whose run `pointer` leads to. Its own run is thrown away."""
+def run_as_extra_worker(spec: Tune, experiment: Experiment, pointer: Path, worker: int) -> None:
+    """Runs trials beside the first worker, whose run `pointer` leads to. Its own run is thrown away.
+
+    It ends as soon as there is nothing for it to start, so it holds no GPU while it waits for a calibration.
+    """
 
     def has_ended() -> bool:
         return pointer.exists() and bool(shared_state.run_at(pointer).tuning)
@@ -69,7 +78,7 @@ def run_as_extra_worker(spec: Tune, experiment: Experiment, pointer: Path) -> No
     if has_ended():
         return
     with tempfile.TemporaryDirectory() as store, experiment.recording(Path(store)):
-        tuner, budget = _prepare(spec, experiment)
+        tuner, budget = _prepare(spec, experiment, worker)
         with contextlib.suppress(FileNotFoundError):  # The search has ended, and its journal is gone.
             tuner.search(lambda done, running: not has_ended() and budget.allows(done, running))
     if experiment.error:
@@ -91,8 +100,8 @@ def write_results(spec: Tune, experiment: Experiment) -> None:
 class _EngineTrials:
     """Starts an engine for each trial."""
 
-    def __init__(self, spec: Tune, experiment: Experiment) -> None:
-        self._spec, self._experiment = spec, experiment
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
 
     @property
     def now_s(self) -> float:
@@ -101,18 +110,18 @@ class _EngineTrials:
     def gpus(self, settings: Mapping[str, Any]) -> int:
         return self._experiment.site.gpus_for(settings)
 
-    def capacity(self, settings: Mapping[str, Any], to_beat: float | None, final: bool) -> Capacity:
+    def capacity(
+        self, settings: Mapping[str, Any], goal: SearchGoal, final: bool
+    ) -> tuple[Capacity, Calibration | None]:
         """Only the latest engine's log is kept, and no trial's records, so a long search takes no more disk."""
-        spec = self._spec
-        limit_s = spec.trial_time or (spec.time_limit and spec.time_limit * _TRIAL_SHARE)
         shutil.rmtree(self._experiment.path / "logs", ignore_errors=True)
         with self._experiment.load_tester(settings) as tester:
             # All trials get the same arrivals, which makes them easier to compare. A winner must win on others too.
             if final:
                 tester.workload = dataclasses.replace(tester.workload, seed=tester.workload.seed + 10**6)
-            capacity, _ = measure_capacity(tester, trial_goal(spec.slo, spec.percentile, limit_s, to_beat, final))
+            capacity, calibration = measure_capacity(tester, goal)
         capacity.engine_settings = tester.server.settings
-        return capacity
+        return capacity, calibration
 
 
 def _site(experiment: Experiment) -> TunableSite:
@@ -120,7 +129,7 @@ def _site(experiment: Experiment) -> TunableSite:
     return cast(TunableSite, experiment.site)
 
 
-def _prepare(spec: Tune, experiment: Experiment) -> tuple[Tuner, Budget]:
+def _prepare(spec: Tune, experiment: Experiment, worker: int = 0) -> tuple[Tuner, Budget]:
     run, site = experiment.run, _site(experiment)
     space = spec.space or search_space.without(site.default_space(), spec.set)
     if not space:
@@ -136,11 +145,19 @@ def _prepare(spec: Tune, experiment: Experiment) -> tuple[Tuner, Budget]:
         trials=spec.trials or (math.inf if spec.time_limit or spec.budget else DEFAULT_TRIALS),
         seconds=spec.time_limit or math.inf,
         gpu_seconds=3600 * site.engine_budget / spec.price[run.gpu] if spec.budget else math.inf,
-        workers=spec.parallel or 1,
     )
-    obstacle = functools.partial(site.why_cannot_start, experiment.request_tokens)
-    tuner = Tuner(_EngineTrials(spec, experiment), trials, spec.objective == "cost", experiment.progress.say, obstacle)
-    return tuner, budget
+    goal, tokens = spec.trial_goal, experiment.request_tokens
+    target = TuningTarget(
+        defaults=site.sized_settings(tokens, {}),
+        simulated_settings=site.simulated_settings,
+        traffic=Traffic(RequestSource(experiment.workload, site.tokenizer, spec.request_kind), spec.think_time),
+        slo_s=spec.slo,
+        percentile=spec.percentile,
+        estimate_cache_tokens=functools.partial(site.cache_tokens, tokens),
+    )
+    planner = Planner(space, target if goal.calibrates else None, functools.partial(site.why_cannot_start, tokens))
+    per_gpu, say = spec.objective == "cost", experiment.progress.say
+    return Tuner(_EngineTrials(experiment), trials, planner, goal, per_gpu, say, worker), budget
 
 
 def _recommended_settings(tuning: Tuning) -> dict[str, Any]:

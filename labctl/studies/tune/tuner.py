@@ -1,11 +1,12 @@
-"""The search for the best engine settings. A `TrialRunner` measures each trial."""
+"""The search for the best engine settings. A `Planner` chooses each trial, and a `TrialRunner` measures it."""
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any, Protocol
 
+from labctl.core.engine_model import Calibration
 from labctl.core.errors import CrashError, InputError
 from labctl.core.formatting import figure
 from labctl.core.results import Capacity, Trial, Tuning
@@ -13,17 +14,7 @@ from labctl.studies.size.capacity_search import SearchGoal
 from labctl.studies.summary import setting_texts
 from labctl.studies.tune import REMEASURE_TRIALS
 from labctl.studies.tune.journal import Journal
-
-
-def trial_goal(
-    slo_s: Mapping[str, float], percentile: float, limit_s: float | None, to_beat: float | None, final: bool
-) -> SearchGoal:
-    """A trial gets a third of the default time and half the precision. A final measurement gets all of both."""
-    if final:
-        return SearchGoal(slo_s, percentile, limit_s and 2 * limit_s, always_bracket=True)
-    return SearchGoal(
-        slo_s, percentile, limit_s, precision=0.08, to_beat=to_beat, time_factor=1 / 3, always_bracket=True, watch_s=0
-    )
+from labctl.studies.tune.planner import Planner
 
 
 class TrialRunner(Protocol):
@@ -32,7 +23,9 @@ class TrialRunner(Protocol):
 
     def gpus(self, settings: Mapping[str, Any]) -> int: ...
 
-    def capacity(self, settings: Mapping[str, Any], to_beat: float | None, final: bool) -> Capacity:
+    def capacity(
+        self, settings: Mapping[str, Any], goal: SearchGoal, final: bool
+    ) -> tuple[Capacity, Calibration | None]:
         """Starts an engine and finds its capacity. Raises CrashError if the settings make it fail."""
 
 
@@ -41,16 +34,16 @@ class Budget:
     trials: float = math.inf
     seconds: float = math.inf
     gpu_seconds: float = math.inf
-    workers: int = 1
 
     def allows(self, done: list[Trial], running: int) -> bool:
         """Whether there is room for one more trial, and for the final measurements after it."""
         done = [each for each in done if each.outcome != "skipped"]
         if len(done) + running >= self.trials or not done:
             return len(done) + running < self.trials
-        mean_s, spent_s = fmean(each.seconds for each in done), sum(each.seconds for each in done)
+        # Workers leave when there is nothing for them to start, so the busiest one tells how much time has passed.
+        spent_s = max(sum(each.seconds for each in done if each.worker == trial.worker) for trial in done)
         gpu_seconds = [each.seconds * each.gpus for each in done]
-        in_time = (spent_s + running * mean_s) / self.workers + (1 + REMEASURE_TRIALS) * mean_s <= self.seconds
+        in_time = spent_s + (1 + REMEASURE_TRIALS) * fmean(each.seconds for each in done) <= self.seconds
         return in_time and sum(gpu_seconds) + (running + 1 + REMEASURE_TRIALS) * fmean(gpu_seconds) <= self.gpu_seconds
 
 
@@ -58,51 +51,64 @@ class Budget:
 class Tuner:
     runner: TrialRunner
     journal: Journal
+    planner: Planner
+    # That of a trial.
+    goal: SearchGoal
     # Whether a trial's score is its capacity per GPU, or the capacity of the whole engine.
     per_gpu: bool
     say: Callable[[str], None]
-    # Returns a reason if the engine is known not to start with some settings.
-    why_cannot_start: Callable[[Mapping[str, Any]], str | None] = lambda _: None
-    # One example of the settings that were left out, for each such reason.
-    dropped: dict[str, Mapping[str, Any]] = field(default_factory=dict)
+    worker: int = 0
 
     def search(self, may_begin: Callable[[list[Trial], int], bool]) -> None:
         while True:
-            with self.journal.claim(may_begin, self._is_possible) as claim:
+            began_s = self.runner.now_s
+            with self.journal.claim(may_begin, self.planner.propose) as claim:
+                self.journal.count_simulated(self.planner.simulated)
                 if not claim:
                     return
-                best = max((each.score for each in _eligible(self.journal.trials())), default=0)
-                claim.record(trial := self._run_trial(claim.settings, best))
+                trial, tried = claim.trial, " ".join(setting_texts(claim.trial.settings)) or "the defaults"
+                if trial.predicted_per_s:
+                    self.say(f"The simulator predicts {figure(trial.predicted_per_s)} requests/s with {tried}")
+                self._run_trial(trial, self.journal.trials())
+                trial.seconds, trial.worker = self.runner.now_s - began_s, self.worker
+                claim.record()
             per_s = trial.capacity.per_s if trial.capacity else None
             result = trial.message.partition("\n")[0] or f"{figure(per_s)} requests/s"
-            tried = " ".join(setting_texts(trial.settings)) or "the defaults"
             self.say(f"Trial {trial.number + 1}, {tried}: {trial.outcome}, {result}")
 
-    def _is_possible(self, settings: Mapping[str, Any]) -> bool:
-        if reason := self.why_cannot_start(settings):
-            self.dropped.setdefault(reason, settings)
-        return not reason
+    def so_far(self) -> Tuning:
+        """The trials that have ended, without the final measurements."""
+        trials = self.journal.trials()
+        defaults = next((each.capacity for each in trials if not each.settings), None)
+        return Tuning(
+            trials=trials,
+            default_settings=defaults.engine_settings if defaults else {},
+            simulated=self.journal.count_simulated(self.planner.simulated),
+            engine_starts=sum(each.outcome != "skipped" for each in trials),
+        )
 
-    def _run_trial(self, settings: dict[str, Any], best: float) -> Trial:
-        began_s, gpus = self.runner.now_s, self.runner.gpus(settings)
-        if reason := self.why_cannot_start(settings):  # The defaults are claimed even if they are impossible.
-            return Trial(settings=settings, gpus=gpus, outcome="skipped", message=reason)
-        trial = Trial(settings=settings, gpus=gpus)
+    def _run_trial(self, trial: Trial, done: list[Trial]) -> None:
+        settings, trial.gpus = trial.settings, self.runner.gpus(trial.settings)
+        if reason := self.planner.why_cannot_start(settings):  # The defaults are claimed even if they are impossible.
+            trial.outcome, trial.message = "skipped", reason
+            return
+        # The defaults are never pruned: they are the baseline for the gain.
+        best = max((each.score for each in _eligible(done)), default=0)
+        to_beat = best * self._score_divisor(settings) if settings and best else None
+        goal = replace(self.goal, to_beat=to_beat, may_calibrate=self.planner.calibrates(done))
         try:
-            # The defaults are never pruned: they are the baseline for the gain.
-            to_beat = best * self._score_divisor(settings) if settings and best else None
-            trial.capacity = capacity = self.runner.capacity(settings, to_beat, final=False)
-            if capacity.problems:
-                trial.outcome, trial.message = "invalid", capacity.problems[0]
-            else:
-                trial.outcome = "pruned" if capacity.pruned else "measured"
-                trial.score = (capacity.per_s or 0) / self._score_divisor(settings)
+            capacity, trial.calibration = self.runner.capacity(settings, goal, final=False)
         except (CrashError, InputError) as crash:
             if isinstance(crash, InputError) and not settings:  # With the defaults, the workload must be wrong.
                 raise
             trial.outcome, trial.message = "crashed", str(crash)[:2000]
-        trial.seconds = self.runner.now_s - began_s
-        return trial
+            return
+        trial.capacity = capacity
+        if capacity.problems:
+            trial.outcome, trial.message = "invalid", capacity.problems[0]
+        else:
+            trial.outcome = "pruned" if capacity.pruned else "measured"
+            trial.score = (capacity.per_s or 0) / self._score_divisor(settings)
 
     def _score_divisor(self, settings: Mapping[str, Any]) -> int:
         return self.runner.gpus(settings) if self.per_gpu else 1
@@ -119,9 +125,17 @@ class Tuner:
         self.say(f"Measuring trial {best.number + 1} and the defaults again")
         defaults_trial = next((each for each in eligible if not each.settings), None)
         if defaults_trial or any(each.outcome == "invalid" for each in tuning.trials if not each.settings):
-            tuning.defaults = self.runner.capacity({}, None, final=True)
-        tuning.winner, tuning.winner_settings = self.runner.capacity(best.settings, None, final=True), best.settings
+            tuning.defaults = self._measure_again({}, tuning)
+        tuning.winner, tuning.winner_settings = self._measure_again(best.settings, tuning), best.settings
         self._choose(tuning, tuning.winner, defaults_trial)
+
+    def _measure_again(self, settings: Mapping[str, Any], tuning: Tuning) -> Capacity:
+        """As `size` would, or in twice the time of a trial."""
+        slo_s, percentile, limit_s = self.goal.slo_s, self.goal.percentile, self.goal.limit_s
+        has_model = any(each.usable_calibration for each in tuning.trials)
+        goal = SearchGoal(slo_s, percentile, limit_s and 2 * limit_s, always_bracket=True, may_calibrate=has_model)
+        tuning.engine_starts = (tuning.engine_starts or 0) + 1
+        return self.runner.capacity(settings, goal, final=True)[0]
 
     def _choose(self, tuning: Tuning, winner: Capacity, defaults_trial: Trial | None) -> None:
         """Chooses between the winner and the defaults, using only valid measurements."""
@@ -155,9 +169,8 @@ class Tuner:
 
 
 def _eligible(trials: list[Trial]) -> list[Trial]:
-    """The trials that may win or prune others. A resumed journal may list an invalid one as measured."""
-    measured = [each for each in trials if each.outcome == "measured" and each.score]
-    return [each for each in measured if not (each.capacity and each.capacity.problems)]
+    """The trials that may win or prune others."""
+    return [each for each in trials if each.outcome == "measured" and each.score]
 
 
 def _half_width(capacity: Capacity) -> float:

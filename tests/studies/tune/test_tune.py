@@ -5,13 +5,15 @@ from pathlib import Path
 import pytest
 
 from labctl.core.errors import CrashError, PreemptedError
-from labctl.core.results import Tuning
 from labctl.spec.search_space import Dimension
 from labctl.studies.tune.journal import FILE, Journal
+from labctl.studies.tune.planner import Planner
 from labctl.studies.tune.tuner import Budget, Tuner
+from tests.labs import EXISTING, lab_of
 from tests.small_models import LOCAL
+from tests.specs import parse_spec
 from tests.standins.simulated import Case, Slots
-from tests.standins.virtual_bench import VirtualBench
+from tests.standins.virtual_bench import VirtualBench, trial_goal, tuned
 
 SPACE = {"slots": Dimension(choices=[2, 4, 16, 64])}
 
@@ -23,13 +25,9 @@ def engine(settings):
 
 
 def tuner_of(folder, case_of=engine, space=SPACE):
-    return Tuner(VirtualBench(case_of), Journal(folder, space, seed=1), per_gpu=True, say=lambda _: None)
-
-
-def tuned(tuner, **budget):
-    tuner.search(Budget(**budget).allows)
-    tuner.remeasure(found := Tuning(trials=tuner.journal.trials()))
-    return found
+    """Its trials do not calibrate, so Optuna chooses the settings."""
+    goal = trial_goal({"ttft": 0.3})
+    return Tuner(VirtualBench(case_of), Journal(folder, space, 1), Planner(space, None), goal, True, lambda _: None)
 
 
 def test_each_setting_is_tried_once_and_the_gain_is_measured_again(tmp_path):
@@ -68,10 +66,10 @@ def test_a_lost_trial_is_no_crash_and_is_tried_again(tmp_path):
 
 
 def test_workers_never_hold_the_same_settings(tmp_path):
-    journals = [Journal(tmp_path, {"slots": Dimension(choices=[1])}, seed=0) for _ in range(3)]
-    allows = Budget().allows
-    with journals[0].claim(allows) as first, journals[1].claim(allows) as second, journals[2].claim(allows) as third:
-        assert (first.settings, second.settings, third) == ({}, {"slots": 1}, None)
+    space = {"slots": Dimension(choices=[1])}
+    one, two, three = (Journal(tmp_path, space, 0).claim(Budget().allows, Planner(space, None).propose) for _ in "123")
+    with one as first, two as second, three as third:
+        assert (first.trial.settings, second.trial.settings, third) == ({}, {"slots": 1}, None)
 
 
 @pytest.mark.parametrize("limit", ["gpu_seconds", pytest.param("seconds", marks=pytest.mark.slow)])
@@ -98,3 +96,22 @@ def test_an_engine_is_tuned_across_a_kill(labctl, local_model):
     assert Path(run["path"], "plots", "tuning.png").read_bytes().startswith(b"\x89PNG")
     assert not list((labctl.folder / "results" / ".tuning").iterdir())
     assert "3 trials" in labctl("report --output report.md").stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "workers"),
+    [
+        ({"set": {"tensor_parallel_size": 1}}, 1),
+        ({}, 2),
+        ({"space": {"max_num_seqs": [8, 16], "kv_cache_dtype": ["auto", "fp8", "fp8_e5m2"]}}, 3),
+        ({"time_limit": "10m"}, 2),
+        ({"time_limit": "5m"}, 4),
+        ({"trial_time": "20s"}, 4),
+        ({"trial_time": "20s", "trials": 3}, 3),
+        ({"parallel": 3}, 3),
+    ],
+)
+def test_by_default_there_are_as_many_workers_as_starts_that_can_run_at_once(options, workers):
+    lab = lab_of(EXISTING, gpus={"l4": {"node_selector": {"pool": "l4"}, "max_count": 8, "per_node": 4}})
+    spec = parse_spec({"study": "tune", "model": "m", "gpu": "l4", "slo": "ttft=1s"} | options)
+    assert spec.for_lab(lab).parallel == workers

@@ -2,11 +2,13 @@
 
 import pytest
 
-from labctl.core.results import Capacity, Run, Tuning
+from labctl.core.results import Capacity, Run
 from labctl.spec.search_space import Dimension
 from labctl.studies.tune.journal import Journal
+from labctl.studies.tune.planner import Planner
 from labctl.studies.tune.tune_summary import summarise_tuning
 from labctl.studies.tune.tuner import Budget, Tuner
+from tests.standins.virtual_bench import trial_goal
 
 LAG = "the client fell behind"
 
@@ -22,27 +24,28 @@ class Bench:
     def gpus(self, settings):
         return 1
 
-    def capacity(self, settings, to_beat, final):
+    def capacity(self, settings, goal, final):
         self.started.append(slots := settings.get("slots", 8))
         return Capacity(
             per_s=slots,
             interval=(0.99 * slots, 1.01 * slots),
             binding="ttft",
             ended="",
-            pruned=bool(to_beat and slots < to_beat),
+            pruned=bool(goal.to_beat and slots < goal.to_beat),
             seconds=1,
             problems=[LAG] if (slots, final) in self.invalid else [],
-        )
+        ), None
 
 
 def tuned(folder, choices, invalid=(), impossible=(), trials=20):
     def obstacle(settings):
         return "it cannot start" if settings.get("slots", 8) in impossible else None
 
-    journal = Journal(folder, {"slots": Dimension(choices=choices)}, seed=1)
-    tuner = Tuner(bench := Bench(invalid), journal, True, lambda _: None, obstacle)
+    journal = Journal(folder, space := {"slots": Dimension(choices=choices)}, seed=1)
+    planner = Planner(space, None, obstacle)
+    tuner = Tuner(bench := Bench(invalid), journal, planner, trial_goal({"ttft": 1}), True, lambda _: None)
     tuner.search(Budget(trials=trials).allows)
-    tuner.remeasure(found := Tuning(trials=journal.trials()))
+    tuner.remeasure(found := tuner.so_far())
     spec = {"space": {"slots": {}}, "slo": {"ttft": "1s"}, "percentile": 95, "objective": "cost"}
     run = Run(study="tune", model="m", gpu="l4", engine="vllm", tool="builtin", seed=1, spec=spec, tuning=found)
     run.status = "complete"
