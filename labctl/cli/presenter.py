@@ -13,7 +13,7 @@ from labctl.studies.study_table import spec_of
 from labctl.studies.study_types import Study
 
 if TYPE_CHECKING:
-    from labctl.cluster.submission import Misfit
+    from labctl.spec.variants import Misfit
 
 _FILES = {"best.json": "The best settings", "values.yaml": "Helm values"}
 

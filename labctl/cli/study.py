@@ -8,6 +8,7 @@ from labctl.cli.options import F, detach_option, dry_run_option, json_option, la
 from labctl.cli.terminal import print_fields, print_json, print_stderr
 from labctl.core.errors import InputError
 from labctl.spec.load import PointOptions
+from labctl.spec.variants import variants_of
 from labctl.studies.study_types import LoadStudy
 
 
@@ -32,27 +33,32 @@ def run_study(
 
 
 def _run_here(spec: LoadStudy, as_json: bool) -> int:
-    """Every model is checked before the first is measured. One that then fails does not stop the others."""
+    """Every variant is checked before the first is measured. They run in order, and one that fails stops no other."""
     from labctl.cli.presenter import Presenter
     from labctl.cli.progress_display import TerminalProgress
-    from labctl.measure.experiment import Experiment, read_files, seed_of
-    from labctl.sites.choice import site_for
+    from labctl.studies.local_experiments import prepare
 
-    presenter, progress, status = Presenter(spec, as_json), TerminalProgress(), 0
-    files = read_files(spec, seed := seed_of(spec))
+    progress = TerminalProgress()
     try:
-        experiments = [
-            Experiment(spec, site_for(spec, each, progress.say), files, seed, progress) for each in spec.model
-        ]
-        for experiment in experiments:
+        prepared, misfits = prepare(spec, progress)
+    finally:
+        progress.clear()
+    for misfit in misfits:
+        print_stderr(f"Skipping {misfit}")
+    presenter, status = Presenter(spec, as_json, misfits), int(bool(misfits))
+    is_named = len(prepared) + len(misfits) > 1
+    try:
+        for number, (variant, experiment) in enumerate(prepared, 1):
+            if is_named:
+                progress.say(f"Run {number} of {len(prepared)}: {variant.name}")
             with experiment.recording():
-                spec.run(experiment)
+                variant.spec.run(experiment)
             progress.clear()
             run, error = experiment.run, experiment.error
             if run.points or not isinstance(error, InputError):
                 presenter.add(run)
             if run.error:
-                print_stderr(f"Error: {run.error}")
+                print_stderr(f"Error: {variant.name}: {run.error}" if is_named else f"Error: {run.error}")
             status = max(status, 0 if run.succeeded else getattr(error, "exit_status", 1))
             if run.status == "interrupted":
                 break
@@ -69,7 +75,11 @@ def _print_plan(spec: LoadStudy, as_json: bool) -> None:
     plan = describe(spec)
     if as_json:
         points = [{"load": load} for load in spec.loads] if isinstance(spec, PointOptions) else []
-        runs = [{"model": model, "gpu": spec.site, "tool": spec.load_tool, "points": points} for model in spec.model]
+        runs = [
+            {"model": each.model[0], "gpu": each.site, "variant": each.variant, "workload": each.workload}
+            | {"tool": each.load_tool, "points": points}
+            for each in (variant.spec for variant in variants_of(spec))
+        ]
         print_json({"plan": plan, "spec": spec.public(), "runs": runs})
     else:
         print_fields(plan)

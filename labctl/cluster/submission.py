@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from labctl.checkpoints.selectors import INFO
 from labctl.cluster import engine_checks, lab_defaults, shared_state, workflow
@@ -20,6 +20,7 @@ from labctl.lab.cluster import Cluster
 from labctl.lab.config import Lab
 from labctl.models import hub, lora
 from labctl.models.model_config import checked_shape, read_config
+from labctl.spec.variants import Misfit
 
 # Files that are needed only to resume a training. They are often twice the size of the weights.
 _TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state).*\.(pt|pth|bin)")
@@ -27,17 +28,6 @@ _TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state).*\.(pt|pth
 S = TypeVar("S", bound=WorkflowSpec)
 # For each folder on the share, the local files that go into it.
 Uploads = dict[PurePosixPath, dict[str, Path]]
-
-
-class Misfit(NamedTuple):
-    """A model that certainly cannot be served on a GPU."""
-
-    model: str
-    gpu: str
-    reason: str
-
-    def __str__(self) -> str:
-        return f"{self.model} on {self.gpu}: {self.reason}"
 
 
 @dataclass(frozen=True)

@@ -64,6 +64,16 @@ def json_pairs(value: Any) -> dict[Any, Any]:
     return pairs(items, _json_or_text)
 
 
+def json_values(text: str) -> list[Any]:
+    """`a,b` as a list of values, each read as in `json_pairs`. A comma inside a JSON value does not divide it."""
+    import json
+
+    try:
+        return list(json.loads(f"[{text}]"))
+    except ValueError:
+        return [_json_or_text(each) for each in comma_listed(text)]
+
+
 def _without_repeats(items: list[tuple[Any, Any]]) -> dict[Any, Any]:
     seen = set()
     for name, _ in items:

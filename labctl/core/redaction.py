@@ -65,10 +65,10 @@ def public_fields(spec: Mapping[str, Any]) -> dict[str, Any]:
     if headers := spec.get("header"):
         is_variable = re.compile(r"(Bearer |Basic )?\$\{\w+\}").fullmatch
         fields["header"] = {name: value if is_variable(value) else HIDDEN for name, value in headers.items()}
-    for name in spec.keys() & {"body", "set"}:
+    for name in spec.keys() & {"body", "set", "vary"}:
         fields[name] = _hide_secret_fields(spec[name])
     for name in spec.keys() & {"url", "metrics_url"}:
-        fields[name] = spec[name] and re.sub(r"\?.+", f"?{HIDDEN}", spec[name])
+        fields[name] = spec[name] and _hide_queries(spec[name])
     if spec.get("tool_arg") and arguments_hold_a_secret(spec["tool_arg"]):
         fields["tool_arg"] = [HIDDEN]
     return fields
@@ -91,6 +91,13 @@ def arguments_hold_a_secret(arguments: Sequence[str]) -> bool:
         if any(map(_SECRET_NAME.search, names + re.findall(r"([\w.-]+)[\"']?\s*[:=]", word))):
             return True
     return bool(_KEY.search(text) or re.search(r"://\S*[@?]|(?i:authorization\s*:)", text))
+
+
+def _hide_queries(urls: str | Mapping[str, str]) -> Any:
+    """`urls` is one URL, or several by their names."""
+    if isinstance(urls, Mapping):
+        return {name: _hide_queries(url) for name, url in urls.items()}
+    return re.sub(r"\?.+", f"?{HIDDEN}", urls)
 
 
 def _hide_secret_fields(value: Any) -> Any:

@@ -280,7 +280,11 @@ class Run(Struct, kw_only=True):
     path: str = ""
     study: str = "bench"
     model: str
+    # The name of the GPU or of the endpoint.
     gpu: str
+    # In a matrix: the names of its engine and settings, such as "vllm fp8", and of its lengths, if those were varied.
+    variant: str | None = None
+    workload: str | None = None
     engine: str | None
     tool: str
     status: Literal["running", "complete", "failed", "interrupted"] = "running"
@@ -312,6 +316,11 @@ class Run(Struct, kw_only=True):
     capacity: Capacity | None = None
     tuning: Tuning | None = None
     calibration: Calibration | None = None
+
+    @property
+    def label(self) -> str:
+        """The name of its deployment in tables and plots, such as "l4 fp8"."""
+        return f"{self.gpu} {self.variant}" if self.variant else self.gpu
 
     @property
     def tags(self) -> list[str]:

@@ -162,6 +162,8 @@ class Experiment:
             study=spec.name,
             model=site.model,
             gpu=spec.site,
+            variant=spec.variant,
+            workload=spec.workload,
             engine=spec.engine,
             tool=spec.load_tool,
             seed=workload.seed,

@@ -124,9 +124,14 @@ class Spec:
             if name not in known:
                 raise InputError(f"the spec file has an unknown field {name!r}{suggestion(name, known)}")
             source = flag(name) if name in options else f"{name} in the spec file"
-            describe = functools.partial(_describe, source, known[name].sensitive)
-            values[name] = validation.validate(cls.fields[name].type, value, describe)
+            values[name] = cls.validated(name, value, source)
         return cls(**values)
+
+    @classmethod
+    def validated(cls, name: str, value: Any, source: str) -> Any:
+        """An option's value as the spec holds it. An error names `source` as the place to correct."""
+        describe = functools.partial(_describe, source, cls.options()[name].sensitive)
+        return validation.validate(cls.fields[name].type, value, describe)
 
     @classmethod
     def restore(cls, stored: Mapping[str, Any]) -> Self:

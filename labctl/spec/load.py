@@ -12,6 +12,7 @@ from labctl.spec.base import Section, Spec, internal, option
 from labctl.spec.target import PriceOption, RequestOptions
 from labctl.spec.value_types import (
     MAX_REQUESTS,
+    MAX_SEED,
     MAX_TOKENS,
     Name,
     Pairs,
@@ -44,7 +45,7 @@ def _configmap(name: str) -> str:
 
 Rates = Values[Annotated[float, number(ge=0.001, le=100_000)]]
 Concurrencies = Values[Annotated[int, whole_number(1, 100_000)]]
-Seed = Annotated[int, whole_number(0, 2**53 - 1)]
+Seed = Annotated[int, whole_number(0, MAX_SEED)]
 _Deviation = Annotated[float, number(ge=0, le=MAX_TOKENS)]
 _Latency = Annotated[str, one_of("ttft", "ttfat", "tpot", "e2e")]
 

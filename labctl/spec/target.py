@@ -115,6 +115,11 @@ class EngineOptions(PriceOption):
     body: dict[str, Any] = internal({})
     # On the cluster: where on the share each of the user's folders was copied.
     copies: dict[str, str] = internal({})
+    # The NAME of --url NAME=URL.
+    url_name: str | None = internal(None)
+    # In a spec that is narrowed from a matrix: the names that its run gets as `Run.variant` and `Run.workload`.
+    variant: str | None = internal(None)
+    workload: str | None = internal(None)
 
     def check(self) -> None:
         super().check()
@@ -124,13 +129,25 @@ class EngineOptions(PriceOption):
             raise InputError(f"{flag(unused[0])} applies only on the cluster")
         if "local" in self.gpu and self.on_cluster:
             raise InputError("--gpu local cannot be combined with the cluster's GPUs; run two commands")
-        if unknown := [gpu for gpu in self.price if not gpus.named(gpu, self.gpu or ["url"])]:
+        self.check_prices()
+
+    def check_prices(self) -> None:
+        if unknown := [gpu for gpu in self.price if not gpus.named(gpu, self.sites)]:
             raise InputError(f"--price names {unknown[0]}, but this run needs --price {self.site}=AMOUNT")
 
     @property
+    def sites(self) -> list[str]:
+        """The names of the GPUs or of the endpoints. An endpoint without a name is called `url`."""
+        return self.gpu or [self.url_name or "url"]
+
+    @property
     def site(self) -> str:
-        """The GPU's name, or `url`, in a spec that has been narrowed to one."""
-        return "url" if self.url else self.gpu[0]
+        """The name of the GPU or the endpoint, in a spec that has been narrowed to one."""
+        return self.sites[0]
+
+    def price_on(self, site: str) -> dict[str, float]:
+        """The part of `price` that is about this GPU or endpoint."""
+        return {site: self.price[name]} if (name := gpus.named(site, self.price)) else {}
 
     @property
     def on_cluster(self) -> bool:
@@ -162,8 +179,8 @@ class EngineOptions(PriceOption):
 
     def narrowed(self, model: str, gpu: str, **changes: Any) -> Self:
         """The spec for one model on one of its GPUs, or on its endpoint."""
-        price = {name: each for name, each in self.price.items() if name == gpu}
-        return self.changed(model=[model], gpu=[gpu] if self.gpu else [], price=price, **changes)
+        own = {"model": [model], "gpu": [gpu] if self.gpu else [], "price": self.price_on(gpu)}
+        return self.changed(**own | changes)
 
 
 class ReplicasOption(EngineOptions):

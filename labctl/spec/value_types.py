@@ -11,13 +11,15 @@ MAX_TOKENS = 4_000_000
 MAX_SECONDS = 7 * 24 * 3600
 # The most requests in one point.
 MAX_REQUESTS = 10_000_000
+# The largest whole number that JSON readers keep exactly.
+MAX_SEED = 2**53 - 1
 # The most GPUs of one kind that one model may use.
 MAX_GPUS = 32
 # The limit on a point that has no length, unless its requests are long.
 DEFAULT_MAX_DURATION_S = 120.0
 
 
-def _checked_url(text: str) -> str:
+def checked_url(text: str) -> str:
     url = text if "://" in text else f"http://{text}"
     parts = urlsplit(url)
     if parts.username is not None:
@@ -69,7 +71,7 @@ Pairs = Annotated[dict[K, T], Check(_comma_pairs)]
 # The same without commas, where each value is read as JSON.
 JsonFields = Annotated[dict[str, Any], Check(notation.json_pairs, _json_values)]
 Name = Annotated[str, Check(_stripped, min_length=1, max_length=1000)]
-Url = Annotated[Name, Check(after=_checked_url)]
+Url = Annotated[Name, Check(after=checked_url)]
 Quantity = Annotated[str, Check(_stripped, pattern=r"^\d+(\.\d+)?(m|[kMGT]|[KMGT]i)?$")]
 Positive = Annotated[float, Check(_not_a_boolean, gt=0)]
 Tokens = Annotated[int, Check(_not_a_boolean, gt=0, le=MAX_TOKENS)]

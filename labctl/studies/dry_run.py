@@ -3,18 +3,33 @@
 from labctl.measure.experiment import read_files
 from labctl.sites.local import describe_local_server
 from labctl.spec.load import CPU_LENGTHS, GPU_LENGTHS
+from labctl.spec.variants import Variant, variants_of
 from labctl.store import run_folders
+from labctl.studies.local_experiments import check_each
 from labctl.studies.study_types import LoadStudy
 from labctl.workload import inputs
 
 
 def describe(spec: LoadStudy) -> dict[str, str]:
-    servers = [spec.public()["url"]] if spec.url else (describe_local_server(spec, model) for model in spec.model)
-    plan = {"models": ", ".join(spec.model), "server": ", ".join(dict.fromkeys(servers))}
-    files = read_files(spec, seed=0)
+    variants = variants_of(spec)
+    servers, misfits = check_each(variants, _server)
+    plan = {"models": ", ".join(spec.model), "server": ", ".join(dict.fromkeys(text for _, text in servers))}
+    if len(variants) > len(spec.model):
+        plan["runs"] = f"{len(servers)}: {', '.join(variant.name for variant, _ in servers)}"
+        plan["skipped"] = "; ".join(map(str, misfits))
+    files = read_files(variants[0].spec, seed=0)
+    requests = "; ".join(dict.fromkeys(_requests(each.spec, files) for each in variants))
     plan |= {"points": spec.outline, "tool": spec.load_tool, "length": spec.length_text}
-    plan |= {"requests": _requests(spec, files), "trace": files.trace_timing, "notes": " ".join(files.notes)}
+    plan |= {"requests": requests, "trace": files.trace_timing, "notes": " ".join(files.notes)}
     return {name: text for name, text in plan.items() if text} | {"results": str(run_folders.root(spec.results))}
+
+
+def _server(variant: Variant[LoadStudy]) -> str:
+    spec = variant.spec
+    if not spec.url:
+        return describe_local_server(spec, variant.model)
+    url = spec.public()["url"]
+    return f"{spec.url_name}={url[spec.url_name]}" if spec.url_name else str(url)
 
 
 def _requests(spec: LoadStudy, files: inputs.WorkloadFiles) -> str:

@@ -18,13 +18,14 @@ from labctl.spec.value_types import MAX_SECONDS
 
 if TYPE_CHECKING:
     from labctl.cluster.current_step import Step
-    from labctl.cluster.submission import Misfit, WorkflowPlan
+    from labctl.cluster.submission import WorkflowPlan
     from labctl.cluster.workflow import Branch
     from labctl.core.progress import Progress
     from labctl.core.results import Run
     from labctl.lab.config import Lab
     from labctl.measure.experiment import Experiment
     from labctl.serving.server import Site
+    from labctl.spec.variants import Misfit
     from labctl.studies.summary import StudySummary
 
 # The default deadline allows this long for queueing and downloads, for an engine's start, and for a point's drain.
@@ -57,7 +58,9 @@ class Study(WorkflowSpec):
         """Does one branch's work in its pod, with a spec that is narrowed to it. None if that stores no run."""
 
     def conclude(self, runs: Sequence[Run], misfits: Sequence[Misfit] = ()) -> Conclusion:
-        return Conclusion({"runs": runs})
+        """`misfits` are the variants that were skipped. `Variant.is_measured_by` finds the run of each other one."""
+        skipped = {"skipped": [each._asdict() for each in misfits]} if misfits else {}
+        return Conclusion({"runs": runs} | skipped)
 
     def advice_after_workflow(self, name: str, failed: bool) -> str | None:
         """What the user can do next."""
@@ -71,6 +74,8 @@ class Study(WorkflowSpec):
         """The spec with the lab's GPU names and prices, and a deadline. Raises InputError if the lab cannot run it."""
         from labctl.cluster import lab_defaults
 
+        if getattr(self, "is_matrix", False):
+            raise InputError("a matrix runs only with --gpu local or --url")
         spec = lab_defaults.with_names_and_prices(self, lab).with_cluster_defaults(lab)
         lab_defaults.check_limits(spec, lab)
         return spec.changed(deadline=spec.deadline or spec.default_deadline_s(trace_s))

@@ -6,7 +6,7 @@ BENCH = "bench --model m --url 127.0.0.1:1 --rate 1 --dry-run"
 @pytest.mark.parametrize(
     ("line", "named"),
     [
-        (f"{BENCH} --url 127.0.0.1:2", "--url"),
+        (f"{BENCH} --url 127.0.0.1:2", "a URL without a name"),
         (f"{BENCH} --requests=4 --requests 8", "--requests"),
         ("report -o a.md --output b.md", "--output"),
         ("checkpoints prune . --keep 9 --keep 1", "--keep"),

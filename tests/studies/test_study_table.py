@@ -42,7 +42,7 @@ def test_the_crd_offers_exactly_the_fields_that_some_study_accepts():
     schema = study_table.resource_schema()
     assert schema.keys() == accepted - {"results"} | {"study"}
     assert "temperature" not in schema
-    assert (schema["replicas"]["type"], schema["in_cluster"]["type"], schema["url"]["type"]) == (
+    assert (schema["replicas"]["type"], schema["in_cluster"]["type"], schema["tool"]["type"]) == (
         "integer",
         "boolean",
         "string",

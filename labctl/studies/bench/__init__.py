@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from labctl.cluster.workflow_spec import MatrixSpec
 from labctl.spec.load import PointOptions
 from labctl.spec.target import MetricsUrlOption, ReplicasOption
 from labctl.spec.value_types import DEFAULT_MAX_DURATION_S
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 _UNKNOWN_POINT_S = 1800
 
 
-class Bench(LoadStudy, PointOptions, MetricsUrlOption, ReplicasOption):
+class Bench(LoadStudy, MatrixSpec, PointOptions, MetricsUrlOption, ReplicasOption):
     name = command = "bench"
     has_chosen_loads = True
 

@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from labctl.cluster.workflow_spec import MatrixSpec
 from labctl.core.errors import InputError
 from labctl.spec.base import Section, option
 from labctl.spec.target import MetricsUrlOption
@@ -17,7 +18,7 @@ DEFAULT_LIMIT_S = 120.0
 SHORTEST_LIMIT_S = 10
 
 
-class Calibrate(LoadStudy, MetricsUrlOption):
+class Calibrate(LoadStudy, MatrixSpec, MetricsUrlOption):
     name = command = "calibrate"
     context_factor = 3
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from labctl.cluster.workflow_spec import MatrixSpec
 from labctl.core.errors import InputError
 from labctl.spec.base import Section, internal, option
 from labctl.spec.load import ConversationOptions, Rates
@@ -14,17 +15,17 @@ from labctl.studies.study_types import DRAIN_S, ENGINE_START_S, Conclusion, Sear
 
 if TYPE_CHECKING:
     from labctl.cluster.current_step import Step
-    from labctl.cluster.submission import Misfit
     from labctl.core.progress import Progress
     from labctl.core.results import Run
     from labctl.measure.experiment import Experiment
+    from labctl.spec.variants import Misfit
     from labctl.studies.summary import StudySummary
 
 # Each failed confirmation adds a replica, which may also make another GPU the cheapest.
 MAX_CONFIRMATIONS = 3
 
 
-class Size(SearchStudy, ConversationOptions, MetricsUrlOption):
+class Size(SearchStudy, MatrixSpec, ConversationOptions, MetricsUrlOption):
     name = command = "size"
     shows_each_run = False
 
