@@ -12,6 +12,7 @@ from labctl.analysis.comparisons import Comparison
 from labctl.analysis.loaded_runs import RunPoint
 from labctl.core.formatting import TextTable, figure, share, verdict
 from labctl.core.notation import flag, listed
+from labctl.core.point_figures import generates, tokens_per_s
 from labctl.core.results import Run
 from labctl.studies.study_table import STUDIES, spec_of
 
@@ -25,21 +26,27 @@ def answer(comparison: Comparison) -> list[str]:
 
 
 def ranking(comparison: Comparison) -> TextTable:
-    names = _latencies(comparison)
-    header = ["GPU", "carries", "req/s", "tok/s", *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
+    names, rates = _latencies(comparison), _rate_headers(comparison)
+    header = ["GPU", "carries", *rates, *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
     if comparison.rate:
-        header = [*header[:3], *header[4:-1], "replicas", "cost/month"]
+        header = [*header[:3], *header[2 + len(rates) : -1], "replicas", "cost/month"]
     rows = []
     for series, best in comparison.ranking:
         cells = _cells(best, names) if best else [conclusions.why_no_load(comparison, series)]
         if serving := comparison.serving(best):
-            cells = [*cells[:2], *cells[3:-1], str(serving.replicas), figure(serving.cost_per_month)]
+            cells = [*cells[:2], *cells[1 + len(rates) : -1], str(serving.replicas), figure(serving.cost_per_month)]
         rows.append([series.label, *cells, *["-"] * (len(header) - 1 - len(cells))])
     return TextTable(header, rows, (0, 1))
 
 
+def _rate_headers(comparison: Comparison) -> list[str]:
+    return ["req/s", "tok/s"] if generates(each.point for each in comparison.entries) else ["req/s", "texts/s", "tok/s"]
+
+
 def _latencies(comparison: Comparison) -> list[str]:
-    """TTFT and TPOT, and any other that the SLO limits."""
+    """TTFT and TPOT, and any other that the SLO limits. Requests that generate nothing have only e2e."""
+    if not generates(each.point for each in comparison.entries):
+        return ["e2e"]
     return [name for name in ("ttft", "ttfat", "tpot", "e2e") if name in ("ttft", "tpot", *comparison.slo)]
 
 
@@ -49,9 +56,10 @@ def _cells(entry: RunPoint, names: list[str]) -> list[str]:
         figure(point.figure(f"{name}_ms.p95")) + ("*" if f"{name}_ms.p95" in point.unsupported else "")
         for name in names
     ]
+    texts = [] if generates([point]) else [point.texts_per_s]
     *rates, cost = (
         figure(value if point.steady else None)
-        for value in (point.requests_per_s, point.output_tokens_per_s, point.cost_per_mtok)
+        for value in (point.requests_per_s, *texts, tokens_per_s(point), point.cost_per_mtok)
     )
     return [str(point.load), *rates, *latencies, cost]
 
@@ -72,7 +80,7 @@ def points(comparison: Comparison) -> TextTable:
             status += ", nonsense output" if entry.run.output_check_failed else ""
             cells = _cells(entry, names)
             rows.append([series.label, *cells, share(point.slo_attainment), str(point.failed), status, entry.run.id])
-    header = ["GPU", "load", "req/s", "tok/s", *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
+    header = ["GPU", "load", *_rate_headers(comparison), *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
     header += ["in SLO", "failed", "verdict", "run"]
     return TextTable(header, rows, (0, 1, len(header) - 2, len(header) - 1))
 

@@ -6,6 +6,7 @@ from labctl.analysis import evidence
 from labctl.analysis.comparisons import Comparison, Series
 from labctl.analysis.loaded_runs import PointOutcome, RunPoint
 from labctl.core.formatting import figure
+from labctl.core.point_figures import generates
 from labctl.metrics import caveats
 from labctl.studies.summary import slo_text
 
@@ -39,7 +40,8 @@ def headline(comparison: Comparison) -> str:
             f"{replicas}{gpus}{cost}."
         )
     claim = " is the cheapest: it" if comparison.by_cost else " is the fastest per GPU: it"
-    cost = f", at {figure(best.point.cost_per_mtok)} per million tokens" if best.point.cost_per_mtok else ""
+    tokens = "tokens" if generates([best.point]) else "input tokens"
+    cost = f", at {figure(best.point.cost_per_mtok)} per million {tokens}" if best.point.cost_per_mtok else ""
     return f"{conditions}, {series.label}{claim if has_rivals else ''} {carries}{cost}."
 
 

@@ -16,6 +16,7 @@ from labctl.analysis import answers
 from labctl.analysis.comparisons import Comparison
 from labctl.analysis.frames import Results
 from labctl.core.errors import InputError, explaining_os_errors
+from labctl.core.point_figures import counted_side, generates, tokens_per_s
 from labctl.core.redaction import clean
 from labctl.files.outputs import OutputFile
 from labctl.files.table_writer import escape_formula
@@ -92,13 +93,13 @@ def _comparison_plots(results: Results, comparison: Comparison) -> Iterator[tupl
     from labctl.analysis import plots
 
     points = [entry.point for entry in comparison.entries]
-    steady = [point for point in points if point.steady and point.output_tokens_per_s]
+    steady = [point for point in points if point.steady and tokens_per_s(point)]
     x_axis = "throughput" if steady else "load"
     figures = {f"Latency against {x_axis}, with 95% intervals": plots.latency(results, comparison)}
-    if steady:
+    if steady and generates(points):
         figures["Tokens per second, per user and per GPU"] = plots.interactivity(results, comparison)
     if any(point.cost_per_mtok or "joules_per_token" in point.telemetry for point in steady):
-        figures["Cost and energy of a million output tokens"] = plots.cost(results, comparison)
+        figures[f"Cost and energy of a million {counted_side(points)} tokens"] = plots.cost(results, comparison)
     if any(entry.records.exists() for series in comparison.series for entry in series.curve):
         figures["Latency distributions"] = plots.distributions(results, comparison)
     for series, best in comparison.ranking[:_TIMELINES]:

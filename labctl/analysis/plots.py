@@ -18,6 +18,7 @@ from labctl.analysis.comparisons import Comparison, Series
 from labctl.analysis.frames import Results
 from labctl.analysis.loaded_runs import RunPoint
 from labctl.core.errors import InputError
+from labctl.core.point_figures import counted_side, tokens_per_s
 from labctl.metrics.columns import known
 from labctl.store import run_plots
 from labctl.studies.size.capacity_plot import capacity as capacity
@@ -25,7 +26,6 @@ from labctl.studies.tune.tuning_plot import tuning as tuning
 
 _MARKERS = "osD^vP<>hp*d"
 _LINES = ("-", "--", ":", "-.")
-_THROUGHPUT = "Throughput (output tokens/s)"
 _LABEL_LIMIT = 44
 _WIDTH, _HEIGHT, _LEGEND_ROW = 11.0, 3.7, 0.2
 _SHARES = np.linspace(0, 1, 201)
@@ -44,7 +44,7 @@ def latency(results: Results, comparison: Comparison | None = None) -> Figure:
     latencies = _latencies(comparison)
     steady = any(map(_throughput, comparison.entries))
     kinds = " or ".join(dict.fromkeys(entry.point.load.kind for entry in comparison.entries))
-    x_label = _THROUGHPUT if steady else f"Load ({kinds})"
+    x_label = _throughput_label(comparison) if steady else f"Load ({kinds})"
     figure, panels = _figure(results, comparison, len(latencies), marks=True)
     for axes, (name, title) in zip(panels, latencies.items(), strict=True):
 
@@ -82,7 +82,7 @@ def interactivity(results: Results, comparison: Comparison | None = None) -> Fig
 
 @matplotlib.rc_context(run_plots.STYLE)
 def cost(results: Results, comparison: Comparison | None = None) -> Figure:
-    """Cost and energy of a million output tokens, against throughput."""
+    """Cost and energy of a million tokens, against throughput."""
     comparison = _comparison_to_draw(results, comparison)
     figure, panels = _figure(results, comparison, 2, marks=True)
 
@@ -95,7 +95,7 @@ def cost(results: Results, comparison: Comparison | None = None) -> Figure:
     )
     for axes, (value, label, if_empty) in zip(panels, kinds, strict=True):
         if _draw_curves(axes, results, comparison, _throughput, value):
-            axes.set(xlabel=_THROUGHPUT, ylabel=label)
+            axes.set(xlabel=_throughput_label(comparison), ylabel=label)
             _scale(axes)
         else:
             measured = any(map(_throughput, comparison.entries))
@@ -138,7 +138,11 @@ def _comparison_to_draw(results: Results, comparison: Comparison | None) -> Comp
 
 
 def _throughput(entry: RunPoint) -> float | None:
-    return entry.point.output_tokens_per_s if entry.point.steady else None
+    return tokens_per_s(entry.point) if entry.point.steady else None
+
+
+def _throughput_label(comparison: Comparison) -> str:
+    return f"Throughput ({counted_side(entry.point for entry in comparison.entries)} tokens/s)"
 
 
 def _load(entry: RunPoint) -> float:

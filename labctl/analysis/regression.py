@@ -7,6 +7,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from labctl.core.point_figures import generates, throughput_name
 from labctl.core.results import Interval, Load, Point
 from labctl.metrics.intervals import ALPHA, binomial
 
@@ -83,7 +84,7 @@ def _difference(
 def lacks_throughput(old: Point, new: Point) -> bool:
     """Whether throughput should be compared, and one of the points did not measure it."""
     return _server_sets_throughput(old, new) and not all(
-        _with_interval(each, "output_tokens_per_s") for each in (old, new)
+        _with_interval(each, throughput_name(each)) for each in (old, new)
     )
 
 
@@ -93,13 +94,13 @@ def _server_sets_throughput(old: Point, new: Point) -> bool:
 
 
 def _figures(old: Point, new: Point) -> Iterator[tuple[str, _Bounded, _Bounded]]:
-    names = list(_LATENCIES)
+    names = list(_LATENCIES) if generates([old]) else ["e2e_ms.p50", "e2e_ms.p95"]
     if old.reasons or new.reasons:
         names += ["ttfat_ms.p50", "ttfat_ms.p95"]
     if old.saturated:  # Then TTFT and e2e only show how long the queue has grown.
         names = [name for name in names if name.startswith("tpot")]
     if _server_sets_throughput(old, new):
-        names.append("output_tokens_per_s")
+        names.append(throughput_name(old))
     for name in names:
         if (before := _with_interval(old, name)) and (after := _with_interval(new, name)):
             yield name, before, after

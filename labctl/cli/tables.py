@@ -11,6 +11,7 @@ import click
 from labctl.cli.terminal import printable
 from labctl.core.formatting import TextTable, figure, share, verdict
 from labctl.core.notation import milliseconds, short_name
+from labctl.core.point_figures import generates, tokens_per_s
 from labctl.core.results import Load, Point, Run
 from labctl.spec.load import PointOptions, WorkloadOptions
 from labctl.studies.study_table import spec_of, study_of
@@ -31,7 +32,7 @@ def print_run(run: Run) -> None:
     _paragraph(_conditions(run, spec))
     if run.points:
         click.echo()
-        _print_latencies(run.points, _LATENCIES)
+        _print_latencies(run.points, _LATENCIES if generates(run.points) else _LATENCIES[-1:])
         click.echo()
         if any(point.reasons for point in run.points):
             _print_latencies(run.points, [("ttfat_ms", "TTFAT")])
@@ -138,6 +139,9 @@ def _conditions(run: Run, spec: WorkloadOptions) -> str:
         )
         if by_turn := measured.input_tokens_by_turn:
             parts.append(f"input grows from {by_turn[0]:.0f} tokens in the first turn to {by_turn[-1]:.0f} in the last")
+    elif measured and measured.input_tokens.mean and (texts := measured.texts_per_request):
+        tokens = f"{measured.input_tokens.mean / texts:.0f} tokens (from {measured.tokens_from})"
+        parts.append(f"{spec.endpoint} of {texts} text(s) of {tokens}; tok/s and cost count input tokens")
     if run.tool != "builtin":
         parts.append(f"sent by {run.tool}")
     if isinstance(spec, PointOptions) and spec.rate:
@@ -172,8 +176,10 @@ def _print_throughput(run: Run, spec: WorkloadOptions) -> None:
         "ok": [str(point.ok) for point in run.points],
         "failed": [str(point.failed) for point in run.points],
         "req/s": [figure(point.requests_per_s) for point in run.points],
-        "tok/s": [figure(point.output_tokens_per_s) for point in run.points],
     }
+    if not generates(run.points):
+        columns["texts/s"] = [figure(point.texts_per_s) for point in run.points]
+    columns["tok/s"] = [figure(tokens_per_s(point)) for point in run.points]
     if spec.slo:
         columns["in SLO"] = [share(point.slo_attainment) for point in run.points]
         columns["good/s"] = [figure(point.goodput_per_s) for point in run.points]

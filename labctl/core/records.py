@@ -48,6 +48,8 @@ class Record(Struct, array_like=True, gc=False, kw_only=True):
     # An upper limit on the delay that the client itself added to `first_s`.
     read_lag_s: float = 0.0
     resent: bool = False
+    # For a request that generates nothing, such as one for embeddings: how many texts it holds.
+    texts: int | None = None
 
     def move_origin(self, origin_s: float) -> None:
         """Makes the record's times relative to `origin_s`."""

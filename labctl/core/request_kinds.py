@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from labctl.core.errors import InputError
-from labctl.core.messages import Message, is_text_part, plain_text, user
+from labctl.core.messages import Message, is_text_part, plain_text, text_of_message, user
 
 
 class RequestKind(ABC):
@@ -20,12 +20,14 @@ class RequestKind(ABC):
     route: str
     # The field of the request body that holds the prompt.
     prompt_field: str
-    # The value of --endpoint-type in genai-perf and AIPerf.
+    # For a kind that streams text: the value of --endpoint-type in genai-perf and AIPerf.
     tool_endpoint_type: str
     # Whether the server applies the model's chat template, whose tokens then count as input.
     uses_chat_template: bool
     # The latencies that it has, and that --slo can limit.
     latencies: tuple[str, ...] = ("ttft", "ttfat", "tpot", "e2e")
+    # Whether a request's first message is a query, with which the model reads each of the other messages.
+    has_query = False
 
     @property
     def streams_text(self) -> bool:
@@ -42,10 +44,14 @@ class RequestKind(ABC):
         # A model that is forced past its natural end may write only special tokens, which vLLM sends as empty text.
         return fields | {"skip_special_tokens": False} if forces_length else fields
 
-    def parse_document(self, document: Any) -> int | None:
-        """For a kind that streams no text: checks an answer, and returns its input tokens if the server counts them.
+    def model_inputs(self, messages: Sequence[Message]) -> list[str]:
+        """The texts that the model reads separately, without any template."""
+        return [plain_text(messages)]
 
-        A ValueError, LookupError or TypeError makes the request fail.
+    def parse_document(self, body: bytes | bytearray, texts: int) -> int | None:
+        """For a kind that streams no text: checks the answer to a request with so many model inputs.
+
+        Returns its input tokens if the server counts them. A ValueError makes the request fail.
         """
         raise NotImplementedError
 
@@ -100,16 +106,83 @@ class CompletionsKind(RequestKind):
             raise InputError(f"{where} has tools, which needs --endpoint chat")
 
 
+class PoolingKind(RequestKind):
+    """The model reads a batch of texts, one in each message, and generates nothing."""
+
+    uses_chat_template = False
+    latencies = ("e2e",)
+
+    def shared_fields(self, forces_length: bool) -> dict[str, Any]:
+        return {}
+
+    def messages(self, prompt: Any) -> list[Message]:
+        return [user(str(text)) for text in (prompt if isinstance(prompt, list) else [prompt])]
+
+    def check_prompt(self, messages: Sequence[Message], fields: Mapping[str, Any] | None, where: str) -> None:
+        REQUEST_KINDS["completions"].check_prompt(messages, fields, where)
+
+
+class EmbeddingsKind(PoolingKind):
+    name = route = "embeddings"
+    prompt_field = "input"
+
+    def prompt(self, messages: Sequence[Message]) -> list[str]:
+        return list(map(text_of_message, messages))
+
+    def model_inputs(self, messages: Sequence[Message]) -> list[str]:
+        return self.prompt(messages)
+
+    def request_fields(self, messages: Sequence[Message], length_field: str, output_tokens: int) -> dict[str, Any]:
+        return {"input": self.prompt(messages)}
+
+    def parse_document(self, body: bytes | bytearray, texts: int) -> int | None:
+        from labctl.core.pooled_answers import check_embeddings
+
+        return check_embeddings(body, texts)
+
+
+class RerankKind(PoolingKind):
+    """The API of Jina and Cohere, which vLLM, SGLang and llama.cpp also serve."""
+
+    name = route = "rerank"
+    prompt_field = "documents"
+    has_query = True
+
+    def prompt(self, messages: Sequence[Message]) -> list[str]:
+        """A single message is both the query and the document."""
+        return list(map(text_of_message, messages[1:] or messages))
+
+    def model_inputs(self, messages: Sequence[Message]) -> list[str]:
+        query, *documents = map(text_of_message, messages)
+        return [f"{query} {document}" for document in documents] or [query]
+
+    def request_fields(self, messages: Sequence[Message], length_field: str, output_tokens: int) -> dict[str, Any]:
+        documents = self.prompt(messages)
+        return {"query": text_of_message(messages[0]), "documents": documents, "top_n": len(documents)}
+
+    def parse_document(self, body: bytes | bytearray, texts: int) -> int | None:
+        from labctl.core.pooled_answers import check_ranking
+
+        return check_ranking(body, texts)
+
+
 REQUEST_KINDS: dict[str, RequestKind] = {
     "chat": ChatKind(),
     "completions": CompletionsKind(),
+    "embeddings": EmbeddingsKind(),
+    "rerank": RerankKind(),
 }
 DEFAULT_KIND = REQUEST_KINDS["chat"]
 
 
+def text_kinds() -> list[RequestKind]:
+    """The kinds whose answer is generated text. Only those are read from the results of other tools."""
+    return [kind for kind in REQUEST_KINDS.values() if kind.streams_text]
+
+
 def kind_of_body(body: Mapping[str, Any]) -> RequestKind:
     """The kind of a recorded request. Raises ValueError if the body has no prompt."""
-    for kind in REQUEST_KINDS.values():
+    for kind in text_kinds():
         if body.get(kind.prompt_field) is not None:
             return kind
     raise ValueError("a request has no prompt")
@@ -117,7 +190,7 @@ def kind_of_body(body: Mapping[str, Any]) -> RequestKind:
 
 def kind_named_in(label: str) -> RequestKind:
     """The kind that another tool means by a label such as `openai-chat`. Labels such as `vllm` mean completions."""
-    return next((kind for kind in REQUEST_KINDS.values() if kind.name in label), REQUEST_KINDS["completions"])
+    return next((kind for kind in text_kinds() if kind.name in label), REQUEST_KINDS["completions"])
 
 
 def without_route(path: str) -> str:

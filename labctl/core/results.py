@@ -82,6 +82,10 @@ class Point(Struct, kw_only=True):
     input_tokens_by_turn: list[float] = []
     requests_per_s: float | None = None
     output_tokens_per_s: float | None = None
+    # For requests that generate nothing, such as those for embeddings.
+    texts_per_request: int | None = None
+    texts_per_s: float | None = None
+    input_tokens_per_s: float | None = None
     offered_per_s: float | None = None
     slo_attainment: float | None = None
     slo_met: bool | None = None

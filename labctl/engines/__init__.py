@@ -45,6 +45,9 @@ def engine_of(spec: "EngineOptions") -> ManagedEngine:
         raise InputError(
             f"labctl starts only {names} on --gpu {spec.site}; start {spec.engine} yourself and pass --url"
         )
+    if not (spec.request_kind.streams_text or engine.serves_pooling):
+        names = " or ".join(each.name for each in available if each.serves_pooling)
+        raise InputError(f"labctl cannot start {engine.title} for --endpoint {spec.endpoint}; pass --engine {names}")
     if spec.replicas > 1 and not engine.has_router:
         raise InputError(f"{engine.title} runs as one replica only, because labctl has no router for it")
     return engine

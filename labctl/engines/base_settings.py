@@ -25,8 +25,8 @@ def context_for(request_tokens: int, config: Mapping[str, Any]) -> int:
 
 
 def streams_per_replica(spec: EngineOptions) -> int:
-    """The most requests that one replica gets at once, or 0 under a request rate."""
-    return math.ceil(max(spec.concurrency, default=0) / spec.replicas)
+    """The most sequences that one replica gets at once, or 0 under a request rate. Each text of a batch is one."""
+    return math.ceil(max(spec.concurrency, default=0) / spec.replicas) * spec.batch_size
 
 
 class SlotSettings(BaseModel):

@@ -108,6 +108,8 @@ class ManagedEngine(Engine):
     ready_path = "/health"
     # Whether it loads LoRA adapters in the format of the PEFT library.
     loads_peft = False
+    # Whether labctl can start it for requests that generate no text: embeddings and rerank.
+    serves_pooling = False
     # The settings whose product is the number of GPUs of one replica. Without any, it uses one GPU.
     parallel_settings: tuple[str, ...] = ()
     # How the names begin of the settings that `check_start` checks against each other or against the model.

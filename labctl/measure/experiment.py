@@ -155,7 +155,7 @@ class Experiment:
         # The stored spec is of this run alone, with the lengths that the site's defaults gave it.
         stored = spec.public() | {"model": [site.model], "tool": spec.load_tool}
         if not workload.trace:
-            stored["output_tokens"] = workload.output_tokens
+            stored["output_tokens"] = workload.output_tokens or None
             stored["input_tokens"] = None if workload.prompts else workload.input_tokens
         versions = {"labctl": __version__, "python": platform.python_version()}
         return Run(

@@ -46,6 +46,7 @@ def check_options(spec: PointOptions) -> None:
     endpoint = spec if isinstance(spec, EndpointOptions) else None
     has_secret = endpoint and (endpoint.header or endpoint.secret_variables() or "?" in (spec.url or ""))
     unsupported = {
+        f"send the requests of --endpoint {spec.endpoint} for labctl": not spec.request_kind.streams_text,
         "send multi-turn conversations (--turns)": spec.turns > 1,
         "send a key or a header without showing it on its command line": has_secret,
         "keep a secret in --body out of its files": spec.public()["body"] != spec.body,

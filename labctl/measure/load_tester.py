@@ -99,6 +99,7 @@ class LoadTester:
         workload = self.workload
         if workload.prompts or workload.trace:  # Sending those now would leave them in the server's cache.
             workload = inputs.synthetic(workload, workload.template_tokens + CPU_LENGTHS[0], 16)
+            workload = replace(workload, batch_size=self.workload.batch_size)
         streams = min(load.concurrency or streams, requests)
         attempt = PointAttempt(Load(concurrency=streams), min(workers, streams))
         for report in self._send(self.schedule(replace(workload, turns=1), attempt.load, requests), attempt.workers):
@@ -120,7 +121,7 @@ class LoadTester:
 
         def at_full_length_s(record: Record) -> float:
             decode_s = (record.last_s or 0) - (record.first_s or 0)
-            longer = self.workload.output_tokens / (record.asked_output_tokens or self.workload.output_tokens)
+            longer = self.workload.output_tokens / record.asked_output_tokens if record.asked_output_tokens else 1
             return record.end_s - record.start_s + (longer - 1) * decode_s
 
         return median(map(at_full_length_s, warm_up)) if warm_up else 0

@@ -99,7 +99,7 @@ class PointAttempt:
         steady = (self.stopping_rule and self.stopping_rule.found_steady) or stopping.is_steady(point, columns)
         if self.until_steady and point.ok and not (self.error or point.saturated or steady):
             warnings.append("the figures were not yet steady; a longer --duration narrows their intervals")
-        shared = (workload.template_tokens + workload.prefix_tokens) / workload.input_tokens
+        shared = (workload.template_tokens + workload.prefix_tokens + workload.query_tokens) / workload.input_tokens
         unique = not (workload.prompts or workload.trace or workload.turns > 1)
         if unique and (point.cache_hit_rate or 0) > shared + _UNEXPECTED_HITS:
             warnings.append(

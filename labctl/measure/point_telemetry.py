@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from labctl.core.point_figures import tokens_per_s
 from labctl.core.results import Point
 from labctl.metrics import engine_timings, telemetry
 from labctl.metrics.columns import RecordColumns
@@ -27,14 +28,15 @@ def add_telemetry(
             warnings.append(f"no GPU readings: the point was shorter than dcgm_interval, which is {lag_s:g} s")
         samples = kept
 
-    figures = telemetry.summarise(samples, point.window)
+    per_request = _per_request(samples, point.texts_per_request or 1)
+    figures = telemetry.summarise(per_request, point.window)
     growth = {name: figures.pop(name) for name in engine_timings.COUNTERS if name in figures}
-    engine_s, compared = _engine_means_s(samples, columns)
+    engine_s, compared = _engine_means_s(per_request, columns)
     point.telemetry = figures | {f"engine_{name}_ms": mean_s * 1000 for name, mean_s in engine_s.items()}
     if "engine_e2e_count" in growth:
         point.telemetry["engine_requests"] = growth["engine_e2e_count"]
-    if (power_w := point.telemetry.get("gpu_power_w_mean")) and point.output_tokens_per_s:
-        point.telemetry["joules_per_token"] = power_w / point.output_tokens_per_s
+    if (power_w := point.telemetry.get("gpu_power_w_mean")) and (throughput := tokens_per_s(point)):
+        point.telemetry["joules_per_token"] = power_w / throughput
     if point.cache_hit_rate is None:
         point.cache_hit_rate = point.telemetry.get("prefix_cache_hit_rate")
 
@@ -47,6 +49,13 @@ def add_telemetry(
             f"{growth.get('engine_e2e_count', 0):.0f} finished requests, but labctl counted {point.ok}"
         )
     return TelemetryCheck(samples, problems, warnings)
+
+
+def _per_request(samples: list[telemetry.TelemetrySample], texts: int) -> list[telemetry.TelemetrySample]:
+    """An engine counts each text of a batch as a request. This scales its latency counters to labctl's requests."""
+    return [
+        each._replace(value=each.value / texts) if each.metric in engine_timings.COUNTERS else each for each in samples
+    ]
 
 
 def _engine_means_s(

@@ -102,7 +102,7 @@ def find_gap(
     # Streams and traces send bursts, which would wait in the engine's queue if they did not wait in front of it.
     # There the delay matters only when it keeps the engine short of work.
     if delay_s > max(_MIN_DELAY_S, _MIN_DELAY_SHARE * _mean(ttft_s if load.rate else e2e_s)):
-        return LatencyGap("TTFT", _mean(columns.first_output_s), engine_ttft_s)
+        return LatencyGap("TTFT" if len(known(columns.ttft_s)) else "e2e", _mean(columns.first_output_s), engine_ttft_s)
     return None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from labctl.core.point_figures import tokens_per_s
 from labctl.core.results import Failures, Load, Point, Summary
 from labctl.metrics import intervals, throughput
 from labctl.metrics.columns import Flags, Floats, RecordColumns, Timings, known
@@ -39,6 +40,7 @@ def summarise(
         tokens_from=" and ".join(sorted(sources)) or None,
         cache_hit_rate=_cache_hit_rate(columns),
         repeated_prompts=sum(record.repeated_prompt for record in columns.records),
+        texts_per_request=columns.records[0].texts if columns.records else None,
     )
     if len(columns) > 1 and (span_s := columns.start_s[-1] - columns.start_s[0]) and not load.concurrency:
         point.offered_per_s = (len(columns) - 1) / float(span_s)
@@ -110,8 +112,8 @@ def slo_met_by_summary(point: Point, slo_s: Mapping[str, float], percentile: flo
 
 
 def apply_price(point: Point, price_per_hour: float | None) -> None:
-    if price_per_hour and point.output_tokens_per_s:
-        point.cost_per_mtok = price_per_hour / 3600 / point.output_tokens_per_s * 1e6
+    if price_per_hour and (throughput_per_s := tokens_per_s(point)):
+        point.cost_per_mtok = price_per_hour / 3600 / throughput_per_s * 1e6
 
 
 def _summary(values: NDArray[np.floating], scale: float = 1) -> Summary:
@@ -139,6 +141,11 @@ def _add_rates(point: Point, columns: RecordColumns) -> None:
     if len(known(columns.output_tokens)) == point.ok:
         rate = throughput.per_s(columns, window, columns.output_tokens)
         point.output_tokens_per_s, point.intervals["output_tokens_per_s"] = rate
+    if point.texts_per_request:
+        point.texts_per_s, point.intervals["texts_per_s"] = throughput.per_s(columns, window, columns["texts"])
+        if len(known(input_tokens := columns.of_ok("input_tokens"))) == point.ok:
+            rate = throughput.per_s(columns, window, input_tokens)
+            point.input_tokens_per_s, point.intervals["input_tokens_per_s"] = rate
 
 
 def _input_tokens_by_turn(columns: RecordColumns) -> list[float]:

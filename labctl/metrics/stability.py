@@ -16,6 +16,7 @@ _PARTS, _MIN_REQUESTS = 5, 8
 # A smaller change, as a ratio or in seconds, is not reported.
 _DRIFT_RATIO = 1.25
 _MIN_DRIFT_S = {"tpot": 0.001, "ttft": 0.01}
+_MIN_UNSTREAMED_DRIFT_S = {"e2e": 0.01}
 
 
 class Drift(NamedTuple):
@@ -67,7 +68,7 @@ def _streaming_spans(columns: RecordColumns, longest_gap_s: float) -> tuple[Floa
 
 
 def drift(point: Point, columns: RecordColumns) -> Drift | None:
-    """Returns a large and statistically significant change in TPOT or TTFT between parts of the steady window."""
+    """Returns a large and statistically significant change in a latency between parts of the steady window."""
     window = point.window
     if not window or not window.steady or point.saturated or point.load.trace:  # Then the load itself changes.
         return None
@@ -75,7 +76,7 @@ def drift(point: Point, columns: RecordColumns) -> Drift | None:
     inside = (columns.start_s >= window.start_s) & (columns.end_s <= window.end_s) & (columns["turn"] == 0)
     edges_s = np.linspace(window.start_s, window.end_s, _PARTS + 1)
     part_of = np.searchsorted(edges_s, columns.start_s, "right") - 1
-    for name, min_change_s in _MIN_DRIFT_S.items():
+    for name, min_change_s in (_MIN_UNSTREAMED_DRIFT_S if point.texts_per_request else _MIN_DRIFT_S).items():
         parts = {part: known(columns.latency_s(name)[inside & (part_of == part)]) for part in range(_PARTS)}
         medians_s = {part: float(np.median(each)) for part, each in parts.items() if len(each) >= _MIN_REQUESTS}
         if not medians_s:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from labctl.core.formatting import figure
+from labctl.core.point_figures import counted_side
 from labctl.core.records import CLIENT_LIMIT, Record
 from labctl.core.results import Point
 from labctl.metrics import stability
@@ -42,7 +43,7 @@ def _problems(point: Point, columns: RecordColumns) -> Iterator[str]:
     if not point.ok:
         yield "no request succeeded"
         return
-    if uncounted := len(known(columns.ttft_s)) - len(known(columns.output_tokens)):
+    if uncounted := point.ok - len(known(columns.of_ok(f"{counted_side([point])}_tokens"))):
         yield f"the server sent no usage for {uncounted} requests; pass --tokenizer to count their tokens"
     yield from _client_lag(point, columns)
     # Lengths can be compared only if the server's counts are right.

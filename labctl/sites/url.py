@@ -105,6 +105,11 @@ class UrlSite:
                 f"{server.endpoint.origin} is a {server.endpoint.api.name} server, which {spec.load_tool} cannot "
                 "measure; pass --tool builtin"
             )
+        if not (server.endpoint.api.openai_compatible or spec.request_kind.streams_text):
+            raise InputError(
+                f"{server.endpoint.origin} is a {server.endpoint.api.name} server, which labctl cannot measure with "
+                f"--endpoint {spec.endpoint}; pass the address of an OpenAI-compatible server"
+            )
         server.engine, server.external = spec.engine or server.engine, True
         if spec.records_telemetry:
             url_telemetry.describe(server, spec.metrics_url)

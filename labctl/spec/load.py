@@ -121,6 +121,7 @@ class ContentOptions(Spec):
     turns: int = internal(1)
     think_time: float = internal(0.0)
     follow_up_tokens: int | None = internal(None)
+    batch_size: int = internal(1)
 
     @property
     def request_kind(self) -> RequestKind:
@@ -178,7 +179,8 @@ class WorkloadOptions(RequestOptions, ContentOptions, Targets):
     def fewest_tokens(self) -> int:
         if self.prompts or self.prompts_configmap or self.trace:
             return 1
-        return (self.input_tokens or GPU_LENGTHS[0]) + (self.output_tokens or GPU_LENGTHS[1])
+        output_tokens = (self.output_tokens or GPU_LENGTHS[1]) if self.request_kind.streams_text else 0
+        return (self.input_tokens or GPU_LENGTHS[0]) + output_tokens
 
 
 class ConversationOptions(ContentOptions):

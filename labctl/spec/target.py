@@ -33,7 +33,16 @@ if TYPE_CHECKING:
 KEY_VARIABLE = "LABCTL_API_KEY"
 _VARIABLE = r"\$\{(\w+)\}"
 _PROMPT_FIELDS = tuple(kind.prompt_field for kind in REQUEST_KINDS.values())
-_RESERVED_BODY_FIELDS = ("model", *_PROMPT_FIELDS, "stream", "max_tokens", "max_completion_tokens", "n")
+_RESERVED_BODY_FIELDS = (
+    "model",
+    *_PROMPT_FIELDS,
+    "stream",
+    "max_tokens",
+    "max_completion_tokens",
+    "n",
+    "query",
+    "top_n",
+)
 
 Models = Annotated[list[Name], Check(notation.listed, min_length=1, max_length=1000)]
 
@@ -112,6 +121,7 @@ class EngineOptions(PriceOption):
     concurrency: list[int] = internal([])
     space: "dict[str, Dimension]" = internal({})
     endpoint: str = internal("chat")
+    batch_size: int = internal(1)
     body: dict[str, Any] = internal({})
     # On the cluster: where on the share each of the user's folders was copied.
     copies: dict[str, str] = internal({})
@@ -192,8 +202,11 @@ class ReplicasOption(EngineOptions):
 class RequestOptions(EngineOptions, ResultsOption):
     """For a study that sends requests and stores the results."""
 
+    # Whether it works only with requests whose answer is generated text.
+    needs_generation: ClassVar[bool] = True
+
     endpoint: Annotated[str, one_of(*REQUEST_KINDS)] = option(
-        Section.CLIENT, "KIND", f"{' or '.join(REQUEST_KINDS)}. [chat]", default="chat", choices=tuple(REQUEST_KINDS)
+        Section.CLIENT, "KIND", "chat or completions. [chat]", default="chat", choices=tuple(REQUEST_KINDS)
     )
     body: JsonFields = option(
         Section.CLIENT,
@@ -210,6 +223,10 @@ class RequestOptions(EngineOptions, ResultsOption):
 
     def check(self) -> None:
         super().check()
+        if self.needs_generation and not self.request_kind.streams_text:
+            raise InputError(
+                f"{self.name} works only with generated text; measure --endpoint {self.endpoint} with bench or size"
+            )
         if reserved := [field for field in self.body if field in _RESERVED_BODY_FIELDS]:
             raise InputError(f"--body cannot set {reserved[0]}: labctl sets it, from --model or the workload")
 

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from labctl.core.point_figures import counted_side, generates, throughput_name, tokens_per_s
 from labctl.core.results import Point, Run
 from labctl.files.atomic import replacing
 from labctl.metrics.columns import Timings, known
@@ -45,6 +46,8 @@ STYLE: dict[Any, Any] = {
 
 def latencies(points: Sequence[Point], slo: Collection[str]) -> dict[str, str]:
     """The latencies to draw, with their titles. TTFAT is one of them if the model reasons or the SLO limits it."""
+    if not generates(points):
+        return {"e2e": _LATENCIES["e2e"]}
     with_ttfat = "ttfat" in slo or any(point.reasons for point in points)
     return {name: title for name, title in _LATENCIES.items() if with_ttfat or name != "ttfat"}
 
@@ -55,21 +58,20 @@ def plot_run(run: Run, slo_s: dict[str, float], path: Path) -> None:
     points = sorted((point for point in run.points if point.ok), key=lambda point: point.load.value)
     if not points:
         return
-    figure = Figure(figsize=(10, 7), layout="constrained")
-    figure.suptitle(_title(run))
     shown = latencies(points, slo_s)
-    *latency_axes, throughput_axes = (
-        figure.add_subplot(2, len(shown) // 2 + 1, index + 1) for index in range(len(shown) + 1)
-    )
+    rows, columns = (2, len(shown) // 2 + 1) if len(shown) > 1 else (1, 2)
+    figure = Figure(figsize=(10, 1 + 3 * rows), layout="constrained")
+    figure.suptitle(_title(run))
+    *latency_axes, throughput_axes = (figure.add_subplot(rows, columns, index + 1) for index in range(len(shown) + 1))
     for axes, (name, title) in zip(latency_axes, shown.items(), strict=True):
         for level, colour in (("p50", _BLUE), ("p95", _ORANGE)):
             _draw_curve(axes, points, f"{name}_ms.{level}", colour)
         if name in slo_s:
             axes.axhline(slo_s[name] * 1000, color=_RED, linestyle="--", linewidth=1)
         axes.set(title=title, ylabel="ms")
-    _draw_curve(throughput_axes, points, "output_tokens_per_s", "black")
-    throughput_axes.set(title="Throughput", ylabel="Output tokens/s")
-    if not any(point.output_tokens_per_s for point in points):
+    _draw_curve(throughput_axes, points, throughput_name(points[0]), "black")
+    throughput_axes.set(title="Throughput", ylabel=f"{counted_side(points).title()} tokens/s")
+    if not any(map(tokens_per_s, points)):
         show_message(throughput_axes, "Not measured:\nno point had a steady window")
     for axes in figure.axes:
         _label_loads(axes, points)
@@ -97,7 +99,8 @@ def timeline(run: Run, point: Point, columns: Timings, samples: Sequence[Telemet
     shown = slice(None, None, 1 + len(columns) // _MAX_DOTS)
     failed_s = np.where(columns.ok, np.nan, columns.end_s - columns.start_s)
     latency.plot(columns.start_s[shown], columns.e2e_s[shown] * 1000, ".", color=_ORANGE, label="end to end")
-    latency.plot(columns.start_s[shown], columns.ttft_s[shown] * 1000, ".", color=_BLUE, label="first token")
+    if generates([point]):
+        latency.plot(columns.start_s[shown], columns.ttft_s[shown] * 1000, ".", color=_BLUE, label="first token")
     if len(known(failed_s)):
         latency.plot(columns.start_s[~columns.ok], known(failed_s) * 1000, "x", color=_RED, label="failed")
     latency.set(ylabel="Latency, at the request's start (ms)")

@@ -44,6 +44,9 @@ def _requests(spec: LoadStudy, files: inputs.WorkloadFiles) -> str:
         str(given or gpu) + ("" if given or spec.url else f" ({cpu} on a CPU)")
         for given, gpu, cpu in zip((spec.input_tokens, spec.output_tokens), GPU_LENGTHS, CPU_LENGTHS, strict=True)
     )
+    if not spec.request_kind.streams_text:
+        each = f"from {len(files.prompts):,} prompts" if files.prompts else f"of {tokens_in} tokens"
+        return f"{spec.endpoint}, each with {spec.batch_size} text(s) {each}"
     text = (
         f"{f'{len(files.prompts):,} prompts' if files.prompts else f'{tokens_in} tokens in'}, {tokens_out} tokens out"
     )

@@ -200,7 +200,8 @@ class SearchStudy(LoadStudy):
     def check(self) -> None:
         super().check()
         if not self.slo:
-            raise InputError(f"{self.name} needs --slo, such as ttft=500ms,tpot=50ms")
+            example = "ttft=500ms,tpot=50ms" if self.request_kind.streams_text else "e2e=200ms"
+            raise InputError(f"{self.name} needs --slo, such as {example}")
         if self.percentile > 99.9:
             raise InputError("with random arrivals a few requests always miss the SLO; give a --percentile up to 99.9")
         if self.load_tool != "builtin":

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from labctl.core.messages import Message, user, with_prefix
+from labctl.core.messages import Message, plain_text, user, with_prefix
 from labctl.workload.vocabulary import WORDS
 
 # The size of a block that one of a Mooncake trace's `hash_ids` stands for.
@@ -18,6 +18,8 @@ BLOCK_TOKENS = 512
 _DEVIATIONS = 3
 # A prompt's first words encode its number, so that no two prompts share a prefix by chance.
 _LEAD_WORDS = 3
+# The length of a rerank request's query, unless the texts are very short.
+QUERY_WORDS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,19 +80,39 @@ class Workload:
     cache_salt: str = ""
     # Whether each prompt also starts with random words, for a server that ignores the field `cache_salt`.
     marks_prompts: bool = False
+    # How many texts a request holds, and whether a query comes before them. The lengths are those of each text,
+    # together with the query.
+    batch_size: int = 1
+    has_query: bool = False
 
     def conversation(self, first: int, index: int) -> Conversation:
         """Conversation number `index` of a point. The run had sent `first` conversations before that point.
 
         Lengths depend only on `index`, so every point gets the same lengths. Synthetic text is never repeated.
         """
+        if self.batch_size > 1 or self.has_query:
+            return self._batch(first, index)
+        return self._single(first, index)
+
+    def _batch(self, first: int, index: int) -> Conversation:
+        size = self.batch_size
+        texts = [self._single(first * size, index * size + place) for place in range(size)]
+        messages = [message for text in texts for message in text.messages]
+        if self.has_query and self.prompts:
+            messages.insert(0, user(" ".join(plain_text(messages[:1]).split()[:QUERY_WORDS])[: 8 * QUERY_WORDS]))
+        elif self.has_query:
+            messages.insert(0, user(" ".join(self._words("query", first + index, self.query_tokens))))
+        input_tokens = sum(text.input_tokens or 0 for text in texts) or None
+        return Conversation(messages, (), 0, input_tokens, any(text.repeated for text in texts), texts[0].fields)
+
+    def _single(self, first: int, index: int) -> Conversation:
         serial = first + index
         if self.trace:
             return self._from_trace(self.trace, first, index)
         input_tokens, output_tokens = self.lengths(index)
         if self.prompts:
             return self._from_prompts(serial, index, output_tokens)
-        fixed = self.template_tokens + self.prefix_tokens
+        fixed = self.template_tokens + self.prefix_tokens + self.query_tokens
         words = self._words("prefix", 0, self.prefix_tokens) + self._words("own", serial, input_tokens - fixed)
         added = self.follow_up_tokens or input_tokens - fixed
         followups = [" ".join(self._words(turn, serial, added)) for turn in range(1, self.turns)]
@@ -98,12 +120,17 @@ class Workload:
 
     def lengths(self, index: int) -> tuple[int, int]:
         """The tokens of the first request of a synthetic conversation, and those of each answer."""
-        shortest_input = self.template_tokens + self.prefix_tokens + 1
+        shortest_input = self.template_tokens + self.prefix_tokens + self.query_tokens + 1
         if not (self.input_stddev or self.output_stddev):
             return max(self.input_tokens, shortest_input), self.output_tokens
         lengths = random.Random(f"{self.seed} lengths {index}")
         output_tokens = _random_length(lengths, self.output_tokens, self.output_stddev, minimum=1)
         return _random_length(lengths, self.input_tokens, self.input_stddev, shortest_input), output_tokens
+
+    @property
+    def query_tokens(self) -> int:
+        own_tokens = self.input_tokens - self.template_tokens - self.prefix_tokens
+        return max(1, min(QUERY_WORDS, own_tokens // 2)) if self.has_query else 0
 
     def turns_of(self, serial: int) -> int:
         if self.prompts:

@@ -13,7 +13,7 @@ from labctl.core.errors import InputError
 from labctl.core.messages import user, with_prefix
 from labctl.core.request_kinds import RequestKind
 from labctl.spec.load import CPU_LENGTHS, GPU_LENGTHS, ContentOptions, LoadOptions
-from labctl.workload.conversations import Prompt, Trace, Workload
+from labctl.workload.conversations import QUERY_WORDS, Prompt, Trace, Workload
 from labctl.workload.prompts_file import read_prompts
 from labctl.workload.tokenizer import Tokenizer
 from labctl.workload.trace_file import read_trace
@@ -50,8 +50,9 @@ class LongestRequest:
 
     def check(self, context_tokens: int | None) -> None:
         if self.counted and context_tokens and self.tokens > context_tokens:
+            answer = " with its answer" if self.workload.output_tokens else ""
             raise InputError(
-                f"{self.what} needs {self.tokens:,} tokens with its answer, "
+                f"{self.what} needs {self.tokens:,} tokens{answer}, "
                 f"but the context holds {context_tokens:,}; {self.remedy}"
             )
 
@@ -110,7 +111,7 @@ def build_workload(
     workload = Workload(
         seed=seed,
         input_tokens=spec.input_tokens or input_tokens,
-        output_tokens=spec.output_tokens or output_tokens,
+        output_tokens=(spec.output_tokens or output_tokens) if spec.request_kind.streams_text else 0,
         input_stddev=spec.input_stddev,
         output_stddev=spec.output_stddev,
         prefix_tokens=spec.prefix_tokens,
@@ -118,6 +119,8 @@ def build_workload(
         follow_up_tokens=spec.follow_up_tokens,
         prompts=_short_enough(files.prompts, spec, tokenizer),
         trace=files.trace,
+        batch_size=spec.batch_size,
+        has_query=spec.request_kind.has_query,
     )
     return with_tokenizer(workload, tokenizer, spec.request_kind) if tokenizer else workload
 
@@ -130,7 +133,7 @@ def with_tokenizer(workload: Workload, tokenizer: Tokenizer, kind: RequestKind) 
 
 def check_room(workload: Workload) -> None:
     """A synthetic prompt must be longer than its template and prefix, or it could not be exact and unique."""
-    least = workload.template_tokens + workload.prefix_tokens + 1
+    least = workload.template_tokens + workload.prefix_tokens + workload.query_tokens + 1
     if not (workload.prompts or workload.trace) and workload.input_tokens < least:
         prefix = f" and --prefix-tokens {workload.prefix_tokens}" if workload.prefix_tokens else ""
         raise InputError(
@@ -151,10 +154,10 @@ def longest(workload: Workload, tokenizer: Tokenizer | None, kind: RequestKind) 
         added = workload.follow_up_tokens or lengths[0] - workload.prefix_tokens
         tokens = sum(lengths) + (added + lengths[1] + _TURN_TOKENS) * (workload.turns - 1)
         what = "the longest prompt" if workload.turns == 1 else "the last turn"
-        remedy = "lower --input-tokens or --output-tokens" + (
-            ", --follow-up-tokens or --turns" if workload.turns > 1 else ""
-        )
-    return LongestRequest(tokens, True, synthetic(workload, *lengths), what, remedy)
+        remedy = "lower --input-tokens" + (" or --output-tokens" if workload.output_tokens else "")
+        remedy += ", --follow-up-tokens or --turns" if workload.turns > 1 else ""
+    trial = dataclasses.replace(synthetic(workload, *lengths), batch_size=workload.batch_size)
+    return LongestRequest(tokens, True, trial, what, remedy)
 
 
 def synthetic(workload: Workload, input_tokens: int, output_tokens: int) -> Workload:
@@ -165,12 +168,15 @@ def synthetic(workload: Workload, input_tokens: int, output_tokens: int) -> Work
         output_tokens,
         words=workload.words,
         template_tokens=workload.template_tokens,
+        has_query=workload.has_query,
     )
 
 
 def _longest_prompt(workload: Workload, tokenizer: Tokenizer | None, kind: RequestKind) -> LongestRequest:
     def output_and_turn_tokens(prompt: Prompt) -> int:
         turns = 1 + len(prompt.followups)
+        if not kind.streams_text:  # It has no answer, but the model may read a query with it.
+            return 2 * QUERY_WORDS if kind.has_query else 0
         return (prompt.output_tokens or workload.longest_output) * turns + _TURN_TOKENS * (turns - 1)
 
     bounds = sorted(
@@ -197,7 +203,7 @@ def _longest_prompt(workload: Workload, tokenizer: Tokenizer | None, kind: Reque
     first, *rest = prompt.messages
     output_tokens = prompt.output_tokens or workload.longest_output
     trial = Prompt([with_prefix(first, "So"), *rest], output_tokens=output_tokens, fields=prompt.fields)
-    remedy = "leave out long prompts with --max-input-tokens, or lower --output-tokens"
+    remedy = "leave out long prompts with --max-input-tokens" + (", or lower --output-tokens" if output_tokens else "")
     return LongestRequest(tokens, bool(tokenizer), dataclasses.replace(workload, prompts=[trial]), prompt.where, remedy)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import tokenizers
 
 from labctl.core.errors import InputError
-from labctl.core.messages import Message, plain_text, text_of_message
+from labctl.core.messages import Message, text_of_message
 from labctl.core.request_kinds import RequestKind
 from labctl.models import hub
 from labctl.workload.vocabulary import WORDS
@@ -65,7 +65,7 @@ class Tokenizer:
         The `tools` among the request's `fields` count too. Images, audio and video do not.
         """
         if not kind.uses_chat_template or not self._template:
-            return self.count(plain_text(messages), special_tokens=True)
+            return sum(self.count(text, special_tokens=True) for text in kind.model_inputs(messages))
         fields = fields or {}
         tools = fields.get("tools")
         template = (self._tool_template if tools else None) or self._template

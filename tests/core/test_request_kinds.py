@@ -17,6 +17,8 @@ from tests.command import as_reported
 
 CHAT, COMPLETIONS = REQUEST_KINDS["chat"], REQUEST_KINDS["completions"]
 NEW_KINDS = """
+import json
+
 from labctl.core.errors import InputError
 from labctl.core.messages import plain_text, user
 from labctl.core.request_kinds import REQUEST_KINDS, RequestKind
@@ -55,7 +57,8 @@ class ScoreKind(ShoutKind):
     def shared_fields(self, forces_length):
         return {"scale": 10}
 
-    def parse_document(self, document):
+    def parse_document(self, body, texts):
+        document = json.loads(body)
         if not document["scores"]:
             raise ValueError("no scores")
         return document["words"]
@@ -151,7 +154,7 @@ def test_a_later_slo_on_a_latency_that_the_records_lack_is_not_met():
     assert verdicts == [None, None, True]
 
 
-@pytest.mark.parametrize("name", REQUEST_KINDS)
+@pytest.mark.parametrize("name", ["chat", "completions"])
 def test_a_request_that_was_sent_can_be_read_back(name):
     kind = REQUEST_KINDS[name]
     endpoint = Endpoint("http://host/api", "m", kind)

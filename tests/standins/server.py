@@ -6,9 +6,11 @@ first token: the truth that a client's figures are compared with. A word is a to
 
 import contextlib
 import dataclasses
+import functools
 import heapq
 import itertools
 import json
+import math
 import resource
 import selectors
 import socket
@@ -70,6 +72,13 @@ class Config:
     fault: str | None = None
     fault_every: int = 1
     keep_bodies: bool = True
+    # The length of an embedding. A request for embeddings or a ranking takes `ttft_s`, and `gap_s` for each text.
+    dimensions: int = 8
+
+
+@functools.cache
+def vector(dimensions):
+    return json.dumps([math.sin(index) / 30 for index in range(1, dimensions + 1)], separators=(",", ":"))
 
 
 def chunked(data):
@@ -198,6 +207,8 @@ class Server:
             peer.reply(200, "".join(f'vllm:{name}{{engine="0"}} {value}\n' for name, value in readings.items()))
         elif path in (f"{config.base}/chat/completions", f"{config.base}/completions"):
             yield from self.complete(peer, json.loads(peer.body))
+        elif path in (f"{config.base}/embeddings", f"{config.base}/rerank"):
+            yield from self.pool(peer, json.loads(peer.body))
         else:
             peer.reply(404, {"detail": "Not Found"})
 
@@ -234,13 +245,7 @@ class Server:
                 entry["limited"] = True
                 return peer.reply(429, {"error": {"message": "Rate limit reached."}})
 
-        begin_s = peer.received_s
-        if self.running >= (config.slots or 1 << 30):
-            yield None
-            begin_s = time.time()
-        else:
-            self.running += 1
-        self.most_running = max(self.most_running, self.running)
+        begin_s = yield from self.take_slot(peer)
         try:
             usage = {"prompt_tokens": input_tokens, "completion_tokens": min(asked, config.stops_after or asked)}
             entry["pace"] = config.slows[1] if begin_s > self.log[0]["received_s"] + config.slows[0] else 1
@@ -254,15 +259,47 @@ class Server:
             entry["usage"] = config.usage and body.get("stream_options", {}).get("include_usage")
             yield from self.stream(peer, entry, chat, usage, begin_s + ttft_s, fault, body)
         finally:
-            if self.waiting:
-                heapq.heappush(self.timers, (0, next(self.order), self.waiting.popleft()))
-            else:
-                self.running -= 1
+            self.free_slot()
         if config.closes_after_s is not None:
             peer.deaf = True
             yield time.time() + config.closes_after_s
             peer.close()
         return None
+
+    def take_slot(self, peer):
+        """Returns when the work on the request begins."""
+        if self.running >= (self.config.slots or 1 << 30):
+            yield None
+            return time.time()
+        self.running += 1
+        self.most_running = max(self.most_running, self.running)
+        return peer.received_s
+
+    def free_slot(self):
+        if self.waiting:
+            heapq.heappush(self.timers, (0, next(self.order), self.waiting.popleft()))
+        else:
+            self.running -= 1
+
+    def pool(self, peer, body):
+        """Embeddings or a ranking. Like BERT, it adds a token before the text and one after each of its parts."""
+        config, texts = self.config, body.get("input") or body["documents"]
+        added = len(body["query"].split()) + 3 if "query" in body else 2
+        tokens = sum(min(len(text.split()) + added, config.stops_after or 1 << 30) for text in texts)
+        self.log.append({"received_s": peer.received_s, "max_tokens": 0, "body": body if config.keep_bodies else None})
+        begin_s = yield from self.take_slot(peer)
+        try:
+            yield begin_s + config.ttft_s + config.gap_s * len(texts)
+            if "query" in body:
+                name, item = "results", '"relevance_score":0.5'
+            else:
+                name, item = "data", f'"object":"embedding","embedding":{vector(config.dimensions)}'
+            count = len(texts) - (config.fault == "one_missing" and len(texts) > 1)
+            items = ",".join(f'{{"index":{index},{item}}}' for index in range(count))
+            usage = f',"usage":{{"prompt_tokens":{tokens},"total_tokens":{tokens}}}' if config.usage else ""
+            peer.reply(200, f'{{"object":"list","model":"{config.model}","{name}":[{items}]{usage}}}')
+        finally:
+            self.free_slot()
 
     def cached(self, words, input_tokens, salt):
         """Like vLLM's cache, it holds whole blocks."""

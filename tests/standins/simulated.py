@@ -76,6 +76,8 @@ class Case:
     # The standard deviation of the lengths, as a share of their mean. As in a workload, they are clipped.
     spread: float = 0
     percentile: float = 95
+    # If false, an answer is one document with no first token and no output tokens, as for embeddings.
+    streams: bool = True
 
     def requests(self, rate, count, generator):
         most = min(3 * self.spread, 0.97)
@@ -89,6 +91,8 @@ class Case:
         columns = {"start_s": start_s, "first_s": first_s, "last_s": last_s, "end_s": last_s}
         columns |= {"input_tokens": inputs, "output_tokens": outputs}
         columns |= {"first_answer_s": first_s, "hidden_tokens": np.zeros(len(start_s))}
+        if not self.streams:
+            columns |= dict.fromkeys(("first_s", "first_answer_s", "output_tokens"), np.full(len(start_s), np.nan))
         return Timings(np.ones(len(start_s), bool), columns.__getitem__)
 
     def true_capacity(self, count=400_000, low=0.1, high=5000):

@@ -23,7 +23,7 @@ from labctl.analysis.imports.imported_point import (
     unread_points,
 )
 from labctl.core.records import Record
-from labctl.core.request_kinds import DEFAULT_KIND, REQUEST_KINDS, RequestKind, kind_named_in
+from labctl.core.request_kinds import DEFAULT_KIND, RequestKind, kind_named_in, text_kinds
 from labctl.core.results import Load, Point, Summary
 from labctl.measure.loadgen.exchange import FinishedRequest
 
@@ -184,7 +184,7 @@ def _from_0_4(raw: Raw) -> _GuidellmBenchmark:
     first = requests[0] if requests else {}
     route = backend.get("request_format") or first.get("request_type")
     arguments = first.get("request_args") or ""
-    by_field = (kind for kind in REQUEST_KINDS.values() if f'"{kind.prompt_field}":' in arguments)
+    by_field = (kind for kind in text_kinds() if f'"{kind.prompt_field}":' in arguments)
     kind = kind_named_in(route) if route else next(by_field, DEFAULT_KIND)
     totals = raw["metrics"]["request_totals"]
     return _GuidellmBenchmark(backend["model"], strategy, raw["start_time"], kind, records, totals)

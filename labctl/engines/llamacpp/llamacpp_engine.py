@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class LlamaCpp(ManagedEngine):
     name, title = "llamacpp", "llama.cpp"
-    runs_locally = True
+    runs_locally = serves_pooling = True
     parallel_settings = ("tensor_parallel_size",)
 
     version_key, version_paths, version_field = "llama.cpp", ("/props",), "build_info"

@@ -6,13 +6,13 @@ import re
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from pydantic import PositiveInt
 
 from labctl.core.errors import InputError, LabError
 from labctl.engines.base_settings import SlotSettings, streams_per_replica
-from labctl.engines.engine import Settings
+from labctl.engines.engine import ModelConfig, Settings
 from labctl.engines.launcher import DeviceUse, Launcher
 from labctl.engines.llamacpp import gguf_weights
 from labctl.models import lora
@@ -32,6 +32,15 @@ class LlamaCppSettings(SlotSettings):
     enable_prefix_caching: bool = True
     kv_cache_dtype: Choice[Literal["f16", "bf16", "f32", "q8_0", "q4_0"]] = "f16"
     quantization: Choice[Literal["f16", "q8_0", "q4_0"]] | None = None
+    pooling: Choice[Literal["mean", "cls", "last"]] | None = None
+
+    def sized(self, spec: EngineOptions, request_tokens: int, config: ModelConfig, on_gpu: bool) -> Self:
+        sized = super().sized(spec, request_tokens, config, on_gpu)
+        if spec.request_kind.streams_text:
+            return sized
+        # An encoder refuses a text that does not fit in one physical batch.
+        unset = {"ubatch_size", "max_num_batched_tokens"} - self.model_fields_set
+        return sized.model_copy(update={name: max(getattr(sized, name), sized.max_model_len or 0) for name in unset})
 
 
 class Device(NamedTuple):
@@ -52,6 +61,8 @@ class LlamaCppLauncher(Launcher):
             raise InputError(
                 f"--set quantization applies only when labctl converts a model, and {name} is already GGUF"
             )
+        if spec.request_kind.has_query and not weights.parts:
+            raise InputError(f"llama.cpp can rerank only with the GGUF file of a reranker, and {name} is not one")
         self.context_tokens = min(filter(None, (settings.get("max_model_len"), weights.context_tokens)), default=None)
         self.tokenizer = Tokenizer(name, weights.folder) if weights.folder else None
         if spec.tokenizer:
@@ -66,6 +77,7 @@ class LlamaCppLauncher(Launcher):
         command = [str(self._program), "--model", str(self._weights.gguf(quantization, self.say))]
         command += ["--alias", self.spec.model[0], "--host", "127.0.0.1", "--port", str(port)]
         command += arguments(settings, self._gpus[: settings["tensor_parallel_size"]])
+        command += self._pooling_arguments(settings)
         if self._adapter:  # llama-server reads --lora as a line of CSV.
             adapter = str(self._adapter.gguf(quantization, self.say)).replace('"', '""')
             command += ["--lora", f'"{adapter}"']
@@ -79,7 +91,7 @@ class LlamaCppLauncher(Launcher):
         server.versions["llama.cpp"] = _version(self._program)
         if not self._weights.parts:
             settings["quantization"] = quantization
-            if problem := check_output(server.endpoint):
+            if self.spec.request_kind.streams_text and (problem := check_output(server.endpoint)):
                 server.notes.append(problem)
                 server.output_check_failed = True
         if streams_per_replica(self.spec) > settings["max_num_seqs"]:
@@ -93,6 +105,16 @@ class LlamaCppLauncher(Launcher):
             handles=self.nvidia_gpus if devices and devices[0].name.startswith("CUDA") else [],
             weights_mib=round(sum(file.stat().st_size for file in files) / 2**20, 1),
         )
+
+    def _pooling_arguments(self, settings: Settings) -> list[str]:
+        kind = self.spec.request_kind
+        if kind.streams_text:
+            return []
+        if kind.has_query:
+            return ["--reranking"]
+        # A converted model is a decoder whose file names no pooling, and only its last token has seen the whole text.
+        pooling = settings.get("pooling") or (None if self._weights.parts else "last")
+        return ["--embeddings", *(["--pooling", pooling] if pooling else [])]
 
     def _quantization(self, settings: Settings) -> str:
         # Portable CPU builds have no instructions for f16, and run it at a quarter of the speed.

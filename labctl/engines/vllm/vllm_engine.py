@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class Vllm(ManagedEngine):
     name, title = "vllm", "vLLM"
     runs_on_cluster = True
-    honours_cache_salt = has_router = loads_peft = True
+    honours_cache_salt = has_router = loads_peft = serves_pooling = True
     parallel_settings, interdependent_settings = PARALLEL, INTERDEPENDENT
     simulated_settings = (*ManagedEngine.simulated_settings, "gpu_memory_utilization", "enable_prefix_caching")
 

@@ -78,13 +78,18 @@ def sized(
 ) -> dict[str, Any]:
     """With defaults that leave room for the spec's load. The model's full context might not fit on a small GPU."""
     given = parse({**_required_by_model(config), **spec.set, **changes})
-    settings: dict[str, Any] = _DEFAULTS | {"max_model_len": context_for(request_tokens, config)} | given
+    settings: dict[str, Any] = _DEFAULTS | {"max_model_len": context_for(request_tokens, config)}
+    if pools := not spec.request_kind.streams_text:
+        # No room is needed for an answer. Most pooling models are encoders, which cannot use a prefix cache.
+        settings |= {"runner": "pooling", "max_model_len": context_for(request_tokens - 1, config)}
+        settings["enable_prefix_caching"] = False
+    settings |= given
     if "max_num_seqs" not in given:  # vLLM itself also limits it to the size of a batch.
         streams = max(streams_per_replica(spec), settings["max_num_seqs"])
         settings["max_num_seqs"] = min(streams, given.get("max_num_batched_tokens", streams))
     if "max_num_batched_tokens" not in given:
         # vLLM refuses a batch with fewer tokens than sequences or, without chunked prefill, than the longest prompt.
-        longest = settings["max_model_len"] if settings.get("enable_chunked_prefill") is False else 0
+        longest = settings["max_model_len"] if pools or settings.get("enable_chunked_prefill") is False else 0
         settings["max_num_batched_tokens"] = max(settings["max_num_batched_tokens"], settings["max_num_seqs"], longest)
     return settings
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 from labctl.core.messages import Message, user
 from labctl.core.records import Record
 from labctl.core.request_kinds import RequestKind
+from labctl.measure.loadgen.document import DocumentResponse
 from labctl.measure.loadgen.response import Response
 from labctl.measure.loadgen.sse import StreamedResponse
 from labctl.measure.loadgen.usage import Usage
@@ -31,7 +32,7 @@ class FinishedRequest(Struct, array_like=True):
     def count(self, tokenizer: "Tokenizer", kind: RequestKind) -> None:
         if self.uncounted:
             self.record.input_tokens = tokenizer.count_prompt(self.uncounted[0], kind, self.fields)
-            self.record.output_tokens = max(1, tokenizer.count(self.uncounted[1]))
+            self.record.output_tokens = max(1, tokenizer.count(self.uncounted[1])) if kind.streams_text else None
             self.record.tokens_from = "tokenizer"
 
 
@@ -84,12 +85,14 @@ class Exchange:
             read_lag_s=self.read_lag_s,
             resent=self.resent,
         )
+        if isinstance(response, DocumentResponse):
+            record.texts = response.texts
         # Some servers report 0 output tokens as a placeholder.
         if response.usage and (response.usage.completion_tokens or response.usage.reasoning):
             self._apply_usage(record, response.usage)
         elif response.usage and response.usage.prompt_tokens and not (times_s or record.cause):  # It was not streamed.
             record.input_tokens, record.tokens_from = response.usage.prompt_tokens, "usage"
-        if record.tokens_from or record.cause or not times_s:
+        if record.tokens_from or record.cause or not (times_s or record.texts):
             return FinishedRequest(record)
         text = (response.reasoning + response.content).decode() + (
             json.dumps(response.tool_calls) if response.tool_calls else ""

@@ -102,7 +102,9 @@ class Pacer:
     def _exchange(self, arrival: Arrival, conversation: Conversation, turn: int) -> Exchange:
         request = self._job.endpoint.request(conversation.messages, conversation.output_tokens, conversation.fields)
         kind = self._job.endpoint.kind
-        response = StreamedResponse() if kind.streams_text else DocumentResponse(kind=kind)
+        if kind.streams_text:
+            return Exchange(arrival, conversation, request, turn, StreamedResponse())
+        response = DocumentResponse(kind=kind, texts=self._job.schedule.workload.batch_size)
         return Exchange(arrival, conversation, request, turn, response)
 
     def _queue_arrival(self) -> None:

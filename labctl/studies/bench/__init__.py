@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from labctl.cluster.workflow_spec import MatrixSpec
 from labctl.spec.load import PointOptions
+from labctl.spec.request_content import AnyRequestOptions
 from labctl.spec.target import MetricsUrlOption, ReplicasOption
 from labctl.spec.value_types import DEFAULT_MAX_DURATION_S
 from labctl.studies.study_types import DRAIN_S, ENGINE_START_S, LoadStudy
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 _UNKNOWN_POINT_S = 1800
 
 
-class Bench(LoadStudy, MatrixSpec, PointOptions, MetricsUrlOption, ReplicasOption):
+class Bench(LoadStudy, MatrixSpec, PointOptions, AnyRequestOptions, MetricsUrlOption, ReplicasOption):
     name = command = "bench"
     has_chosen_loads = True
 
@@ -49,7 +50,8 @@ class Bench(LoadStudy, MatrixSpec, PointOptions, MetricsUrlOption, ReplicasOptio
 
     @property
     def load_tool(self) -> str:
-        return self.tool or ("genai-perf" if self.on_cluster and self.speaks_openai else "builtin")
+        suits_genai_perf = self.on_cluster and self.speaks_openai and self.request_kind.streams_text
+        return self.tool or ("genai-perf" if suits_genai_perf else "builtin")
 
     @property
     def title_prefix(self) -> str:
@@ -89,13 +91,17 @@ class Bench(LoadStudy, MatrixSpec, PointOptions, MetricsUrlOption, ReplicasOptio
 
     def figures(self, run: "Run", label: str) -> list[str]:
         """A line for each point, the busiest valid one first."""
-        points = sorted(run.points, key=lambda point: (not point.valid, -(point.output_tokens_per_s or 0)))
+        points = sorted(
+            run.points, key=lambda point: (not point.valid, -(point.output_tokens_per_s or point.texts_per_s or 0))
+        )
         return [f"{label}, {point.load}: {_figures_of(point) if point.valid else 'not valid'}" for point in points]
 
 
 def _figures_of(point: "Point") -> str:
     parts = [
         point.output_tokens_per_s and f"{point.output_tokens_per_s:.0f} tok/s",
+        point.texts_per_s and f"{point.texts_per_s:.0f} texts/s",
+        point.texts_per_request and point.e2e_ms.p50 and f"e2e p50 {point.e2e_ms.p50:.0f} ms",
         point.ttft_ms.p50 and f"TTFT p50 {point.ttft_ms.p50:.0f} ms",
         point.tpot_ms.p50 and f"TPOT p50 {point.tpot_ms.p50:.1f} ms",
         point.cost_per_mtok and f"{point.cost_per_mtok:.3g} per Mtok",

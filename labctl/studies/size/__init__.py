@@ -8,6 +8,7 @@ from labctl.cluster.workflow_spec import MatrixSpec
 from labctl.core.errors import InputError
 from labctl.spec.base import Section, internal, option
 from labctl.spec.load import ConversationOptions, Rates
+from labctl.spec.request_content import AnyRequestOptions
 from labctl.spec.target import MetricsUrlOption
 from labctl.spec.value_types import Seconds
 from labctl.studies.bench import Bench
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 MAX_CONFIRMATIONS = 3
 
 
-class Size(SearchStudy, MatrixSpec, ConversationOptions, MetricsUrlOption):
+class Size(SearchStudy, MatrixSpec, ConversationOptions, AnyRequestOptions, MetricsUrlOption):
     name = command = "size"
     shows_each_run = False
 

@@ -107,10 +107,10 @@ def find_capacity(prober: Prober, goal: SearchGoal) -> Capacity:
 
 
 def _queue_growth(timings: Timings) -> float:
-    """How fast TTFT rises during a probe, in seconds per second. At 1, twice as much arrives as is served."""
+    """How fast the wait for the first output rises, in seconds per second. At 1, twice as much arrives as is served."""
     if len(timings) < 6:
         return 0
-    first, _, last = (np.median(part) for part in np.array_split(np.nan_to_num(timings.ttft_s), 3))
+    first, _, last = (np.median(part) for part in np.array_split(np.nan_to_num(timings.first_output_s), 3))
     return max(0.0, float(last - first)) / (2 / 3 * float(timings.start_s[-1]))
 
 

@@ -25,6 +25,8 @@ def measure_capacity(
     tester: LoadTester, goal: SearchGoal, store_in: Experiment | None = None
 ) -> tuple[Capacity, Calibration | None]:
     prober = _ServerProber(tester, store_in)
+    if not tester.spec.request_kind.streams_text:
+        goal = dataclasses.replace(goal, may_calibrate=False)
     capacity, calibration = search_capacity(prober, goal)
     capacity.requests = sum(point.ok + point.failed for point in prober.points)
     # A verified capacity rests on the last load alone.

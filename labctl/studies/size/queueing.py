@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from labctl.metrics.columns import Floats, Timings
+from labctl.metrics.columns import Floats, Timings, known
 
 # An SLO ratio is a latency divided by its limit, so above 1 the request misses. This is its cap, and a failure's ratio.
 _MAX_RATIO = 3.0
@@ -63,8 +63,9 @@ def sample_of(rate: float, timings: Timings, slo_s: Mapping[str, float]) -> Prob
         for name, limit_s in slo_s.items()
     }
     lengths = (timings.of_ok(name) for name in ("input_tokens", "output_tokens"))
-    filled = (np.nan_to_num(each, nan=float(np.nanmean(each)) if timings.ok.any() else 1) for each in lengths)
-    service_s = np.nan_to_num(timings.e2e_s - timings.ttft_s + np.nanmin(np.append(timings.ttft_s, np.inf)))
+    filled = (np.nan_to_num(each, nan=float(np.nanmean(each)) if len(known(each)) else 1) for each in lengths)
+    first_s = timings.first_output_s
+    service_s = np.nan_to_num(timings.e2e_s - first_s + np.nanmin(np.append(first_s, np.inf)))
     return ProbeSample(rate, Arrivals(timings.start_s, *filled), slo_ratios, service_s)
 
 

@@ -19,8 +19,10 @@ def search(case, seed=0, **goal):
         (SLOTS, "ttft"),
         (Case(Slots(1, 0.05, 0.008), {"ttft": 1}), "ttft"),
         (Case(Batching(0.01, 3e-4, 1e-5), {"tpot": 0.025, "ttft": 1}), "tpot"),
+        (Case(Slots(2, 0.02, 0), {"e2e": 0.1}, streams=False), "e2e"),
+        (Case(Batching(0.005, 0, 2e-5), {"e2e": 0.2}, output_tokens=1, spread=0.3, streams=False), "e2e"),
     ],
-    ids=["46 a second", "2 a second", "batching"],
+    ids=["46 a second", "2 a second", "batching", "embeddings in slots", "embeddings in batches"],
 )
 @pytest.mark.parametrize("searches", [3, pytest.param(10, marks=pytest.mark.slow)])
 def test_all_but_one_search_are_within_5_percent_and_hold_the_truth(case, binding, searches):
