@@ -40,6 +40,7 @@ lint: .venv/.development
 
 benchmark: .venv/.development
 	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.embeddings
 	$(BIN)/python -m benchmarks.analysis
 	$(BIN)/python -m benchmarks.sizing
 	$(BIN)/python -m benchmarks.tuning

@@ -33,6 +33,8 @@ def check_and_adapt(tester: LoadTester, longest: inputs.LongestRequest) -> None:
 
     if record.tokens_from == "usage" and record.input_tokens:
         workload = dataclasses.replace(workload, template_tokens=max(0, record.input_tokens - _TRIAL_WORDS))
+        if workload.has_query:
+            workload = _with_query_counted(tester, workload, trial, record.input_tokens)
     elif not record.cause and not tester.tokenizer:
         tester.tokenizer = _tokenizer_of(server.endpoint.model)
         workload = inputs.with_tokenizer(workload, tester.tokenizer, server.endpoint.kind)
@@ -50,6 +52,15 @@ def check_and_adapt(tester: LoadTester, longest: inputs.LongestRequest) -> None:
         if record.http_status in _REFUSALS:
             raise InputError(f"the server refuses {longest.what}: {record.message}; {longest.remedy}")
     tester.workload = workload
+
+
+def _with_query_counted(tester: LoadTester, workload: Workload, trial: Workload, trial_tokens: int) -> Workload:
+    """A cross-encoder reads the query again with each document. An embedding model that reranks reads it once."""
+    with_two = tester.send_one(dataclasses.replace(trial, batch_size=2)).input_tokens
+    if not with_two or (saved := 2 * trial_tokens - with_two) < trial.query_tokens:
+        return workload
+    tester.server.notes.append("The model reads the query once for each request, and not again with each document.")
+    return dataclasses.replace(workload, lone_query_template_tokens=saved - trial.query_tokens)
 
 
 def _first_trial(tester: LoadTester, workload: Workload) -> tuple[Record, Workload]:

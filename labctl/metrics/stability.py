@@ -15,8 +15,7 @@ _MIN_STALL_S, _STALL_TTFTS, _STALL_GAPS = 0.5, 4, 10
 _PARTS, _MIN_REQUESTS = 5, 8
 # A smaller change, as a ratio or in seconds, is not reported.
 _DRIFT_RATIO = 1.25
-_MIN_DRIFT_S = {"tpot": 0.001, "ttft": 0.01}
-_MIN_UNSTREAMED_DRIFT_S = {"e2e": 0.01}
+_MIN_DRIFT_S = {"tpot": 0.001, "ttft": 0.01, "e2e": 0.01}
 
 
 class Drift(NamedTuple):
@@ -76,13 +75,14 @@ def drift(point: Point, columns: RecordColumns) -> Drift | None:
     inside = (columns.start_s >= window.start_s) & (columns.end_s <= window.end_s) & (columns["turn"] == 0)
     edges_s = np.linspace(window.start_s, window.end_s, _PARTS + 1)
     part_of = np.searchsorted(edges_s, columns.start_s, "right") - 1
-    for name, min_change_s in (_MIN_UNSTREAMED_DRIFT_S if point.texts_per_request else _MIN_DRIFT_S).items():
+    # An answer that is not streamed has only e2e. Under a rate, that also changes with each burst of arrivals.
+    for name in ["e2e"] if point.texts_per_request and point.load.concurrency else ["tpot", "ttft"]:
         parts = {part: known(columns.latency_s(name)[inside & (part_of == part)]) for part in range(_PARTS)}
         medians_s = {part: float(np.median(each)) for part, each in parts.items() if len(each) >= _MIN_REQUESTS}
         if not medians_s:
             continue
         fast, *_, slow = sorted([*medians_s, *medians_s], key=medians_s.__getitem__)
-        if medians_s[slow] < max(_DRIFT_RATIO * medians_s[fast], medians_s[fast] + min_change_s):
+        if medians_s[slow] < max(_DRIFT_RATIO * medians_s[fast], medians_s[fast] + _MIN_DRIFT_S[name]):
             continue
         # Queueing alone can move the median. The fastest requests did not queue, so they show the server's own speed.
         fast_high_s = intervals.of_quantile(parts[fast], 0.5)[1] or parts[fast].max()

@@ -84,6 +84,8 @@ class Workload:
     # together with the query.
     batch_size: int = 1
     has_query: bool = False
+    # For a server that reads the query once, and not again with each text: the template tokens of the query.
+    lone_query_template_tokens: int | None = None
 
     def conversation(self, first: int, index: int) -> Conversation:
         """Conversation number `index` of a point. The run had sent `first` conversations before that point.
@@ -103,6 +105,8 @@ class Workload:
         elif self.has_query:
             messages.insert(0, user(" ".join(self._words("query", first + index, self.query_tokens))))
         input_tokens = sum(text.input_tokens or 0 for text in texts) or None
+        if input_tokens and self.lone_query_template_tokens is not None:
+            input_tokens -= (size - 1) * (self.query_tokens + self.lone_query_template_tokens)
         return Conversation(messages, (), 0, input_tokens, any(text.repeated for text in texts), texts[0].fields)
 
     def _single(self, first: int, index: int) -> Conversation:

@@ -52,6 +52,7 @@ class SimWorker(WorkerBase):
         ]
         self.requests, self.pending, self.free_at = {}, deque(), 0.0
         self.pooling = self.model_config.runner_type == "pooling"
+        self.scores = self.model_config.architecture.endswith("ForSequenceClassification")
         self.random = random.Random(0)
         self.roofline = setting("ROOFLINE", 0)
         self.eos_after = int(setting("EOS_AFTER", 0))
@@ -66,6 +67,8 @@ class SimWorker(WorkerBase):
         self.eos = tokenizer.eos_token_id
 
     def get_supported_tasks(self):
+        if self.scores:
+            return ("classify",)
         return ("embed",) if self.pooling else ("generate",)
 
     def get_kv_cache_spec(self):
@@ -146,7 +149,7 @@ class SimWorker(WorkerBase):
             self.log.write(json.dumps(step) + "\n")
         output = ModelRunnerOutput(names, {name: n for n, name in enumerate(names)})
         if self.pooling:
-            size = self.model_config.get_hidden_size()
+            size = 1 if self.scores else self.model_config.get_hidden_size()
             output.pooler_output = [torch.full((size,), size**-0.5) if last else None for last in tokens]
             return Pending(output, self.free_at)
         output.sampled_token_ids = tokens
