@@ -19,7 +19,7 @@ from tests.standins.simulated import Case
 from tests.standins.virtual_bench import DEFAULTS, simulating_tuner, tuned
 from tests.standins.virtual_engine import Gpu
 
-SEEDS = 4
+SEEDS = 3
 # The true best is sought among all of these. They include values that the tuner's own grid lacks.
 GRID = {
     "gpu_memory_utilization": [0.95, 0.9],

@@ -68,7 +68,9 @@ class Journal:
 
     def importance(self) -> dict[str, float]:
         with self._locked_study() as study, warnings.catch_warnings(action="ignore"):
-            if len(study.get_trials(states=[TrialState.COMPLETE])) < _RANDOM_TRIALS:
+            complete = study.get_trials(states=[TrialState.COMPLETE])
+            # Optuna leaves out a setting that some trials do not name, and the others' shares would then be wrong.
+            if len(complete) < _RANDOM_TRIALS or any(len(each.params) < len(self._distributions) for each in complete):
                 return {}
             return {name: float(share) for name, share in optuna.importance.get_param_importances(study).items()}
 

@@ -99,11 +99,10 @@ class Planner:
         tried_per_s = max(predictor.capacity_per_s(each.settings) for each in started)
         if not best or predictor.capacity_per_s(best) <= (1 + NOISE) * tried_per_s:
             return None
-        best = self._changes(search.nearest_to_defaults(best))
-        per_s = predictor.corrected_per_s(best)
         measured_per_s = trial.capacity and trial.capacity.per_s
-        score = per_s * (trial.score / measured_per_s if measured_per_s else 1)
-        return Trial(settings=best, predicted_per_s=per_s, score=score)
+        score = predictor.corrected_per_s(best) * (trial.score / measured_per_s if measured_per_s else 1)
+        settings = self._changes(search.nearest_to_defaults(best))
+        return Trial(settings=settings, predicted_per_s=predictor.corrected_per_s(settings), score=score)
 
     def _may_crash(self, settings: Settings, crashed: Sequence[Settings], healthy: Sequence[Settings]) -> bool:
         """A crash is blamed on the settings that were higher than in any healthy start, or else on the lower ones.

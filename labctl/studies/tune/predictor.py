@@ -7,9 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from labctl.core.engine_model import Calibration, EngineModel
+from labctl.core.engine_model import Calibration, EngineModel, StepTime
 from labctl.core.results import Trial
 from labctl.simulate.capacity import Traffic, predict_capacity, slo_ratio_at
+from labctl.simulate.step_time import curve_s
 
 Settings = Mapping[str, Any]
 
@@ -34,6 +35,17 @@ class TuningTarget:
     percentile: float
     # From the GPU's memory and the model's config, if they are known.
     estimate_cache_tokens: Callable[[Settings], float | None] = lambda _: None
+
+
+def _cautious(step: StepTime) -> StepTime:
+    """Under long prompts few steps are partly full, so the fit can be too low there. A search would find just that.
+
+    So a token never costs less in a small batch than in the largest one, nor less beyond it than on average up to it.
+    """
+    (_, fixed_s), (most_tokens, longest_s) = step.tokens_s[0], step.tokens_s[-1]
+    curve = [(count, max(step_s, longest_s * count / most_tokens)) for count, step_s in step.tokens_s]
+    twice_s = max(float(curve_s(curve, 2 * most_tokens)), 2 * longest_s - fixed_s)
+    return replace(step, tokens_s=[*curve, (2 * most_tokens, twice_s)])
 
 
 @dataclass
@@ -82,6 +94,7 @@ class Predictor:
             return None
         return replace(
             model,
+            step=_cautious(model.step),
             max_num_seqs=full.get("max_num_seqs", model.max_num_seqs),
             max_num_batched_tokens=full.get("max_num_batched_tokens", model.max_num_batched_tokens),
             prefix_caching=full.get("enable_prefix_caching", model.prefix_caching),

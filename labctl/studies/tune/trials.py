@@ -30,7 +30,6 @@ from labctl.studies.tune import DEFAULT_TRIALS, Tune, journal
 from labctl.studies.tune.planner import Planner
 from labctl.studies.tune.predictor import TuningTarget
 from labctl.studies.tune.tuner import Budget, Tuner
-from labctl.system import processes
 
 _REASONS_SHOWN = 3
 # The options that may differ when a search is resumed.
@@ -42,10 +41,7 @@ def run_search(spec: Tune, experiment: Experiment) -> None:
     if done := tuner.journal.trials():
         experiment.progress.say(f"Resuming after {len(done)} trial(s)")
     try:
-        tuner.search(budget.allows)
-        while tuner.journal.running():
-            processes.pause(1)
-            tuner.search(budget.allows)  # If another worker is lost, this one repeats its trial.
+        tuner.search_to_the_end(budget.allows)
     finally:
         tuning = tuner.so_far()
         run.tuning = tuning if tuning.trials else None
@@ -59,7 +55,8 @@ def run_search(spec: Tune, experiment: Experiment) -> None:
     experiment.save()
     tuner.remeasure(run.tuning)
     run.engine_settings = _recommended_settings(run.tuning)
-    run.calibration = next((e.usable_calibration for e in tuning.trials if e.settings == tuning.best_settings), None)
+    recommended = (each for each in tuning.trials if each.settings == tuning.best_settings)
+    run.calibration = next((each.usable_calibration for each in recommended), None)
     experiment.save()
     # Only a search that was cut off is resumed, because a later one may meet another engine or machine.
     shutil.copyfile(tuner.journal.folder / journal.FILE, experiment.path / journal.FILE)

@@ -80,7 +80,7 @@ def _method_lines(tuning: Tuning, spec: Tune) -> list[str]:
             "A verified capacity is from a model that was fitted to that start, and checked under load near it."
         )
     if any(trial.predicted_per_s for trial in tuning.trials):
-        lines.append("A predicted one is what the simulator expected before the start, and has no part in the result.")
+        lines.append("A predicted capacity is what the simulator expected before the start. It decides no score.")
     return lines
 
 

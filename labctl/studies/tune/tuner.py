@@ -15,6 +15,7 @@ from labctl.studies.summary import setting_texts
 from labctl.studies.tune import REMEASURE_TRIALS
 from labctl.studies.tune.journal import Journal
 from labctl.studies.tune.planner import Planner
+from labctl.system import processes
 
 
 class TrialRunner(Protocol):
@@ -75,6 +76,16 @@ class Tuner:
             per_s = trial.capacity.per_s if trial.capacity else None
             result = trial.message.partition("\n")[0] or f"{figure(per_s)} requests/s"
             self.say(f"Trial {trial.number + 1}, {tried}: {trial.outcome}, {result}")
+
+    def search_to_the_end(self, may_begin: Callable[[list[Trial], int], bool]) -> None:
+        """Also waits for the other workers. Their results can lead to more trials, and a lost trial is repeated."""
+        while True:
+            known = len(self.journal.trials())
+            self.search(may_begin)
+            if self.journal.running():
+                processes.pause(1)
+            elif len(self.journal.trials()) == known:
+                return
 
     def so_far(self) -> Tuning:
         """The trials that have ended, without the final measurements."""

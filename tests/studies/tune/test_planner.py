@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 from msgspec.structs import replace
 
+from labctl.cluster.engine_checks import StartChecks
 from labctl.core.engine_model import Calibration, Coverage, EngineModel, StepTime
 from labctl.core.results import Capacity, Run, Trial, Tuning
 from labctl.simulate.capacity import Traffic
@@ -17,6 +18,8 @@ from labctl.studies.tune.predictor import TuningTarget
 from labctl.studies.tune.tune_summary import summarise_tuning
 from labctl.studies.tune.tuner import Budget
 from labctl.workload.conversations import Workload
+from tests.labs import EXISTING, lab_of
+from tests.specs import parse_spec
 from tests.standins.simulated import Case
 from tests.standins.virtual_bench import simulating_tuner, tuned
 from tests.standins.virtual_engine import Gpu
@@ -151,3 +154,13 @@ def test_an_engine_with_too_few_slots_is_tuned_in_four_starts(tmp_path):
     assert (tuner.runner.started, found.engine_starts) == ([{}, {SEQS: 64}] * 2, 4)
     true_gain = case_of(found.best_settings).true_capacity(10_000) / case_of({}).true_capacity(10_000) - 1
     assert found.gain == pytest.approx(true_gain, rel=0.1)
+
+
+def test_the_cache_is_estimated_to_grow_by_the_memory_that_is_added():
+    config = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+    lab = lab_of(EXISTING, gpus={"l4": {"node_selector": {"pool": "l4"}}})
+    checks = StartChecks(parse_spec({"study": "tune", "model": "m", "gpu": "l4", "slo": "ttft=1s"}), lab, 1000, config)
+    added_tokens = checks.cache_tokens({MEMORY: 0.95}, "l4") - checks.cache_tokens({}, "l4")
+    assert added_tokens == pytest.approx(0.05 * 22 * 2**30 / (32 * 8 * 128 * 2 * 2), rel=0.03)
+    assert checks.cache_tokens({"cpu_offload_gb": 4}, "l4") is None

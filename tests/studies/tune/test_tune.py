@@ -72,6 +72,18 @@ def test_workers_never_hold_the_same_settings(tmp_path):
         assert (first.trial.settings, second.trial.settings, third) == ({}, {"slots": 1}, None)
 
 
+def test_a_result_that_comes_just_after_a_worker_found_nothing_to_start_is_not_missed(tmp_path, monkeypatch):
+    tuner, known = tuner_of(tmp_path), []
+    with tuner_of(tmp_path).journal.claim(Budget().allows, tuner.planner.propose) as other:
+
+        def count_simulated(_):  # The first thing that a worker does after it has asked for a trial.
+            return len(known) == 1 and other.record()
+
+        monkeypatch.setattr(tuner.journal, "count_simulated", count_simulated)
+        tuner.search_to_the_end(lambda done, running: known.append(len(done)))
+    assert known == [0, 1]
+
+
 @pytest.mark.parametrize("limit", ["gpu_seconds", pytest.param("seconds", marks=pytest.mark.slow)])
 def test_a_budget_covers_the_final_measurements(tmp_path, limit):
     found = tuned(tuner := tuner_of(tmp_path, space={"slots": Dimension(low=1, high=40)}), **{limit: 900})
