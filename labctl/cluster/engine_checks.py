@@ -39,13 +39,7 @@ class StartChecks:
 
     def why_refused(self, changes: Settings) -> str | None:
         """Why the engine refuses these settings, on any GPU."""
-        engine = engine_of(self.spec)
-        try:
-            sized = engine.sized_settings(self.spec, changes, self.request_tokens, self.config or {})
-            engine.check_start(sized, self.lab, self.config)
-        except InputError as error:
-            return str(error)
-        return None
+        return engine_of(self.spec).why_refused(self.spec, changes, self.request_tokens, self.lab, self.config)
 
     def why_no_fit(self, changes: Settings, gpu: str) -> str | None:
         """Why the model does not fit on this kind of GPU. A model that cannot be estimated is tried."""

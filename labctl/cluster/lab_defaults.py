@@ -1,8 +1,7 @@
 """Fills in what a spec leaves to the lab, and refuses what the lab cannot run."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from labctl.cluster import engine_checks
 from labctl.cluster.workflow import branches
@@ -10,7 +9,6 @@ from labctl.core import gpus
 from labctl.core.errors import InputError
 from labctl.core.notation import flag
 from labctl.engines import engine_of
-from labctl.engines.engine import ManagedEngine
 from labctl.kube.share import MOUNT
 from labctl.lab.config import Lab
 from labctl.spec.target import EngineOptions
@@ -61,10 +59,7 @@ def check_limits(spec: EngineOptions, lab: Lab) -> None:
         ):
             raise InputError(f"{model!r} is neither a folder nor a hub id such as Qwen/Qwen3-8B")
     engine = engine_of(spec)
-    _check_values(engine, "--set", spec.set, lab)
-    for name, dimension in spec.space.items():
-        for value in dimension.ends:
-            _check_values(engine, "--space", {name: value}, lab)
+    engine.check_given(spec, lab)
     each = engine.most_gpus_per_replica(spec)
     engine_checks.StartChecks(spec, lab, spec.fewest_tokens).accepted()
     for name in spec.gpu:
@@ -81,11 +76,3 @@ def check_limits(spec: EngineOptions, lab: Lab) -> None:
             )
         if spec.budget and name not in spec.price:
             raise InputError(f"--budget needs the price of {name}: put it in lab.yaml, or pass --price {name}=AMOUNT")
-
-
-def _check_values(engine: ManagedEngine, source: str, given: Mapping[str, Any], lab: Lab) -> None:
-    settings = engine.parse_settings(given)
-    try:
-        engine.check_values(settings, lab)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None

@@ -102,6 +102,8 @@ class ManagedEngine(Engine):
     runs_locally = False
     # With this, it needs `manifest` or its own `install`.
     runs_on_cluster = False
+    # Whether the build that labctl installs runs only on a GPU. labctl never chooses such an engine for this machine.
+    needs_gpu = False
     # The template of its Deployment, such as "kubernetes/9-triton/engine".
     manifest: ClassVar[str]
     # It answers 200 here once it can take requests.
@@ -164,19 +166,47 @@ class ManagedEngine(Engine):
         widest = {name: max(each.ends) for name, each in spec.space.items() if name in self.parallel_settings}
         return max(self.gpus_per_replica(spec, widest), self.gpus_per_replica(spec, {}))
 
+    # The checks raise InputError, and run before anything starts. `lab` is None for this machine.
+
+    def check_values(self, settings: Settings, lab: "Lab | None") -> None:
+        """Checks each of the parsed settings by itself against the release of the engine that would start."""
+
+    def check_given(self, spec: "EngineOptions", lab: "Lab | None") -> None:
+        """Checks the values of --set, and both ends of each range of --space."""
+        ends = [("--space", {name: value}) for name, dimension in spec.space.items() for value in dimension.ends]
+        for source, given in [("--set", spec.set), *ends]:
+            settings = self.parse_settings(given)
+            try:
+                self.check_values(settings, lab)
+            except InputError as error:
+                raise InputError(f"{source}: {error}") from None
+
+    def check_start(self, sized: Settings, lab: "Lab | None", config: ModelConfig | None) -> None:
+        """Checks the settings together, and against the model if its config has been read."""
+
+    def why_refused(
+        self, spec: "EngineOptions", changes: Settings, tokens: int, lab: "Lab | None", config: ModelConfig | None
+    ) -> str | None:
+        """Why it would not start, on any GPU, with `changes` over --set and room for requests of so many tokens."""
+        try:
+            self.check_start(self.sized_settings(spec, changes, tokens, config or {}), lab, config)
+        except InputError as error:
+            return str(error)
+        return None
+
+    def check_model(self, spec: "EngineOptions", folders: "lora.ModelFolders", lab: "Lab | None") -> None:
+        """Checks that it can load the model's files."""
+
     # As a process
+
+    def check_machine(self) -> None:
+        """Checks that it is on this machine, or can be installed there."""
 
     def launcher(self, spec: "EngineOptions", model: "lora.ModelWithAdapter", say: Callable[[str], None]) -> "Launcher":
         """`spec` names one model."""
         raise NotImplementedError
 
-    # As a pod. The checks raise InputError, and run before any GPU is reserved.
-
-    def check_values(self, settings: Settings, lab: "Lab") -> None:
-        """Checks each of the parsed settings by itself against the lab's image of the engine."""
-
-    def check_start(self, sized: Settings, lab: "Lab", config: ModelConfig | None) -> None:
-        """Checks the settings together, and against the model if its config has been read."""
+    # As a pod
 
     def memory_inputs(self, settings: Settings, config: ModelConfig) -> tuple[Settings, ModelConfig | None]:
         """The settings and the config from which to estimate whether the model fits. Without a config it is tried."""
@@ -188,6 +218,7 @@ class ManagedEngine(Engine):
 
     def prepare_pod(self, cluster: "Cluster", spec: "EngineOptions", folders: "lora.ModelFolders") -> None:
         """Checks the model's files, and puts on the share whatever else the pod needs."""
+        self.check_model(spec, folders, cluster.lab)
 
     def install(self, release: "Release") -> None:
         """Creates the engine's pods."""

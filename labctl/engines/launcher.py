@@ -18,7 +18,7 @@ class DeviceUse(NamedTuple):
     """What a running engine uses of this machine."""
 
     # The name and the memory in MiB of each GPU. Empty on the CPU.
-    gpus: Sequence[tuple[str, int]] = ()
+    gpus: Sequence[tuple[str, int | None]] = ()
     # NVML's handles of these GPUs, in the same order. Empty if NVML cannot identify them.
     handles: Sequence[Any] = ()
     weights_mib: float | None = None

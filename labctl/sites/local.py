@@ -9,8 +9,8 @@ from typing import Any
 
 from labctl import engines
 from labctl.checkpoints.checkpoint_layout import ADAPTER_CONFIG
-from labctl.core.errors import InputError, LabError
-from labctl.engines.engine import ManagedEngine, Settings
+from labctl.core.errors import CrashError, InputError, LabError
+from labctl.engines.engine import ManagedEngine, ModelConfig, Settings
 from labctl.engines.launcher import DeviceUse
 from labctl.engines.server_process import free_port, started_server
 from labctl.models import hub, lora
@@ -37,12 +37,17 @@ class LocalSite:
         self._engine = engine = choose_engine(spec, files.adapter)
         # From here on the spec checks its other options, such as --tool, against this engine.
         self._spec, self._say = spec.changed(model=[model], engine=engine.name), say
+        check_before_download(engine, self._spec)
         self._launcher = launcher = engine.launcher(self._spec, files, say)
         self.model, self.revision, self.fingerprint = model, files.base.revision, files.fingerprint
         self.context_tokens, self.tokenizer = launcher.context_tokens, launcher.tokenizer
         self.on_cpu, self.engine_budget = not launcher.gpu_count, spec.budget or 0
         self.simulated_settings = engine.simulated_settings
         self.gpus_for({})
+        _check_start(engine, self._spec, launcher.config)
+        if launcher.nvidia_gpus and not spec.engine:
+            other = next(each for each in engines.engines_for(on_cluster=False) if each.needs_gpu)
+            say(f"This machine has an NVIDIA GPU, so you can also use {other.title}: pass --engine {other.name}")
 
     def gpus_for(self, settings: Settings, /) -> int:
         count, available = self._engine.gpus_per_replica(self._spec, settings), self._launcher.gpu_count
@@ -61,8 +66,9 @@ class LocalSite:
     def cache_tokens(self, request_tokens: int, settings: Settings, /) -> None:
         """The memory of this machine's GPU is known only once an engine runs."""
 
-    def why_cannot_start(self, request_tokens: int, settings: Settings, /) -> None:
-        """A start on this machine costs nothing, so it is simply tried."""
+    def why_cannot_start(self, request_tokens: int, settings: Settings, /) -> str | None:
+        """Whether the model fits is not estimated: a start on this machine costs nothing, so it is simply tried."""
+        return self._engine.why_refused(self._spec, settings, request_tokens, None, self._launcher.config)
 
     def helm_values(self, settings: dict[str, Any]) -> None:
         """Settings that were tuned on this machine say nothing about a cluster."""
@@ -70,6 +76,8 @@ class LocalSite:
     @contextlib.contextmanager
     def serving(self, request_tokens: int, logs: Path, changes: Settings, /) -> Iterator[Server]:
         engine, launcher, spec = self._engine, self._launcher, self._spec
+        if reason := self.why_cannot_start(request_tokens, changes):
+            raise CrashError(reason)
         settings = self.sized_settings(request_tokens, changes)
         port, log = spec.port or free_port(), logs / "engine.log"
         command = launcher.command(settings, port, logs)
@@ -89,6 +97,18 @@ class LocalSite:
             if launcher.nvidia_gpus and not use.gpus:
                 server.notes.append(f"This machine has a GPU, but {engine.title} cannot use it: this ran on the CPU.")
             yield server
+
+
+def check_before_download(engine: ManagedEngine, spec: EngineOptions) -> None:
+    engine.check_given(spec, None)
+    _check_start(engine, spec, None)
+    engine.check_machine()
+
+
+def _check_start(engine: ManagedEngine, spec: EngineOptions, config: ModelConfig | None) -> None:
+    """A search may change the settings that are at fault, so there each trial is checked instead."""
+    if not spec.space and (reason := engine.why_refused(spec, {}, spec.fewest_tokens, None, config)):
+        raise InputError(f"--set: {reason}")
 
 
 def find_model(name: str) -> hub.ModelFiles:
@@ -115,7 +135,7 @@ def describe_local_server(spec: EngineOptions, model: str) -> str:
             return _describe_either_engine(spec)
         source = None
     engine = choose_engine(spec, source if source and (spec.adapter or lora.is_adapter(source)) else None)
-    engine.parse_settings(spec.changed(engine=engine.name).set)
+    check_before_download(engine, spec.changed(engine=engine.name))
     return f"{engine.title} on this machine"
 
 
@@ -135,7 +155,7 @@ def _describe_either_engine(spec: EngineOptions) -> str:
 
 
 def _for_peft() -> ManagedEngine:
-    return next(engine for engine in engines.engines_for(on_cluster=False) if engine.loads_peft)
+    return next(each for each in engines.engines_for(on_cluster=False) if each.loads_peft and not each.needs_gpu)
 
 
 def describe_machine(server: Server, use: DeviceUse) -> None:

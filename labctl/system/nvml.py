@@ -30,6 +30,11 @@ def name_and_memory_mib(handle: Any) -> tuple[str, int]:
     return pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetMemoryInfo(handle).total >> 20
 
 
+def compute_capability(handle: Any) -> tuple[int, int]:
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    return major, minor
+
+
 def driver_version() -> str:
     return str(pynvml.nvmlSystemGetDriverVersion())
 

@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import platformdirs
@@ -56,8 +56,8 @@ def once(name: str, install: Callable[[Path], None], program: str, source: str, 
     return prefix
 
 
-def pip(python: Path, *arguments: str) -> None:
-    processes.run([python, "-m", "pip", "install", "--quiet", *arguments], "run pip")
+def pip(python: Path, *arguments: str, environment: Mapping[str, str] | None = None) -> None:
+    processes.run([python, "-m", "pip", "install", "--quiet", *arguments], "run pip", env=environment)
 
 
 def install_from_conda(requirements: Sequence[str], prefix: Path) -> None:

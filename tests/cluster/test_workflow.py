@@ -10,7 +10,7 @@ from labctl.cluster import shared_state, workflow
 from labctl.core.errors import InputError
 from labctl.core.gpus import CATALOG
 from labctl.engines import ENGINES
-from labctl.engines.vllm import vllm_settings, vllm_stack
+from labctl.engines.vllm import vllm_model, vllm_settings, vllm_stack
 from labctl.kube.helm import Helm
 from labctl.lab.cluster import render
 from labctl.models.lora import ModelFolders
@@ -208,4 +208,4 @@ def test_an_adapter_that_vllm_would_refuse_or_cut_down_is_refused_first(tmp_path
     for name, content in files.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(content))
     with pytest.raises(InputError, match=why):
-        vllm_stack.adapter_settings(resolved(), ModelFolders("org/base", *[str(tmp_path)] * 3, None, ""))
+        vllm_model.adapter_settings(resolved(), ModelFolders("org/base", *[str(tmp_path)] * 3, None, ""))

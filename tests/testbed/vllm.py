@@ -53,6 +53,14 @@ def environment(**simgpu_settings: object) -> dict[str, str]:
     return inherited | variables() | settings
 
 
+def on_path(folder: Path, **simgpu_settings: object) -> dict[str, str]:
+    """An environment in which `--engine vllm --gpu local` finds this vLLM. labctl itself must keep it offline."""
+    folder.mkdir(exist_ok=True)
+    (folder / "vllm").symlink_to(python().with_name("vllm"))
+    own = {name: value for name, value in environment(**simgpu_settings).items() if name not in OFFLINE}
+    return own | {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
 def variables() -> dict[str, str]:
     """What every vLLM of the tests runs with, in a pod too."""
     return OFFLINE | _QUICK_START | {"PYTHONPATH": str(PLUGIN), "VLLM_CACHE_ROOT": str(python().parents[1] / "cache")}

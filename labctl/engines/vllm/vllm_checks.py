@@ -1,9 +1,8 @@
 """Raises InputError for settings that vLLM refuses at its start. In case of doubt, the settings pass.
 
-`pinned` says that the lab runs the vLLM that these checks know. Otherwise only what holds for all releases is checked.
+`pinned` says that these checks know the vLLM that will start. Otherwise only what holds for all releases is checked.
 """
 
-import json
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +10,11 @@ from typing import Any
 from labctl.core.errors import InputError
 from labctl.engines.vllm import vllm_flags, vllm_settings
 from labctl.engines.vllm.vllm_names import INTERDEPENDENT
-from labctl.lab.config import Lab
 from labctl.models.architecture import language_model
 
 # Each switch, and the setting that it needs.
 _NEEDS = {"enable_auto_tool_choice": "tool_call_parser", "enable_log_outputs": "enable_log_requests"}
+_NOT_LOCAL = ("uds", "data_parallel_address", "data_parallel_multi_port_external_lb", "master_addr")
 _SPECULATIVE_FLAGS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 _WITHOUT_A_DRAFT_MODEL = ("ngram", "ngram_gpu", "suffix", "extract_hidden_states", "dspark")
 # Where configs state their context. The smallest counts, unless model_max_length is there.
@@ -27,8 +26,9 @@ _CONTEXT_KEYS = (
 _SCALED_ALREADY = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 
 
-def check_start(sized: Mapping[str, Any], lab: Lab, config: Mapping[str, Any] | None) -> None:
-    settings, pinned = vllm_settings.nested(sized), lab.images.has_default_vllm
+def check_start(sized: Mapping[str, Any], pinned: bool, config: Mapping[str, Any] | None) -> None:
+    """Without `config`, the settings are not checked against the model."""
+    settings = vllm_settings.nested(sized)
     check_values(settings, pinned)
     check_batch(settings)
     if pinned:
@@ -36,7 +36,7 @@ def check_start(sized: Mapping[str, Any], lab: Lab, config: Mapping[str, Any] | 
         for switch, needed in _NEEDS.items():
             if settings.get(switch) and not settings.get(needed):
                 raise InputError(f"{switch} needs {needed}; set that too")
-    if config is not None and "VLLM_ALLOW_LONG_MAX_MODEL_LEN" not in json.dumps(lab.values):
+    if config is not None:
         _check_context(sized, config, pinned)
 
 
@@ -58,6 +58,14 @@ def check_values(settings: Mapping[str, Any], pinned: bool) -> None:
     vllm_flags.check(vllm_settings.nested(settings))
     if settings.get("headless") or settings.get("grpc"):
         raise InputError("with headless or grpc, vLLM has no HTTP server to measure; leave that setting out")
+
+
+def check_stays_local(settings: Mapping[str, Any]) -> None:
+    """With these, vLLM starts processes that labctl cannot stop, or does not listen on the port that it was given."""
+    for name, value in settings.items():
+        full = vllm_flags.full_name(name) or name
+        if value and (full in _NOT_LOCAL or (full.endswith("_backend") and value == "ray")):
+            raise InputError(f"{name} cannot be used with --gpu local; start vLLM yourself and pass --url")
 
 
 def check_names(settings: Mapping[str, Any]) -> None:

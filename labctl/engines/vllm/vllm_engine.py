@@ -1,7 +1,9 @@
-"""vLLM, which runs on the cluster as a release of the vLLM production stack's Helm chart."""
+"""vLLM, which runs on this machine, and on the cluster as a release of the vLLM production stack's Helm chart."""
 
+import json
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from labctl.engines.engine import ManagedEngine, ModelConfig, Settings
@@ -10,8 +12,9 @@ from labctl.serving import engine_metrics
 from labctl.system.crash_patterns import CrashPatterns
 
 if TYPE_CHECKING:
+    from labctl.engines.launcher import Launcher
     from labctl.engines.release import Release
-    from labctl.lab.cluster import Cluster
+    from labctl.engines.wheel import Wheel
     from labctl.lab.config import Lab
     from labctl.models import lora
     from labctl.spec.search_space import Dimension
@@ -20,8 +23,8 @@ if TYPE_CHECKING:
 
 class Vllm(ManagedEngine):
     name, title = "vllm", "vLLM"
-    runs_on_cluster = True
     honours_cache_salt = has_router = loads_peft = serves_pooling = True
+    runs_locally = runs_on_cluster = needs_gpu = True
     parallel_settings, interdependent_settings = PARALLEL, INTERDEPENDENT
     simulated_settings = (*ManagedEngine.simulated_settings, "gpu_memory_utilization", "enable_prefix_caching")
 
@@ -95,15 +98,40 @@ class Vllm(ManagedEngine):
             "gpu_memory_utilization": Dimension(low=0.8, high=0.95, step=0.05),
         } | ({"tensor_parallel_size": Dimension(choices=[1, 2])} if gpus > 1 else {})
 
-    def check_values(self, settings: Settings, lab: "Lab") -> None:
+    @property
+    def wheel(self) -> "Wheel":
+        from labctl.engines.vllm.vllm_server import WHEEL
+
+        return WHEEL
+
+    def _is_pinned(self, lab: "Lab | None") -> bool:
+        return lab.images.has_default_vllm if lab else self.wheel.is_pinned()
+
+    def check_values(self, settings: Settings, lab: "Lab | None") -> None:
         from labctl.engines.vllm import vllm_checks
 
-        vllm_checks.check_values(settings, lab.images.has_default_vllm)
+        vllm_checks.check_values(settings, self._is_pinned(lab))
+        if not lab:
+            vllm_checks.check_stays_local(settings)
 
-    def check_start(self, sized: Settings, lab: "Lab", config: ModelConfig | None) -> None:
+    def check_start(self, sized: Settings, lab: "Lab | None", config: ModelConfig | None) -> None:
         from labctl.engines.vllm import vllm_checks
 
-        vllm_checks.check_start(sized, lab, config)
+        allows_any_length = "VLLM_ALLOW_LONG_MAX_MODEL_LEN" in (json.dumps(lab.values) if lab else os.environ)
+        vllm_checks.check_start(sized, self._is_pinned(lab), None if allows_any_length else config)
+
+    def check_model(self, spec: "EngineOptions", folders: "lora.ModelFolders", lab: "Lab | None") -> None:
+        from labctl.engines.vllm import vllm_model
+
+        vllm_model.check(spec, folders, self._is_pinned(lab))
+
+    def check_machine(self) -> None:
+        self.wheel.check_machine()
+
+    def launcher(self, spec: "EngineOptions", model: "lora.ModelWithAdapter", say: Callable[[str], None]) -> "Launcher":
+        from labctl.engines.vllm.vllm_server import VllmLauncher
+
+        return VllmLauncher(self, spec, model, say)
 
     def memory_inputs(self, settings: Settings, config: ModelConfig) -> tuple[Settings, ModelConfig | None]:
         from labctl.engines.vllm import vllm_checks
@@ -115,11 +143,6 @@ class Vllm(ManagedEngine):
         engine_cores = int(settings.get("data_parallel_size", 1))
         api_servers = count if type(count := settings.get("api_server_count")) is int else engine_cores
         return api_servers + engine_cores + self.gpus_needed(settings)
-
-    def prepare_pod(self, cluster: "Cluster", spec: "EngineOptions", folders: "lora.ModelFolders") -> None:
-        from labctl.engines.vllm import vllm_stack
-
-        vllm_stack.check_model(cluster.lab, spec, folders)
 
     def install(self, release: "Release") -> None:
         from labctl.engines.vllm import vllm_stack
