@@ -18,7 +18,7 @@ from labctl.simulate.requests import BLOCK_TOKENS
 _USUAL_BUDGET = 2048
 # With fewer steps that hold both a prompt and decoding requests, the model is fitted to the latencies instead.
 _FEWEST_PREFILL_STEPS = 3
-# A limit is believed only if it lowers the error of the replay to this share.
+# A limit, or a less usual scheduler, is believed only if it lowers the error of the replay to this share.
 _CLEARLY_BETTER = 0.9
 # The gauge of the KV cache is too coarse below this share.
 _SMALLEST_CACHE_USE = 0.01
@@ -46,6 +46,10 @@ def fit(loads: Sequence[MeasuredLoad], settings: Mapping[str, Any], cache_tokens
         model = min((_with_outside_latency(each, fitted) for each in candidates), key=lambda each: _error(each, fitted))
     else:
         model, alternatives = fit_to_latencies(known, fitted)
+        # Latencies alone hardly show whether it plans ahead. vLLM does, so that stands unless it fits clearly worse.
+        other = fit_to_latencies(replace(known, schedules_ahead=False), fitted)
+        if _error(other[0], fitted) < _CLEARLY_BETTER * _error(model, fitted):
+            model, alternatives = other
         if (limited := _with_limits(model, covered, fitted)) != model:
             model, alternatives = fit_to_latencies(limited, fitted)
 

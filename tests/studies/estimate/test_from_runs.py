@@ -14,6 +14,8 @@ from labctl.core.errors import InputError
 from labctl.core.results import Load, Run
 from labctl.metrics.columns import RecordColumns
 from labctl.metrics.point_summary import summarise
+from labctl.simulate import fit
+from labctl.simulate.replay import MeasuredLoad
 from labctl.simulate.requests import Request
 from labctl.simulate.simulation import simulate
 from labctl.store import record_files, run_folders
@@ -107,13 +109,19 @@ def test_records_are_read_back_with_the_times_of_their_chunks(tmp_path):
     assert record_files.read_records(tmp_path / "r.parquet", 3) == records[:3]
 
 
-def test_the_streams_of_a_benchmark_are_not_taken_for_the_engines_limit(tmp_path):
-
-    # Its requests wait a step longer than those of the model that the fit tries first, as a limit would make them.
-    model = replace(CALIBRATION.model, request_s=0.02, schedules_ahead=True)
+def test_the_streams_of_a_benchmark_are_not_taken_for_the_engines_limit():
+    # The time outside the steps is not fitted yet, and waiting for a slot would explain a part of it.
+    model = replace(CALIBRATION.model, max_num_seqs=None, schedules_ahead=True)
     arrivals = ((None, [Request(100 + each * 37 % 200, 10 + each * 7 % 30)]) for each in range(150))
-    run = add_run(tmp_path, simulate(model, arrivals, concurrency=4).records(), Load(concurrency=4))
-    assert stored_fit.calibration_of(run).model.max_num_seqs is None
+    records = simulate(replace(model, request_s=0.03), arrivals, concurrency=4).records()
+    covered = replace(CALIBRATION.covered, running=4)
+    assert fit._with_limits(model, covered, [MeasuredLoad(records, concurrency=4)]).max_num_seqs is None
+
+
+def test_a_run_without_the_times_of_its_chunks_predicts_shorter_prompts(tmp_path):
+    found = option(add_run(tmp_path, [replace(each, gaps_s=b"") for each in measured(200)]), rate=10)
+    truth = true_timings(Case(Gpu(), {}, input_tokens=200, output_tokens=30), 10)
+    assert found.ttft_ms == approx(1000 * np.median(truth.ttft_s), rel=0.2)
 
 
 def test_capacity_replicas_and_cost(tmp_path):
