@@ -10,6 +10,8 @@ from labctl.cli import on_cluster
 from labctl.cli.lab_connection import connect
 from labctl.cli.options import detach_option, dry_run_option, json_option, lab_option, spec_from, study_command
 from labctl.cli.terminal import force_option, print_fields, print_json, print_stderr, printable
+from labctl.core.errors import InputError
+from labctl.core.matching import DEFAULT_MATCH, MATCH_HELP, MATCH_RULES
 from labctl.studies.batch import Batch
 
 if TYPE_CHECKING:
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 @click.option("--models", type=Path, metavar="FILE", help="A file that lists models, one on each line.")
 @click.option("--column", default="", metavar="NAME", help="The column of prompts. [input, or another usual name]")
 @click.option("--expected", metavar="COLUMN", help="Report the share of answers that match this column.")
+@click.option("--match", type=click.Choice(MATCH_RULES, case_sensitive=False), metavar="RULE", help=MATCH_HELP)
 @click.option("--encoding", default="utf-8", metavar="NAME", help="The encoding of FILE, such as euc-kr. [utf-8]")
 @click.option("-o", "--output", type=Path, metavar="FILE", help="A .csv, .tsv, .xlsx or .jsonl. [FILE-answers]")
 @dry_run_option
@@ -33,6 +36,7 @@ def batch(
     models: Path | None,
     column: str,
     expected: str | None,
+    match: str | None,
     encoding: str,
     output: Path | None,
     dry_run: bool,
@@ -57,9 +61,11 @@ def batch(
     from labctl.studies.batch.batch_input import BatchInput, read_models
     from labctl.studies.batch.batch_job import open_batch
 
+    if match and not expected:
+        raise InputError("--match needs --expected")
     options["model"] = (*options["model"], *(read_models(models) if models else ()))
     spec = spec_from(Batch, options, detach)
-    source = BatchInput(TableFile(prompts_file, encoding), column, expected)
+    source = BatchInput(TableFile(prompts_file, encoding), column, expected, match or DEFAULT_MATCH)
     stem = Path(prompts_file.stem if prompts_file.suffix.lower() == ".gz" else prompts_file).stem
     output = output or prompts_file.parent / f"{stem}-answers{source.default_output_format}"
     with open_batch(spec, source, output, force) as job:

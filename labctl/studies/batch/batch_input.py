@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from labctl.core.errors import InputError
+from labctl.core.matching import DEFAULT_MATCH, check_expected
 from labctl.core.messages import text_of_message
-from labctl.files.rows import normalize_name
+from labctl.files.rows import normalize_name, text_of
 from labctl.files.table_reader import TableFile, column_index
 from labctl.files.text import SETTINGS_LIMITS, TextFile
 from labctl.studies.batch.request_file import RequestEncoder
@@ -21,8 +22,9 @@ class BatchInput:
     table: TableFile
     # The column of prompts. If it is empty, the column is found by its name.
     column: str = ""
-    # The column of expected answers.
+    # The column of expected answers, and the rule of --match.
     expected: str | None = None
+    match: str = DEFAULT_MATCH
 
     @property
     def default_output_format(self) -> str:
@@ -81,6 +83,8 @@ def take_snapshot(source: BatchInput, folder: Path, encoder: RequestEncoder) -> 
                 question = None
                 if prompt := reader.prompt(row, f"{path}, row {row_count}"):
                     prompt_count += 1
+                    if expected is not None:
+                        check_expected(source.match, text_of(cells[expected]), prompt.where)
                     question = text_of_message(next(m for m in reversed(prompt.messages) if m["role"] == "user"))
                 requests.write(encoder.line(prompt))
                 rows.write(pickle.dumps((question, cells)))

@@ -65,7 +65,8 @@ class BatchOutput:
                         continue
                     expected = "" if snapshot.expected_index is None else text_of(cells[snapshot.expected_index])
                     replies = [
-                        (reply, each.add(reply, expected)) for reply, each in zip(replies_to(row), totals, strict=True)
+                        (reply, each.add(reply, expected, snapshot.source.match))
+                        for reply, each in zip(replies_to(row), totals, strict=True)
                     ]
                     if len(page_rows) < _PAGE_ROWS:
                         page_rows.append(_PageRow(row + 1, prompt, expected, replies))

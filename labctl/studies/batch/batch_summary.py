@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from labctl.core.formatting import TextTable, figure, share
+from labctl.core.matching import matches
 from labctl.core.notation import short_name
 from labctl.studies.batch.answer_store import BatchAttempt, Reply
 
@@ -35,7 +36,7 @@ class ModelTotals(Struct, kw_only=True):
     # Why the model stopped before its last row.
     error: str | None = None
 
-    def add(self, reply: Reply, expected: str) -> bool:
+    def add(self, reply: Reply, expected: str, match_rule: str) -> bool:
         """Counts one reply, and returns whether it matches the expected answer."""
         if reply.error:
             self.failed, self.withheld = self.failed + 1, self.withheld + reply.withheld
@@ -47,9 +48,9 @@ class ModelTotals(Struct, kw_only=True):
             self.output_tokens = _sum_if_known(self.output_tokens, reply.output_tokens)
         if not expected.strip():
             return False
-        matches = not reply.error and _normalized(reply.text) == _normalized(expected)
-        self.expected, self.matched = self.expected + 1, self.matched + matches
-        return matches
+        is_match = not reply.error and matches(match_rule, reply.text, expected)
+        self.expected, self.matched = self.expected + 1, self.matched + is_match
+        return is_match
 
     def finish(self, rows: int, attempts: Sequence[BatchAttempt]) -> None:
         """Computes the remaining figures, after every reply was added."""
@@ -100,7 +101,3 @@ def totals_table(totals: Sequence[ModelTotals]) -> TextTable:
 
 def _sum_if_known(total: int | None, more: int | None) -> int | None:
     return None if total is None or more is None else total + more
-
-
-def _normalized(text: str) -> str:
-    return " ".join(text.casefold().split()).removesuffix(".")

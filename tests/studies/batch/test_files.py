@@ -108,3 +108,9 @@ def test_matches_and_cut_answers_are_counted_and_the_page_shows_text(labctl, bat
     page.goto((labctl.folder / "out.html").as_uri())
     assert page.locator("#answers tr").last.locator("td").all_inner_texts()[3].strip() == "<script>document.tit [cut]"
     assert page.locator(".match").count() == 1
+
+
+def test_match_chooses_how_answers_are_compared(batch):
+    content = "input,truth\nThe capital of France is Paris.,Paris\nLyon,Nice\n"
+    assert "50%" in batch(content, "--model m --expected truth --match contains").stdout
+    assert "row 1: --match number needs" in batch(content, "--model m --expected truth --match number", status=2).stderr
