@@ -104,7 +104,7 @@ def command(run: Run) -> str:
     study = STUDIES[spec.command]
     words, defaults = ["labctl", study.name], study.defaults()
     fields: dict[str, Any] = {"model": spec.model or [run.model]} | spec.as_file(study.options().keys() - {"model"})
-    fields["seed"] = run.seed
+    fields |= {"seed": run.seed} if "seed" in study.options() else {}
     for name, value in fields.items():
         if value in (defaults[name], None, [], {}):
             continue

@@ -11,6 +11,7 @@ import msgspec
 from labctl.analysis import answers, sizings
 from labctl.analysis.comparisons import Comparison, compare
 from labctl.analysis.loaded_runs import LoadedRun, RunPoint
+from labctl.analysis.qualities import qualities
 from labctl.core import gpus, notation
 from labctl.core.errors import InputError
 from labctl.core.results import ModelEstimate, Run, Summary
@@ -19,6 +20,8 @@ from labctl.spec.load import Targets
 from labctl.store import estimates, record_files, run_folders
 from labctl.store.selection import DateFilter, Names, select
 from labctl.studies.estimate.estimate_summary import summarise_estimate
+from labctl.studies.quality.comparison import QualityResult
+from labctl.studies.quality.quality_summary import summarise_quality
 from labctl.studies.size.recommendation import Sizing
 from labctl.studies.size.size_summary import summarise_sizing
 from labctl.studies.study_table import study_of
@@ -92,11 +95,16 @@ class Results:
         return sizings.sizings(self._loaded, self.rate)
 
     @cached_property
+    def qualities(self) -> list[QualityResult]:
+        return qualities(self.runs)
+
+    @cached_property
     def findings(self) -> list[StudySummary]:
-        """The results of `size`, `tune` and `estimate`. For each model and workload, only the latest estimate."""
+        """The results of `size`, `tune` and `quality`, and the latest `estimate` of each model and workload."""
         return [
             *map(summarise_sizing, self.sizings),
             *map(summarise_tuning, self.tunings),
+            *map(summarise_quality, self.qualities),
             *reversed({each.title: each for each in map(summarise_estimate, self.estimates)}.values()),
         ]
 

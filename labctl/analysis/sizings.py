@@ -40,8 +40,15 @@ def sizings(runs: Sequence[LoadedRun], rate: float | None) -> list[Sizing]:
             )
         warnings[search.run.id] += _higher_earlier_capacities(search, others)
     confirmations = [each.run for each in runs if each.run.confirms]
+    scored = [each.run for each in runs if each.run.quality]
     return [
-        sizing([each.run for each in group.values()] + confirmations, rate=rate, problems=problems, warnings=warnings)
+        sizing(
+            [each.run for each in group.values()] + confirmations,
+            rate=rate,
+            problems=problems,
+            warnings=warnings,
+            other_runs=scored,
+        )
         for group in reversed(groups.values())
     ]
 

@@ -24,6 +24,7 @@ COMMANDS = {
     "init": ("init", "Write a lab.yaml."),
     "jobs": ("jobs", "List, follow, cancel and rerun benchmarks on the cluster."),
     "open": ("open_ui", "Open the web UI of Argo, Jupyter or Grafana."),
+    "quality": ("quality", "Measure how far each variant's output departs from the first's."),
     "report": ("report", "Report which GPU carries what load, at what cost."),
     "runs": ("runs", "List the stored runs, or show some of them."),
     "serve": ("serve", "Keep one engine running, and print its address."),

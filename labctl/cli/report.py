@@ -79,6 +79,7 @@ def report(
         {
             "comparisons": [_as_json(each) for each in loaded.comparisons],
             "sizings": [msgspec.structs.replace(each, runs=[]) for each in loaded.sizings],
+            "quality": [msgspec.structs.replace(each, runs=[]) for each in loaded.qualities],
             "estimates": loaded.estimates,
             "runs": loaded.runs,
         }

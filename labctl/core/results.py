@@ -276,6 +276,20 @@ class Checkpoint(Struct, kw_only=True):
     trainer_directions: dict[str, Literal["min", "max"]] = {}
 
 
+class QualitySample(Struct, kw_only=True):
+    """What a run was scored on. Its predictions are in its folder, and are compared with the reference's when shown."""
+
+    # The model, the GPU and the variant of the reference. The variant is empty if it has no name.
+    reference: list[str]
+    # How the contexts were sent: "token ids", "text" or "chat".
+    method: str
+    # A digest of the scored tokens.
+    fingerprint: str
+    tokens: int
+    texts: int
+    texts_without_answer: int = 0
+
+
 class Run(Struct, kw_only=True):
     """One study of one model on one GPU."""
 
@@ -320,6 +334,7 @@ class Run(Struct, kw_only=True):
     capacity: Capacity | None = None
     tuning: Tuning | None = None
     calibration: Calibration | None = None
+    quality: QualitySample | None = None
 
     @property
     def label(self) -> str:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from labctl.lab.config import Lab
     from labctl.models import lora
     from labctl.serving.endpoint import Endpoint, ServerApi
+    from labctl.serving.next_token import NextTokenApi
     from labctl.serving.server import Server
     from labctl.spec.search_space import Dimension
     from labctl.spec.target import EngineOptions
@@ -92,6 +93,10 @@ class Engine:
 
     def own_api(self) -> "ServerApi | None":
         """The API of an engine that does not speak OpenAI's."""
+        return None
+
+    def token_id_api(self) -> "NextTokenApi | None":
+        """How `quality` asks it for the token that follows some token ids. Without one it cannot be scored."""
         return None
 
 

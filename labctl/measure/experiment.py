@@ -135,6 +135,14 @@ class Experiment:
             run.notes += [note for note in server.notes if note not in run.notes]
             yield tester
 
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[Server]:
+        """The server runs while this lasts, for a study that sends no load."""
+        with self.site.serving(self.request_tokens, self.path / "logs", {}) as server:
+            self._record_server(server)
+            self.run.notes += [note for note in server.notes if note not in self.run.notes]
+            yield server
+
     def store(self, measurement: Measurement) -> None:
         """The records are written first, so that the manifest never lists a point that has none."""
         from labctl.store import record_files

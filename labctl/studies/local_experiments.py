@@ -24,7 +24,9 @@ def prepare(spec: LoadStudy, progress: Progress) -> tuple[list[tuple[Variant[Loa
         site, workload = site_for(variant.spec, variant.model, progress.say), variant.spec.workload
         return Experiment(variant.spec, site, files[workload], seeds[workload], progress)
 
-    return check_each(variants, experiment_of)
+    prepared, misfits = check_each(variants, experiment_of)
+    spec.check_together({variant.name: experiment for variant, experiment in prepared}, misfits)
+    return prepared, misfits
 
 
 def check_each(

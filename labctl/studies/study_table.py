@@ -11,6 +11,7 @@ from labctl.studies.batch import Batch
 from labctl.studies.bench import Bench
 from labctl.studies.calibrate import Calibrate
 from labctl.studies.estimate import Estimate
+from labctl.studies.quality.quality_study import Quality
 from labctl.studies.serve import Serve
 from labctl.studies.size import Confirm, Size
 from labctl.studies.study_types import LoadStudy, Study
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from labctl.kube.client import Object
 
 STUDIES: dict[str, type[Spec]] = {
-    each.name: each for each in (Bench, Calibrate, Size, Confirm, Tune, Estimate, Batch, Serve)
+    each.name: each for each in (Bench, Calibrate, Size, Confirm, Tune, Quality, Estimate, Batch, Serve)
 }
 
 S = TypeVar("S", bound=Spec)

@@ -144,6 +144,9 @@ class LoadStudy(Study, WorkloadOptions):
     def figures(self, run: Run, label: str) -> list[str]:
         """The run's main figures, for the Argo UI and the Benchmark resource. Each line begins with `label`."""
 
+    def check_together(self, experiments: dict[str, Experiment], misfits: Sequence[Misfit]) -> None:
+        """Raises InputError if the variants do not fit together. `experiments` are by name, and none has started."""
+
     def summary(self, run: Run) -> StudySummary | None:
         """What the run found, if the table of its points does not say it."""
         return None

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import tokenizers
 
 from labctl.core.errors import InputError
-from labctl.core.messages import Message, text_of_message
+from labctl.core.messages import Message, plain_text, text_of_message
 from labctl.core.request_kinds import RequestKind
 from labctl.models import hub
 from labctl.workload.vocabulary import WORDS
@@ -54,8 +54,14 @@ class Tokenizer:
             raise InputError(f"{name} has no chat template; pass --endpoint completions")
         return tokenizer
 
+    def encode(self, text: str, special_tokens: bool = False) -> list[int]:
+        return list(self._encoding(text, special_tokens).ids)
+
     def count(self, text: str, special_tokens: bool = False) -> int:
-        return len(self._tokenizer.encode(text, add_special_tokens=special_tokens, padding=None, truncation=None))
+        return len(self._encoding(text, special_tokens))
+
+    def _encoding(self, text: str, special_tokens: bool) -> tokenizers.Encoding:
+        return self._tokenizer.encode(text, add_special_tokens=special_tokens, padding=None, truncation=None)
 
     def count_prompt(
         self, messages: Sequence[Message], kind: RequestKind, fields: Mapping[str, Any] | None = None
@@ -66,9 +72,17 @@ class Tokenizer:
         """
         if not kind.uses_chat_template or not self._template:
             return sum(self.count(text, special_tokens=True) for text in kind.model_inputs(messages))
-        fields = fields or {}
+        return self.count(self._render(self._template, messages, fields or {}))
+
+    def encode_prompt(self, messages: Sequence[Message], kind: RequestKind, fields: Mapping[str, Any]) -> list[int]:
+        """The tokens that `count_prompt` counts, for a kind of request that generates text."""
+        if not kind.uses_chat_template or not self._template:
+            return self.encode(plain_text(messages), special_tokens=True)
+        return self.encode(self._render(self._template, messages, fields))
+
+    def _render(self, default: "jinja2.Template", messages: Sequence[Message], fields: Mapping[str, Any]) -> str:
         tools = fields.get("tools")
-        template = (self._tool_template if tools else None) or self._template
+        template = (self._tool_template if tools else None) or default
         try:
             variables = {
                 "add_generation_prompt": fields.get("add_generation_prompt", True),
@@ -76,7 +90,7 @@ class Tokenizer:
                 "messages": [_for_template(message) for message in messages],
                 "tools": tools,
             }
-            return self.count(template.render(variables))
+            return template.render(variables)
         except Exception as error:  # A template may raise anything.
             raise InputError(f"the chat template of {self._name} rejects a prompt: {error}") from error
 

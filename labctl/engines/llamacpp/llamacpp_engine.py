@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from labctl.engines.base_settings import SlotSettings
     from labctl.engines.launcher import Launcher
     from labctl.models import lora
+    from labctl.serving.next_token import NextTokenApi
     from labctl.spec.search_space import Dimension
     from labctl.spec.target import EngineOptions
 
@@ -43,6 +44,11 @@ class LlamaCpp(ManagedEngine):
         if (uncached := readings.pop("uncached_tokens", None)) is not None and "prefix_cache_hits" in readings:
             readings["prefix_cache_queries"] = uncached + readings["prefix_cache_hits"]
         return readings
+
+    def token_id_api(self) -> "NextTokenApi":
+        from labctl.engines.token_id_apis import LlamaCppTokenApi
+
+        return LlamaCppTokenApi()
 
     def settings_model(self) -> "type[SlotSettings]":
         from labctl.engines.llamacpp.llamacpp_server import LlamaCppSettings

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from labctl.engines.wheel import Wheel
     from labctl.lab.config import Lab
     from labctl.models import lora
+    from labctl.serving.next_token import NextTokenApi
     from labctl.spec.search_space import Dimension
     from labctl.spec.target import EngineOptions
 
@@ -87,6 +88,11 @@ class Vllm(ManagedEngine):
         from labctl.engines.vllm import vllm_settings
 
         return vllm_settings.sized(spec, changes, request_tokens, config)
+
+    def token_id_api(self) -> "NextTokenApi":
+        from labctl.engines.token_id_apis import VllmTokenApi
+
+        return VllmTokenApi()
 
     def default_space(self, gpus: int) -> "dict[str, Dimension]":
         """Each trial reserves GPUs for the widest choice, so tensor parallel goes no higher than 2 by default."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from labctl.cluster.workflow_spec import MatrixSpec
 from labctl.core.errors import InputError
 from labctl.spec.base import Section, internal, option
 from labctl.spec.load import ConversationOptions, Rates
@@ -12,6 +11,7 @@ from labctl.spec.request_content import AnyRequestOptions
 from labctl.spec.target import MetricsUrlOption
 from labctl.spec.value_types import Seconds
 from labctl.studies.bench import Bench
+from labctl.studies.quality.options import AgreementOptions
 from labctl.studies.study_types import DRAIN_S, ENGINE_START_S, Conclusion, SearchStudy
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 MAX_CONFIRMATIONS = 3
 
 
-class Size(SearchStudy, MatrixSpec, ConversationOptions, AnyRequestOptions, MetricsUrlOption):
+class Size(SearchStudy, AgreementOptions, ConversationOptions, AnyRequestOptions, MetricsUrlOption):
     name = command = "size"
     shows_each_run = False
 
@@ -44,17 +44,23 @@ class Size(SearchStudy, MatrixSpec, ConversationOptions, AnyRequestOptions, Metr
         from labctl.studies.size.capacity_search import SearchGoal
         from labctl.studies.size.probes import measure_capacity
 
-        if experiment.run.capacity:
+        run = experiment.run
+        if run.capacity and (run.quality or not self.scores_quality):
             return
         with experiment.catching_errors(), experiment.load_tester() as tester:
-            goal = SearchGoal(self.slo, self.percentile, self.time_limit)
-            experiment.run.capacity, experiment.run.calibration = measure_capacity(tester, goal, store_in=experiment)
-            experiment.save()
+            if not run.capacity:
+                goal = SearchGoal(self.slo, self.percentile, self.time_limit)
+                run.capacity, run.calibration = measure_capacity(tester, goal, store_in=experiment)
+                experiment.save()
+            if self.scores_quality:
+                from labctl.studies.quality.scoring import score
+
+                score(self, experiment, tester.server)
         if experiment.has_new_results:
             from labctl.store import run_plots
             from labctl.studies.size.capacity_plot import capacity
 
-            run_plots.save(capacity([experiment.run]), experiment.path / "plots" / "capacity.png")
+            run_plots.save(capacity([run]), experiment.path / "plots" / "capacity.png")
 
     @property
     def outline(self) -> str:
@@ -63,7 +69,8 @@ class Size(SearchStudy, MatrixSpec, ConversationOptions, AnyRequestOptions, Metr
     def time_per_model_s(self, trace_s: float | None) -> float:
         from labctl.studies.size.capacity_search import LONGEST_S
 
-        return (1 + MAX_CONFIRMATIONS) * (ENGINE_START_S + DRAIN_S) + 4 * (self.time_limit or LONGEST_S)
+        starts_s = (1 + MAX_CONFIRMATIONS) * (ENGINE_START_S + DRAIN_S)
+        return starts_s + 4 * (self.time_limit or LONGEST_S) + self.scoring_time_s
 
     @property
     def has_final_step(self) -> bool:

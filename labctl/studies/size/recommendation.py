@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from labctl.core.results import Interval, Point, Run
 from labctl.metrics import caveats
+from labctl.studies.quality.comparison import VariantQuality, judge
+from labctl.studies.quality.quality_summary import rejection, verdict_warnings
 from labctl.studies.size import Confirm, Size
 
 HOURS_A_MONTH = 730
@@ -33,6 +35,8 @@ class Candidate(Struct, kw_only=True):
     cost_per_month: float | None = None
     # Whether that many replicas were measured together at the rate, and met the SLO.
     confirmed: bool = False
+    # With --min-agreement.
+    quality: VariantQuality | None = None
     # Why it cannot be recommended.
     problem: str | None = None
     # Reasons to doubt its capacity.
@@ -73,10 +77,12 @@ def sizing(
     rate: float | None = None,
     problems: Mapping[str, str] | None = None,
     warnings: Mapping[str, Sequence[str]] | None = None,
+    other_runs: Sequence[Run] = (),
 ) -> Sizing:
     """`runs` are searches under one workload and SLO, and the benchmarks that confirm them.
 
     `rate` overrides the rate of the searches. `problems` and `warnings` come from other runs, by the id of a search.
+    `other_runs` may hold the reference of a search with --min-agreement.
     """
     searches = {run.id: run for run in runs if run.study == Size.name}
     rate = rate or next((each for run in searches.values() for each in Size.restore(run.spec).rate), None)
@@ -84,8 +90,13 @@ def sizing(
     options = []
     for run in searches.values():
         confirmations = [each for each in runs if each.confirms == run.id]
-        option = _candidate(run, rate, confirmations, (problems or {}).get(run.id))
+        quality = judge(run, [*runs, *other_runs]) if run.spec.get("min_agreement") else None
+        problem = (problems or {}).get(run.id) or (rejection(quality, run) if quality else None)
+        option = _candidate(run, rate, confirmations, problem)
         option.warnings = [*(warnings or {}).get(run.id, ()), *(run.capacity.notes if run.capacity else ())]
+        if quality:
+            option.quality = quality
+            option.warnings += verdict_warnings(quality, run)
         if run.id in largest_probes:
             option.warnings += caveats.unequal_work(largest_probes[run.id], list(largest_probes.values()))
         for each in confirmations:

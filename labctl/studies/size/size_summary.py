@@ -30,6 +30,8 @@ def summarise_sizing(result: Sizing) -> StudySummary:
         columns["replicas"] = [str(each.replicas or "-") for each in result.options]
         columns["headroom"] = ["-" if each.headroom is None else f"{each.headroom:.0%}" for each in result.options]
         columns["cost/month"] = [figure(each.cost_per_month) for each in result.options]
+    if any(each.quality for each in result.options):
+        columns["agreement"] = [share(each.quality.agreement if each.quality else None) for each in result.options]
     lines = list(_recommendation(result, name(result.options[0])))
     lines += [f"{name(each)}: {each.problem}." for each in result.options if each.problem]
     runs = {run.id: run for run in result.searches}

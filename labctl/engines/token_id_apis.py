@@ -1,0 +1,58 @@
+"""How each engine gives its next token for a context of token ids.
+
+Ids mean the same in every engine, while each writes the text of a token in its own way. Every request turns off the
+repetition penalty, which a model's generation config may set, and which would change the likeliest token.
+"""
+
+from typing import Any
+
+from labctl.serving.endpoint import Endpoint
+from labctl.serving.next_token import Context, NextTokenApi, Prediction
+
+
+class _TokenIdApi(NextTokenApi):
+    takes_token_ids = True
+    method = "token ids"
+
+
+class LlamaCppTokenApi(_TokenIdApi):
+    def path(self, endpoint: Endpoint) -> str:
+        return "/completion"
+
+    def request(self, endpoint: Endpoint, context: Context, logprobs: int, slot: int) -> dict[str, Any]:
+        # A text that keeps its slot finds its earlier tokens in that slot's cache.
+        fields = {"prompt": context, "id_slot": slot, "n_predict": 1, "n_probs": logprobs, "return_tokens": True}
+        wanted = ["tokens", "completion_probabilities"]
+        return fields | {"temperature": 0, "repeat_penalty": 1, "response_fields": wanted}
+
+    def parse(self, answer: Any) -> Prediction:
+        """It gives no probabilities if the likeliest token is only a part of a character."""
+        listed = (answer.get("completion_probabilities") or [{}])[0].get("top_logprobs", ())
+        return Prediction(str(answer["tokens"][0]), {str(each["id"]): float(each["logprob"]) for each in listed})
+
+
+class VllmTokenApi(_TokenIdApi):
+    def request(self, endpoint: Endpoint, context: Context, logprobs: int, slot: int) -> dict[str, Any]:
+        as_ids = {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        return super().request(endpoint, context, logprobs, slot) | as_ids | {"repetition_penalty": 1}
+
+    def parse(self, answer: Any) -> Prediction:
+        logprobs = {name.removeprefix("token_id:"): each for name, each in super().parse(answer).logprobs.items()}
+        return Prediction(str(answer["choices"][0]["token_ids"][0]), logprobs)
+
+
+class SglangTokenApi(_TokenIdApi):
+    """Its own API, because its completions name the likeliest tokens by their text only."""
+
+    def path(self, endpoint: Endpoint) -> str:
+        return "/generate"
+
+    def request(self, endpoint: Endpoint, context: Context, logprobs: int, slot: int) -> dict[str, Any]:
+        sampling = {"max_new_tokens": 1, "temperature": 0, "repetition_penalty": 1, "no_stop_trim": True}
+        fields = {"input_ids": context, "sampling_params": sampling}
+        return {**fields, "return_logprob": bool(logprobs), "top_logprobs_num": logprobs}
+
+    def parse(self, answer: Any) -> Prediction:
+        listed = (answer["meta_info"].get("output_top_logprobs") or [None])[0] or ()
+        logprobs = {str(token): float(logprob) for logprob, token, _ in listed if logprob is not None}
+        return Prediction(str(answer["output_ids"][-1]), logprobs)
