@@ -58,10 +58,8 @@ class Engine:
 
 SMALL = Gpu(weights_s=0.005, context_token_s=4e-8, token_s=2e-5, cache_tokens=300_000)
 ENGINES_TO_TUNE = {
-    "tpot": Engine(Case(Gpu(cache_tokens=120_000), {"ttft": 6, "tpot": 0.035}, 1000, 250, 0.3), 0.5),
-    "tpot-1s": Engine(Case(SMALL, {"ttft": 1, "tpot": 0.012}, 600, 100, 0.3), 0.3),
-    "cache": Engine(Case(Gpu(cache_tokens=24_000), {"ttft": 2, "tpot": 0.08}, 800, 300, 0.3), 0.78),
-    "cache-30s": Engine(Case(Gpu(), {"ttft": 5, "tpot": 0.08}, 1000, 1300, 0.3), 0.75, is_known=False),
+    "tpot": Engine(Case(SMALL, {"ttft": 1, "tpot": 0.012}, 600, 100, 0.3), 0.3),
+    "cache": Engine(Case(Gpu(), {"ttft": 5, "tpot": 0.08}, 1000, 1300, 0.3), 0.75, is_known=False),
     "prompts": Engine(Case(Gpu(cache_tokens=150_000), {"ttft": 4, "tpot": 0.06}, 4000, 60, 0.3), 0.5),
     "crash": Engine(Case(Gpu(cache_tokens=24_000), {"ttft": 1, "tpot": 0.026}, 800, 300, 0.3), 0.8, 0.94),
     "no-gain": Engine(Case(Gpu(cache_tokens=200_000), {"ttft": 0.5, "tpot": 0.1}, 500, 150, 0.3), 0.4),

@@ -1,5 +1,6 @@
 """Predicts an engine's capacity under other scheduler settings, from the calibration of one trial."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,13 +38,20 @@ class TuningTarget:
     estimate_cache_tokens: Callable[[Settings], float | None] = lambda _: None
 
 
-def _cautious(step: StepTime) -> StepTime:
-    """Under long prompts few steps are partly full, so the fit can be too low there. A search would find just that.
+def _smoothed(calibration: Calibration) -> StepTime:
+    """The step time, with the shape that it must have where steps are filled with prompts.
 
-    So a token never costs less in a small batch than in the largest one, nor less beyond it than on average up to it.
+    Under long prompts few steps are partly full, so the fit is rough there. A dip would lure the search, and a bump
+    would hide a gain. So the curve is made convex, and a token never costs less in a small batch than in the largest
+    one, nor less beyond that than on average up to it.
     """
+    step = calibration.model.step
     (_, fixed_s), (most_tokens, longest_s) = step.tokens_s[0], step.tokens_s[-1]
-    curve = [(count, max(step_s, longest_s * count / most_tokens)) for count, step_s in step.tokens_s]
+    chords = list(itertools.combinations((each for each in step.tokens_s if each[0] >= calibration.covered.running), 2))
+    curve = []
+    for count, step_s in step.tokens_s:
+        below_s = [float(curve_s([low, high], count)) for low, high in chords if low[0] < count < high[0]]
+        curve.append((count, max(min([step_s, *below_s]), longest_s * count / most_tokens)))
     twice_s = max(float(curve_s(curve, 2 * most_tokens)), 2 * longest_s - fixed_s)
     return replace(step, tokens_s=[*curve, (2 * most_tokens, twice_s)])
 
@@ -94,7 +102,7 @@ class Predictor:
             return None
         return replace(
             model,
-            step=_cautious(model.step),
+            step=_smoothed(self.calibration),
             max_num_seqs=full.get("max_num_seqs", model.max_num_seqs),
             max_num_batched_tokens=full.get("max_num_batched_tokens", model.max_num_batched_tokens),
             prefix_caching=full.get("enable_prefix_caching", model.prefix_caching),

@@ -78,6 +78,13 @@ def test_a_second_start_shows_that_more_memory_gives_no_more_cache():
     assert proposal(planner_of(**{MEMORY: [0.92, 0.99]}), *done) is None
 
 
+def test_a_bump_in_the_fitted_step_time_does_not_hide_the_gain_of_a_smaller_batch():
+    bumpy = StepTime(tokens_s=[(0, 0.016), (128, 0.019), (512, 0.085), (2048, 0.18)])
+    (first := measured(1)).calibration.model = replace(MODEL, step=bumpy)
+    target = TuningTarget(DEFAULTS, [TOKENS], Traffic(RequestSource(Workload(0, 4000, 60))), {"tpot": 0.06}, 95)
+    assert proposal(Planner({TOKENS: Dimension(choices=[512])}, target), first) == {TOKENS: 512}
+
+
 def test_after_a_crash_nothing_is_proposed_that_needs_as_much_memory():
     planner = planner_of(**{SEQS: [16, 32, 64], TOKENS: [1024, 2048]})
     assert proposal(planner, measured(30), crashed(1, **{SEQS: 32})) == {SEQS: 16}
