@@ -27,7 +27,7 @@ def answer(comparison: Comparison) -> list[str]:
 
 def ranking(comparison: Comparison) -> TextTable:
     names, rates = _latencies(comparison), _rate_headers(comparison)
-    header = ["GPU", "carries", *rates, *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
+    header = [comparison.series_heading, "carries", *rates, *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
     if comparison.rate:
         header = [*header[:3], *header[2 + len(rates) : -1], "replicas", "cost/month"]
     rows = []
@@ -80,7 +80,13 @@ def points(comparison: Comparison) -> TextTable:
             status += ", nonsense output" if entry.run.output_check_failed else ""
             cells = _cells(entry, names)
             rows.append([series.label, *cells, share(point.slo_attainment), str(point.failed), status, entry.run.id])
-    header = ["GPU", "load", *_rate_headers(comparison), *(f"{name.upper()} p95" for name in names), "cost/Mtok"]
+    header = [
+        comparison.series_heading,
+        "load",
+        *_rate_headers(comparison),
+        *(f"{name.upper()} p95" for name in names),
+        "cost/Mtok",
+    ]
     header += ["in SLO", "failed", "verdict", "run"]
     return TextTable(header, rows, (0, 1, len(header) - 2, len(header) - 1))
 
@@ -93,7 +99,7 @@ def remarks_table(comparison: Comparison) -> TextTable:
             remarks = [(f"{each.count} failed: {cause}", each.message) for cause, each in point.failures.items()]
             remarks += [("not valid", each) for each in point.problems] + [("warning", each) for each in point.warnings]
             rows += [[series.label, str(point.load), *each] for each in remarks]
-    return TextTable(["GPU", "load", "what", "message"], rows, (0, 1, 2, 3))
+    return TextTable([comparison.series_heading, "load", "what", "message"], rows, (0, 1, 2, 3))
 
 
 def command(run: Run) -> str:

@@ -33,7 +33,7 @@ class BaselineVerdict(Struct):
 
 
 def judge(baseline: Run, candidates: Sequence[Run], tolerance: float) -> BaselineVerdict:
-    """Judges the latest candidate that has the baseline's workload. It prefers one on the same GPU."""
+    """Judges the latest candidate that has the baseline's workload. It prefers the same GPU, then the same variant."""
     if not study_of(baseline).has_chosen_loads:
         raise InputError(f"--baseline compares benchmarks, but {baseline.id} is a run of {baseline.study}")
     reference = LoadedRun(baseline)
@@ -43,7 +43,8 @@ def judge(baseline: Run, candidates: Sequence[Run], tolerance: float) -> Baselin
         if others:
             why = f": {others[-1].run.id} differs in {', '.join(differing([reference.workload, others[-1].workload]))}"
         raise InputError(f"no other run has the model and the workload of {baseline.id}{why}; repeat its options")
-    latest = ([each for each in comparable if each.run.gpu == baseline.gpu] or comparable)[-1]
+    same_gpu = [each for each in comparable if each.run.gpu == baseline.gpu]
+    latest = ([each for each in same_gpu if each.run.variant == baseline.variant] or same_gpu or comparable)[-1]
     run = latest.run
     old, new = ({point.load: point for point in each.points} for each in (baseline, run))
     problems = [f"the run is {run.status}"] if run.status != "complete" else []

@@ -84,6 +84,10 @@ class Comparison:
         return entry.outcome(has_slo=bool(self.slo))
 
     @property
+    def series_heading(self) -> str:
+        return "variant" if any(entry.run.variant for entry in self.entries) else "GPU"
+
+    @property
     def title(self) -> str:
         rest = dict(self.workload)
         lengths = [
@@ -197,18 +201,27 @@ def compare(runs: Sequence[LoadedRun], rate: float | None = None) -> list[Compar
 def _comparison(entries: list[RunPoint], rate: float | None, searches: Sequence[LoadedRun]) -> Comparison:
     groups = defaultdict(list)
     for entry in entries:
-        groups[entry.run.gpu, as_key(entry.conditions)].append(entry)
-    conditions = {key: group[0].conditions for key, group in groups.items()}
-    differences = differing(list(conditions.values()))
-    # Different GPUs are always different devices. The device is worth showing only if one GPU name covers two.
-    if len({(gpu, each.get("device")) for (gpu, _), each in conditions.items()}) == len({gpu for gpu, _ in groups}):
-        differences = [name for name in differences if name != "device"]
+        groups[entry.run.label, as_key(entry.conditions)].append(entry)
+    firsts = [group[0] for group in groups.values()]
+    differences = _differences(firsts)
     series: list[Series] = []
-    for key, group in groups.items():
-        details = [f"{name}={conditions[key][name]}" for name in differences if name in conditions[key]]
-        label = " ".join([key[0], *details])
+    for group in groups.values():
+        first, shown = group[0], differences
+        if first.run.variant or first.loaded.spec.url_name:  # Its name is enough, unless another series has it too.
+            shown = _differences([each for each in firsts if each.run.label == first.run.label])
+        conditions = first.conditions
+        label = " ".join([first.run.label, *(f"{name}={conditions[name]}" for name in shown if name in conditions)])
         if any(each.label == label for each in series):  # Such as the settings 1 and "1".
             label += f" ({len(series) + 1})"
-        series.append(Series(label, key[0], group))
+        series.append(Series(label, first.run.gpu, group))
     series.sort(key=lambda each: each.label)
     return Comparison(entries[0].loaded.workload, series, differences, rate, searches)
+
+
+def _differences(entries: Sequence[RunPoint]) -> list[str]:
+    differences = differing([each.conditions for each in entries])
+    # Different GPUs are always different devices. The device is worth showing only if one GPU name covers two.
+    devices = {(each.run.gpu, each.conditions.get("device")) for each in entries}
+    if len(devices) == len({each.run.gpu for each in entries}):
+        return [name for name in differences if name != "device"]
+    return differences

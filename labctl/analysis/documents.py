@@ -63,7 +63,7 @@ def _search_plots(results: Results) -> list["Figure | None"]:
     from labctl.analysis import plots
 
     sizings = [
-        plots.capacity([run for run in each.runs if run.capacity]) if index < PLOTTED else None
+        plots.capacity([run for run in each.runs if run.capacity], results.runs) if index < PLOTTED else None
         for index, each in enumerate(results.sizings)
     ]
     tunings = [plots.tuning(run) if index < PLOTTED else None for index, run in enumerate(results.tunings)]

@@ -159,9 +159,9 @@ def _concatenate(parts: list[tuple[RunPoint, "pd.DataFrame | None"]]) -> "pd.Dat
     import pandas as pd
 
     if not (frames := [(entry, frame) for entry, frame in parts if frame is not None]):
-        return pd.DataFrame(columns=["run", "model", "gpu", "point", "load"])
+        return pd.DataFrame(columns=["run", "model", "gpu", "variant", "point", "load"])
     keys = pd.DataFrame([_keys(entry) for entry, _ in frames])
-    keys = keys.astype(dict.fromkeys(("run", "model", "gpu", "load"), "category"))
+    keys = keys.astype(dict.fromkeys(("run", "model", "gpu", "variant", "load"), "category"))
     repeated = keys.loc[keys.index.repeat([len(frame) for _, frame in frames])].reset_index(drop=True)
     return pd.concat([repeated, pd.concat([frame for _, frame in frames], ignore_index=True)], axis=1)
 
@@ -185,7 +185,8 @@ def _conclusion_columns(comparison: Comparison) -> Iterator[tuple[int, dict[str,
 
 def _keys(entry: RunPoint) -> dict[str, Any]:
     run = entry.run
-    return {"run": run.id, "model": run.model, "gpu": run.gpu, "point": entry.number, "load": str(entry.point.load)}
+    names = {"run": run.id, "model": run.model, "gpu": run.gpu, "variant": run.variant or ""}
+    return names | {"point": entry.number, "load": str(entry.point.load)}
 
 
 def _row(entry: RunPoint) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Plots of results. Each function returns a matplotlib figure, and a GPU has the same colour in all of them.
+"""Plots of results. Each function returns a matplotlib figure, and a variant has the same colour in all of them.
 
 Most of them draw one of `results.comparisons`. If there are several, pass the one to draw.
 """
@@ -26,7 +26,7 @@ from labctl.studies.tune.tuning_plot import tuning as tuning
 
 _MARKERS = "osD^vP<>hp*d"
 _LINES = ("-", "--", ":", "-.")
-_LABEL_LIMIT = 44
+_LABEL_LIMIT = 72
 _WIDTH, _HEIGHT, _LEGEND_ROW = 11.0, 3.7, 0.2
 _SHARES = np.linspace(0, 1, 201)
 
@@ -154,12 +154,14 @@ def _latencies(comparison: Comparison) -> dict[str, str]:
 
 
 def _styles(results: Results, comparison: Comparison) -> Iterator[tuple[Series, dict[str, Any]]]:
-    names = sorted({run.gpu for run in results.runs})
+    names = run_plots.labels_of(results.runs)
+    own_names = [series.entries[0].run.label for series in comparison.series]
     for index, series in enumerate(comparison.series):
-        variant = [other.gpu for other in comparison.series[:index]].count(series.gpu)
-        gpu_index = names.index(series.gpu)
-        marker, line = _MARKERS[(gpu_index + variant) % len(_MARKERS)], _LINES[variant % len(_LINES)]
-        colour = run_plots.COLOURS[gpu_index % len(run_plots.COLOURS)]
+        place = names.index(own_names[index])
+        # Series that share a colour, by name or because the colours have run out, differ in their marker and line.
+        repeat = own_names[:index].count(own_names[index]) + place // len(run_plots.COLOURS)
+        marker, line = _MARKERS[(place + repeat) % len(_MARKERS)], _LINES[repeat % len(_LINES)]
+        colour = run_plots.COLOURS[place % len(run_plots.COLOURS)]
         yield series, {"color": colour, "marker": marker, "linestyle": line, "markersize": 5}
 
 
@@ -169,7 +171,7 @@ def _figure(
     """Creates a figure with `count` panels. Its margins are fixed, because a layout engine would be slow."""
 
     def label(series: Series) -> str:
-        text = series.label if len(series.label) <= _LABEL_LIMIT else f"{series.label[:20]}…{series.label[-23:]}"
+        text = series.label if len(series.label) <= _LABEL_LIMIT else f"{series.label[:34]}…{series.label[-37:]}"
         text += " (nonsense output)" if series.output_check_failed else ""
         return text + (suffixes or {}).get(series.label, "")
 
@@ -180,7 +182,8 @@ def _figure(
             Line2D([], [], **grey, marker="o", markerfacecolor="white", label="saturated, or too few requests")
         )
         legend.append(Line2D([], [], **grey, marker="x", label="not valid, or overruled"))
-    columns = min(len(legend), 3 if max(len(str(each.get_label())) for each in legend) > 32 else 5)
+    longest = max(len(str(each.get_label())) for each in legend)
+    columns = min(len(legend), 2 if longest > 48 else 3 if longest > 26 else 5)
     below = 0.65 + _LEGEND_ROW * math.ceil(len(legend) / columns)
     height = _HEIGHT + below
     figure = Figure(figsize=(_WIDTH, height))

@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from labctl.analysis import evidence
 from labctl.analysis.evidence import Miss
@@ -11,20 +12,19 @@ from labctl.core.formatting import figure
 from labctl.core.results import Load
 from labctl.studies.size.recommendation import Sizing, sizing
 
-# Searches belong to one sizing if their workloads and these options are equal.
+# Searches belong to one sizing if their workloads and these options are equal, apart from what a matrix varied.
 _SHARED_OPTIONS = ("slo", "percentile", "set", "url", "engine", "adapter")
 
 
 def sizings(runs: Sequence[LoadedRun], rate: float | None) -> list[Sizing]:
-    """Returns one for each model, workload, SLO and rate, the latest first. It uses each GPU's latest search."""
-    shared_options = _SHARED_OPTIONS if rate else (*_SHARED_OPTIONS, "rate")
+    """Returns one for each model, workload, SLO and rate, the latest first. It uses each variant's latest search."""
     groups: dict[str, dict[str, LoadedRun]] = {}
     deployments = defaultdict(list)
     for each in runs:
         deployments[each.deployment].append(each)
         if each.run.capacity:
-            key = as_key([each.workload, each.spec.as_file(shared_options)])
-            groups[key] = groups.pop(key, {}) | {each.run.gpu: each}
+            key = as_key([each.workload, _shared_options(each, rate)])
+            groups[key] = groups.pop(key, {}) | {as_key([each.run.label, each.spec.set]): each}
     problems, warnings = {}, defaultdict(list)
     for search in (search for group in groups.values() for search in group.values()):
         others = [each for each in deployments[search.deployment] if each is not search]
@@ -51,6 +51,14 @@ def sizings(runs: Sequence[LoadedRun], rate: float | None) -> list[Sizing]:
         )
         for group in reversed(groups.values())
     ]
+
+
+def _shared_options(search: LoadedRun, rate: float | None) -> dict[str, Any]:
+    options, varied = search.spec.as_file(_SHARED_OPTIONS if rate else (*_SHARED_OPTIONS, "rate")), search.run.varied
+    options["set"] = {name: value for name, value in options["set"].items() if name not in varied}
+    options["engine"] = None if "engine" in varied else options["engine"]
+    options["url"] = None if search.spec.url_name else options["url"]
+    return options
 
 
 def _misses_below_capacity(search: LoadedRun, others: Sequence[LoadedRun]) -> list[Miss]:

@@ -18,6 +18,8 @@ def bench(**options: Any) -> None:
         --rate 1,2,4
       labctl bench --model Qwen/Qwen3-8B --gpu rtx4090,a100-80 --rate 1,5
       labctl bench --model qwen --url localhost:8000 --concurrency 8,32
+      labctl bench --model Qwen/Qwen3-8B --gpu l4 --rate 5 \\
+        --vary quantization=null,fp8 --vary max_num_seqs=32,128
 
     The exit status is 0 if every point is valid, 2 if the input is wrong, and 1 otherwise.
     """

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from labctl.cli.tables import print_finding, print_run
+from labctl.cli.tables import print_comparisons, print_finding, print_run
 from labctl.cli.terminal import print_json, printable
 from labctl.core.results import Run
 from labctl.studies.study_table import spec_of
@@ -33,10 +33,23 @@ class Presenter:
         conclusion = self.spec.conclude(self.runs, self._misfits)
         if self.as_json:
             print_json(conclusion.document)
-        elif conclusion.summary and conclusion.run:
-            print_finding(conclusion.summary)
-            _print_location(conclusion.run)
+            return conclusion.exit_status
+        for each in conclusion.parts or [conclusion]:
+            if each.summary and each.run:
+                print_finding(each.summary)
+                _print_location(each.run)
+        if self.spec.is_matrix and len(self.runs) > 1:
+            self._compare_variants()
         return conclusion.exit_status
+
+    def _compare_variants(self) -> None:
+        """Ranks benchmarks as `labctl report` does. Other studies' runs make no comparison."""
+        from labctl.analysis.comparisons import compare
+        from labctl.analysis.loaded_runs import LoadedRun
+
+        if comparisons := compare([LoadedRun(run) for run in self.runs]):
+            click.echo()
+            print_comparisons(comparisons[::-1], "`labctl report --output report.html`")
 
 
 def show(run: Run) -> None:

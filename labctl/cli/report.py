@@ -95,6 +95,7 @@ def _as_json(comparison: "Comparison") -> dict[str, Any]:
         ranking.append(
             {
                 "gpu": series.gpu,
+                "variant": series.entries[0].run.variant,
                 "label": series.label,
                 "run": best.run.id if best else None,
                 "point": best.point if best else None,

@@ -28,7 +28,9 @@ _LATENCIES = (("ttft_ms", "TTFT"), ("tpot_ms", "TPOT"), ("e2e_ms", "e2e"))
 def print_run(run: Run) -> None:
     spec = spec_of(run)
     click.echo()
-    _paragraph(f"{run.model} on {run.hardware.get('device') or spec.url or run.gpu}", bold=True)
+    where = run.hardware.get("device") or spec.url or run.gpu
+    title = f"{run.model} on {spec.url_name} ({where})" if spec.url_name else f"{run.model} on {where}"
+    _paragraph(f"{title}: {run.place_in_matrix}" if run.place_in_matrix else title, bold=True)
     _paragraph(_conditions(run, spec))
     if run.points:
         click.echo()
@@ -66,11 +68,12 @@ def print_listing(runs: Sequence[Run]) -> None:
         status = "not valid" if run.status == "complete" and run.problems else run.status
         points = _loads_text([point.load for point in run.points], ",") or "none"
         points = points if issubclass(study_of(run), PointOptions) else run.study
-        rows.append([run.id, short_name(run.model), run.gpu, status, points])
-    _table([["run", "model", "GPU", "status", "points"]], rows, left=range(5), may_wrap=False)
+        rows.append([run.id, short_name(run.model), f"{run.gpu} {run.place_in_matrix}".rstrip(), status, points])
+    named = "variant" if any(run.place_in_matrix for run in runs) else "GPU"
+    _table([["run", "model", named, "status", "points"]], rows, left=range(5), may_wrap=False)
 
 
-def print_comparisons(comparisons: Sequence["Comparison"]) -> None:
+def print_comparisons(comparisons: Sequence["Comparison"], for_plots: str = "--output report.html") -> None:
     from labctl.analysis import answers
 
     for comparison in comparisons:
@@ -80,7 +83,7 @@ def print_comparisons(comparisons: Sequence["Comparison"]) -> None:
         click.echo()
         print_table(answers.ranking(comparison))
         click.echo()
-    _paragraph("Latencies are in ms; * marks too few requests. --output report.html shows every point, with plots.")
+    _paragraph(f"Latencies are in ms; * marks too few requests. {for_plots} shows every point, with plots.")
 
 
 def print_verdict(result: "BaselineVerdict", table: TextTable) -> None:

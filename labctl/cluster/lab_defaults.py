@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from labctl.cluster import engine_checks
 from labctl.cluster.workflow import branches
+from labctl.cluster.workflow_spec import MatrixSpec
 from labctl.core import gpus
 from labctl.core.errors import InputError
 from labctl.core.notation import flag
@@ -13,6 +14,7 @@ from labctl.kube.share import MOUNT
 from labctl.lab.config import Lab
 from labctl.spec.target import EngineOptions
 from labctl.spec.value_types import MAX_GPUS
+from labctl.spec.variants import Misfit, variants_of
 
 # Over this, a workflow's status would outgrow what the API server stores.
 MAX_BRANCHES = 500
@@ -47,7 +49,7 @@ def _gpu_name(typed: str, lab: Lab) -> str:
 
 
 def check_limits(spec: EngineOptions, lab: Lab) -> None:
-    """Raises InputError if the lab cannot run the spec."""
+    """Raises InputError if the lab cannot run the spec. Of a matrix, one variant that it can run is enough."""
     if len(branches(spec)) > MAX_BRANCHES:
         raise InputError(f"models × GPUs is over the limit of {MAX_BRANCHES}; split it into several commands")
     if not spec.gpu:
@@ -58,6 +60,29 @@ def check_limits(spec: EngineOptions, lab: Lab) -> None:
             or re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model, re.ASCII)
         ):
             raise InputError(f"{model!r} is neither a folder nor a hub id such as Qwen/Qwen3-8B")
+    if spec.budget and (unpriced := [name for name in spec.gpu if name not in spec.price]):
+        name = unpriced[0]
+        raise InputError(f"--budget needs the price of {name}: put it in lab.yaml, or pass --price {name}=AMOUNT")
+    if not (isinstance(spec, MatrixSpec) and spec.is_matrix):
+        _check_engine(spec, lab)
+        return
+    spec.check_varied_settings(lab)
+    if len(refused := refused_variants(spec, lab)) == len(branches(spec)):
+        raise InputError("\n".join(dict.fromkeys(each.reason for each in refused)))
+
+
+def refused_variants(spec: EngineOptions, lab: Lab) -> list[Misfit]:
+    """The variants of a matrix that the engine or the lab refuses, whatever the model is."""
+    refused = []
+    for variant in variants_of(spec) if spec.is_matrix and spec.gpu else ():
+        try:
+            _check_engine(variant.spec, lab)
+        except InputError as error:
+            refused.append(variant.misfit(str(error)))
+    return refused
+
+
+def _check_engine(spec: EngineOptions, lab: Lab) -> None:
     engine = engine_of(spec)
     engine.check_given(spec, lab)
     each = engine.most_gpus_per_replica(spec)
@@ -74,5 +99,3 @@ def check_limits(spec: EngineOptions, lab: Lab) -> None:
                 f"this needs {each * spec.replicas} × {name}, and the lab allows {most} (max_count); "
                 "use fewer replicas, or raise max_count in lab.yaml and run `labctl up`"
             )
-        if spec.budget and name not in spec.price:
-            raise InputError(f"--budget needs the price of {name}: put it in lab.yaml, or pass --price {name}=AMOUNT")

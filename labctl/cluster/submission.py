@@ -20,7 +20,7 @@ from labctl.lab.cluster import Cluster
 from labctl.lab.config import Lab
 from labctl.models import hub, lora
 from labctl.models.model_config import checked_shape, read_config
-from labctl.spec.variants import Misfit
+from labctl.spec.variants import Misfit, Variant, check_each, variants_of
 
 # Files that are needed only to resume a training. They are often twice the size of the weights.
 _TRAINING_STATE = re.compile(r"(optimizer|scheduler|scaler|rng_state).*\.(pt|pth|bin)")
@@ -72,12 +72,20 @@ def with_files_on_share(spec: S) -> tuple[S, Uploads]:
 
 
 def plan(spec: WorkflowSpec, uploads: Uploads, lab: Lab, say: Callable[[str], None], dry_run: bool) -> WorkflowPlan:
-    """Leaves out the branches whose model does not fit their GPU."""
-    misfits = [each for model in spec.model for each in _misfits(spec, model, lab, say, dry_run)] if spec.gpu else []
-    skipped = {(each.model, each.gpu) for each in misfits}
-    if not (
-        branches := [each for each in workflow.branches(spec) if (spec.model[each.model], each.gpu) not in skipped]
-    ):
+    """Leaves out the branches whose settings are refused, or whose model does not fit their GPU."""
+    misfits = lab_defaults.refused_variants(spec, lab)
+    variants = [each for each in variants_of(spec) if not any(map(each.is_measured_by, misfits))]
+    for model in spec.model if spec.gpu else ():
+        misfits += _misfits(model, [each for each in variants if each.model == model], lab, say, dry_run)
+    fitting = {
+        (each.model, each.spec.site, each.combination)
+        for each in variants
+        if not any(map(each.is_measured_by, misfits))
+    }
+    branches = [
+        each for each in workflow.branches(spec) if (spec.model[each.model], each.gpu, each.combination) in fitting
+    ]
+    if not branches:
         advice = "Try --set tensor_parallel_size or quantization; `labctl estimate` shows what fits."
         raise InputError("\n".join([*map(str, misfits), advice]))
     for misfit in misfits:
@@ -85,12 +93,15 @@ def plan(spec: WorkflowSpec, uploads: Uploads, lab: Lab, say: Callable[[str], No
     return WorkflowPlan(spec, branches, uploads, misfits)
 
 
-def _misfits(spec: WorkflowSpec, model: str, lab: Lab, say: Callable[[str], None], dry_run: bool) -> list[Misfit]:
-    """Raises InputError if the engine refuses the settings for this model on every GPU.
+def _misfits(
+    model: str, variants: Sequence[Variant[S]], lab: Lab, say: Callable[[str], None], dry_run: bool
+) -> list[Misfit]:
+    """Raises InputError if the engine refuses the settings of all these variants of the model.
 
     A dry run asks the hub for the config only if the settings cannot be checked without it.
     """
-    settings = {*engine_of(spec).parse_settings(spec.set), *spec.space}
+    specs = [each.spec for each in variants]
+    settings = {name for spec in specs for name in (*engine_of(spec).parse_settings(spec.set), *spec.space)}
     if dry_run and not (settings & {"max_model_len", "tensor_parallel_size"} or hub.local_config(model)):
         return []
     config = stored_bytes = None
@@ -101,8 +112,13 @@ def _misfits(spec: WorkflowSpec, model: str, lab: Lab, say: Callable[[str], None
     except LabError as error:
         if not dry_run or (config is None and "max_model_len" in settings):
             say(f"Continuing without knowing whether {model} fits: {error}")
-    checks = engine_checks.StartChecks(spec, lab, spec.fewest_tokens, config, stored_bytes)
-    return [Misfit(model, gpu, reason) for gpu, reason in checks.unusable_gpus(model).items()]
+
+    def why_no_fit(variant: Variant[S]) -> str | None:
+        checks = engine_checks.StartChecks(variant.spec, lab, variant.spec.fewest_tokens, config, stored_bytes)
+        return checks.unusable_gpus(model).get(variant.spec.site)
+
+    accepted, refused = check_each(variants, why_no_fit)
+    return refused + [variant.misfit(reason) for variant, reason in accepted if reason]
 
 
 def submit(cluster: Cluster, plan: WorkflowPlan, rerun_of: Object | None = None) -> str:

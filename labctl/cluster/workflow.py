@@ -6,17 +6,22 @@ import re
 import secrets
 from collections.abc import Collection
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from labctl.cluster.workflow_spec import WorkflowSpec
+from labctl.core.errors import InputError
+from labctl.core.gpus import slug
 from labctl.core.notation import model_slug, short_name
 from labctl.engines import engine_of
 from labctl.kube.client import Object, annotations_of
 from labctl.lab.cluster import render
 from labctl.lab.config import Lab
 from labctl.spec.target import EngineOptions
+from labctl.spec.value_types import MAX_GPUS
+from labctl.spec.variants import Variant, combination_count, variant_of
 
 SPEC = "labctl.dev/spec"
+S = TypeVar("S", bound=EngineOptions)
 _ENDS = ("Succeeded", "Failed", "Errored", "Omitted")
 _SHOWN = (
     "study",
@@ -38,21 +43,30 @@ class Branch(NamedTuple):
     """One model, by its place in the spec, on one GPU. Further parts share its work, as shards or extra workers."""
 
     model: int
+    # The name of the GPU or of the endpoint.
     gpu: str
     part: int = 0
+    # In a matrix: as in `Variant.combination`.
+    combination: int = 0
 
     @classmethod
     def parse(cls, place: str, gpu: str) -> "Branch":
-        model, _, part = place.partition(".")
-        return cls(int(model), gpu, int(part or 0))
+        variant, _, part = place.partition(".")
+        model, _, combination = variant.partition("v")
+        return cls(int(model), gpu, int(part or 0), int(combination or 0))
 
     @staticmethod
     def model_of(key: str) -> int:
-        return int(key.partition(".")[0])
+        return Branch.parse(key.partition(".")[0], "").model
 
     @property
     def place(self) -> str:
-        return f"{self.model}.{self.part}".removesuffix(".0")
+        """Such as 0, 0.1 for a second part, or 0v1 for a second combination."""
+        return f"{self._model_and_combination}.{self.part}".removesuffix(".0")
+
+    @property
+    def _model_and_combination(self) -> str:
+        return f"{self.model}v{self.combination}".removesuffix("v0")
 
     @property
     def key(self) -> str:
@@ -66,7 +80,14 @@ class Branch(NamedTuple):
     def task(self, spec: EngineOptions) -> str:
         """A task's name may not begin with a digit."""
         part = f"part{self.part + 1}" if self.part else ""
-        return "-".join(filter(None, (f"m{self.model}", model_slug(spec.model[self.model]), self.gpu, part)))
+        words = [f"m{self._model_and_combination}", model_slug(spec.model[self.model]), slug(self.gpu)]
+        if spec.is_matrix:
+            own = self.variant(spec).spec
+            words.append(slug(f"{own.variant or ''} {own.workload or ''}")[:50].strip("-"))
+        return "-".join(filter(None, (*words, part)))
+
+    def variant(self, spec: S) -> Variant[S]:
+        return variant_of(spec, spec.model[self.model], self.gpu, self.combination)
 
     @property
     def fetch_task(self) -> str:
@@ -78,10 +99,39 @@ def new_name(study: str) -> str:
 
 
 def branches(spec: EngineOptions) -> list[Branch]:
-    return [
-        Branch(*each)
-        for each in itertools.product(range(len(spec.model)), spec.gpu or ["url"], range(spec.parallel or 1))
-    ]
+    """In the order of the spec's variants."""
+    places = itertools.product(
+        range(len(spec.model)), spec.sites, range(combination_count(spec)), range(spec.parallel or 1)
+    )
+    return [Branch(model, site, part, combination) for model, site, combination, part in places]
+
+
+class Gate(NamedTuple):
+    """What a branch of several GPUs passes before it takes them one by one.
+
+    All the branches on one kind of GPU share the semaphore of the widest. With one for each width, they could each
+    hold some GPUs and deadlock.
+    """
+
+    width: int
+    widest: int
+
+    @property
+    def template(self) -> str:
+        return f"gate-{self.width}-of-{self.widest}" if self.width < self.widest else f"gate-{self.width}"
+
+
+def _width(spec: EngineOptions, branch: Branch, lab: Lab) -> int:
+    """The GPUs that a branch holds. A variant that is refused holds one, until its step has reported why."""
+    if not spec.gpu:
+        return 0
+    own = branch.variant(spec).spec if spec.is_matrix else spec
+    try:
+        width = engine_of(own).most_gpus_per_replica(own) * own.replicas
+    except InputError:
+        return 1
+    gpu = lab.gpus.get(branch.gpu)
+    return 1 if spec.is_matrix and width > min(gpu.max_count if gpu else MAX_GPUS, MAX_GPUS) else width
 
 
 def render_workflow(
@@ -92,6 +142,9 @@ def render_workflow(
     chosen = [branch for branch in branches(spec) if only is None or branch in only]
     shown = {field: _plain(fields[field]) for field in _SHOWN if field in fields}
     models = _plain([short_name(model) for model in spec.model])
+    widths = {branch: _width(spec, branch, lab) for branch in chosen}
+    widest = {gpu: max((widths[each] for each in chosen if each.gpu == gpu), default=0) for gpu in spec.gpu}
+    gates = {branch: Gate(width, widest[branch.gpu]) for branch, width in widths.items() if width > 1}
     (rendered,) = render(
         lab,
         "workflows/bench",
@@ -105,7 +158,8 @@ def render_workflow(
         models=sorted({branch.model for branch in chosen}),
         branches=chosen,
         after_all=" && ".join(f"({' || '.join(f'{each.task(spec)}.{end}' for end in _ENDS)})" for each in chosen),
-        width=engine_of(spec).most_gpus_per_replica(spec) * spec.replicas if spec.gpu else 0,
+        width=max(widths.values(), default=0),
+        gates=gates,
     )
     return rendered
 

@@ -1,19 +1,20 @@
 """What this package needs to know about a study, to run it as a workflow."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from labctl.core.errors import InputError
 from labctl.core.validation import Check
 from labctl.engines import ENGINES, engine_of, engines_for, managed_engines
-from labctl.engines.engine import ManagedEngine
 from labctl.spec.base import Section, option
 from labctl.spec.matrix import LENGTHS, MatrixOptions
 from labctl.spec.target import EngineOptions
 from labctl.spec.value_types import Values, one_of
 from labctl.spec.variants import variants_of
+
+if TYPE_CHECKING:
+    from labctl.lab.config import Lab
 
 _ENGINES = tuple(managed_engines())
 _DEFAULTS = f"{engines_for(on_cluster=True)[0].name} on the cluster, {engines_for(on_cluster=False)[0].name} locally"
@@ -78,22 +79,20 @@ class MatrixSpec(WorkflowSpec, MatrixOptions):
 
     def check_matrix(self) -> None:
         super().check_matrix()
-        self.check_varied_settings(lambda engine, settings: engine.parse_settings(settings))
+        if self.gpu and not self.on_cluster:  # On the cluster it is checked once the lab is known.
+            self.check_varied_settings(None)
 
-    def check_varied_settings(self, check: Callable[[ManagedEngine, dict[str, Any]], object]) -> None:
-        """Refuses a value that fails `check` with every engine. If some accept it, the others' variants are skipped."""
-        if not self.gpu:
-            return
-        firsts = {each.engine: each for each in reversed(self.combinations)}
-        engines = [engine_of(self.changed(**self.changes_for(each, self.site))) for each in firsts.values()]
-        for name, values in self.vary.items():
-            for value in values if name not in LENGTHS else ():
-                errors = []
-                for engine in engines:
-                    try:
-                        check(engine, {} if value is None else {name: value})
-                    except InputError as error:
-                        errors.append(error)
-                if len(errors) == len(engines):
-                    typed = f"{name}={self.name_of(name, value).removeprefix(f'{name}=')}"
-                    raise InputError(f"--vary {typed} is not a valid setting ({errors[0]})")
+    def check_varied_settings(self, lab: "Lab | None") -> None:
+        """Refuses a value that no engine accepts. If some accept it, the variants of the others are skipped later."""
+        engines = list(dict.fromkeys(engine_of(each.spec) for each in variants_of(self)))
+        values = [(name, value) for name in self.vary if name not in LENGTHS for value in self.vary[name]]
+        for name, value in values:
+            errors = []
+            for engine in engines:
+                try:
+                    engine.check_values(engine.parse_settings({} if value is None else {name: value}), lab)
+                except InputError as error:
+                    errors.append(error)
+            if len(errors) == len(engines):
+                shown = self.name_of(name, value).removeprefix(f"{name}=")
+                raise InputError(f"--vary {name}={shown} is not a valid setting ({errors[0]})")

@@ -303,6 +303,8 @@ class Run(Struct, kw_only=True):
     # In a matrix: the names of its engine and settings, such as "vllm fp8", and of its lengths, if those were varied.
     variant: str | None = None
     workload: str | None = None
+    # What `variant` names: "engine", and engine settings.
+    varied: list[str] = []
     engine: str | None
     tool: str
     status: Literal["running", "complete", "failed", "interrupted"] = "running"
@@ -340,6 +342,11 @@ class Run(Struct, kw_only=True):
     def label(self) -> str:
         """The name of its deployment in tables and plots, such as "l4 fp8"."""
         return f"{self.gpu} {self.variant}" if self.variant else self.gpu
+
+    @property
+    def place_in_matrix(self) -> str:
+        """Its variant and its workload. It is empty if neither was varied."""
+        return " ".join(filter(None, (self.variant, self.workload)))
 
     @property
     def tags(self) -> list[str]:

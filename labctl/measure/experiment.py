@@ -172,6 +172,7 @@ class Experiment:
             gpu=spec.site,
             variant=spec.variant,
             workload=spec.workload,
+            varied=spec.varied,
             engine=spec.engine,
             tool=spec.load_tool,
             seed=workload.seed,

@@ -125,14 +125,15 @@ class MatrixOptions(EndpointOptions):
     def changes_for(self, combination: Combination, site: str) -> dict[str, Any]:
         """The fields that leave only this combination and, of several endpoints, only this one."""
         engine, settings, lengths = combination
-        names = [engine] if isinstance(self.engine, list) else []
-        names += [self.name_of(name, value) for name, value in settings.items()]
+        names = {"engine": str(engine)} if isinstance(self.engine, list) else {}
+        names |= {name: self.name_of(name, value) for name, value in settings.items()}
         changes = {
             "vary": {},
             "engine": engine,
             "set": self.set | {name: value for name, value in settings.items() if value is not None},
-            "variant": " ".join(map(str, names)) or self.variant,
-            "workload": " ".join(self.name_of(*each) for each in lengths.items()) or self.workload,
+            "variant": " ".join(names.values()) or None,
+            "varied": list(names),
+            "workload": " ".join(self.name_of(*each) for each in lengths.items()) or None,
         }
         if isinstance(self.url, dict):
             changes |= {"url": self.url[site], "url_name": site, "price": self.price_on(site)}

@@ -130,6 +130,8 @@ class EngineOptions(PriceOption):
     # In a spec that is narrowed from a matrix: the names that its run gets as `Run.variant` and `Run.workload`.
     variant: str | None = internal(None)
     workload: str | None = internal(None)
+    # And what `variant` names: `engine`, and keys of `set`.
+    varied: list[str] = internal([])
 
     def check(self) -> None:
         super().check()
@@ -144,6 +146,11 @@ class EngineOptions(PriceOption):
     def check_prices(self) -> None:
         if unknown := [gpu for gpu in self.price if not gpus.named(gpu, self.sites)]:
             raise InputError(f"--price names {unknown[0]}, but this run needs --price {self.site}=AMOUNT")
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it has several engines, endpoints or values of --vary. See `MatrixOptions`."""
+        return False
 
     @property
     def sites(self) -> list[str]:

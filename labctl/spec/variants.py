@@ -1,18 +1,29 @@
 """Lists the variants of a spec. Every site runs a study once for each of them."""
 
 import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from labctl.core.errors import LabError
 from labctl.core.notation import short_name
 from labctl.spec.matrix import Combination, MatrixOptions
 from labctl.spec.target import EngineOptions
 from labctl.spec.value_types import MAX_SEED
 
-if TYPE_CHECKING:
-    from labctl.core.results import Run
-
 S = TypeVar("S", bound=EngineOptions)
+T = TypeVar("T")
+
+
+class _Named(Protocol):
+    @property
+    def model(self) -> str: ...
+    @property
+    def gpu(self) -> str: ...
+    @property
+    def variant(self) -> str | None: ...
+    @property
+    def workload(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -32,8 +43,8 @@ class Variant(Generic[S]):
     def model(self) -> str:
         return self.spec.model[0]
 
-    def is_measured_by(self, run: "Run") -> bool:
-        """For a run of the same command."""
+    def is_measured_by(self, run: "_Named") -> bool:
+        """For a run of the same command, or anything else that names a variant as a run does."""
         spec = self.spec
         return (run.model, run.gpu, run.variant, run.workload) == (self.model, spec.site, spec.variant, spec.workload)
 
@@ -92,3 +103,24 @@ def _own_seed(spec: MatrixOptions, chosen: Combination, number: int) -> dict[str
     """A server that already runs would answer one workload's prompts from what it cached of the one before."""
     seed = getattr(spec, "seed", None)
     return {"seed": (seed + number) % (MAX_SEED + 1)} if spec.url and chosen.lengths and seed is not None else {}
+
+
+def check_each(
+    variants: Sequence[Variant[S]], check: Callable[[Variant[S]], T]
+) -> tuple[list[tuple[Variant[S], T]], list[Misfit]]:
+    """The variants that pass, each with the result of `check`, and those that do not.
+
+    If no variant of a model passes, the command itself is wrong, and the first error is raised.
+    """
+    passed, misfits = [], []
+    for model in dict.fromkeys(each.model for each in variants):
+        own, errors = [each for each in variants if each.model == model], []
+        for variant in own:
+            try:
+                passed.append((variant, check(variant)))
+            except LabError as error:
+                errors.append(error)
+                misfits.append(variant.misfit(str(error)))
+        if len(errors) == len(own):
+            raise errors[0]
+    return passed, misfits

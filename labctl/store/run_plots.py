@@ -129,9 +129,15 @@ def show_message(axes: Axes, text: str) -> None:
     axes.text(0.5, 0.5, text, ha="center", color=_GREY, transform=axes.transAxes)
 
 
+def labels_of(runs: Sequence[Run]) -> list[str]:
+    """The labels of a report's runs. A label's place in this list picks its colour in every plot."""
+    return sorted({run.label for run in runs})
+
+
 def _title(run: Run) -> str:
     warning = " (nonsense output)" if run.output_check_failed else ""
-    return f"{run.model[-70:]} on {run.hardware.get('device') or run.gpu}{warning}"
+    place = f": {run.place_in_matrix}" if run.place_in_matrix else ""
+    return f"{run.model[-70:]} on {run.hardware.get('device') or run.gpu}{place}{warning}"
 
 
 def _status_suffix(point: Point, separator: str) -> str:

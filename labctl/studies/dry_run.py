@@ -3,9 +3,8 @@
 from labctl.measure.experiment import read_files
 from labctl.sites.local import describe_local_server
 from labctl.spec.load import CPU_LENGTHS, GPU_LENGTHS
-from labctl.spec.variants import Variant, variants_of
+from labctl.spec.variants import Variant, check_each, variants_of
 from labctl.store import run_folders
-from labctl.studies.local_experiments import check_each
 from labctl.studies.study_types import LoadStudy
 from labctl.workload import inputs
 

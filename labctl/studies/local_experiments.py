@@ -1,16 +1,13 @@
 """Prepares a study that runs from this machine: an experiment for each variant, all before the first is measured."""
 
-from collections.abc import Callable, Sequence
-from typing import TypeVar
-
-from labctl.core.errors import LabError
+from labctl.core.errors import InputError
+from labctl.core.notation import flag
 from labctl.core.progress import Progress
 from labctl.measure.experiment import Experiment, read_files, seed_of
 from labctl.sites.choice import site_for
-from labctl.spec.variants import Misfit, Variant, variants_of
+from labctl.spec.matrix import LENGTHS
+from labctl.spec.variants import Misfit, Variant, check_each, variants_of
 from labctl.studies.study_types import LoadStudy
-
-T = TypeVar("T")
 
 
 def prepare(spec: LoadStudy, progress: Progress) -> tuple[list[tuple[Variant[LoadStudy], Experiment]], list[Misfit]]:
@@ -26,25 +23,13 @@ def prepare(spec: LoadStudy, progress: Progress) -> tuple[list[tuple[Variant[Loa
 
     prepared, misfits = check_each(variants, experiment_of)
     spec.check_together({variant.name: experiment for variant, experiment in prepared}, misfits)
+    _check_equal_lengths([experiment for _, experiment in prepared])
     return prepared, misfits
 
 
-def check_each(
-    variants: Sequence[Variant[LoadStudy]], check: Callable[[Variant[LoadStudy]], T]
-) -> tuple[list[tuple[Variant[LoadStudy], T]], list[Misfit]]:
-    """The variants that pass, each with the result of `check`, and those that do not.
-
-    If no variant of a model passes, the command itself is wrong, and the first error is raised.
-    """
-    passed, misfits = [], []
-    for model in dict.fromkeys(each.model for each in variants):
-        own, errors = [each for each in variants if each.model == model], []
-        for variant in own:
-            try:
-                passed.append((variant, check(variant)))
-            except LabError as error:
-                errors.append(error)
-                misfits.append(variant.misfit(str(error)))
-        if len(errors) == len(own):
-            raise errors[0]
-    return passed, misfits
+def _check_equal_lengths(experiments: list[Experiment]) -> None:
+    """The default lengths are shorter on a CPU, and one engine may use this machine's GPU while another cannot."""
+    runs = [each.run for each in experiments if each.run.variant]
+    for name in LENGTHS:
+        if len({(run.workload, run.spec.get(name)) for run in runs}) > len({run.workload for run in runs}):
+            raise InputError(f"these variants have different defaults for {flag(name)}; pass it, to compare them")

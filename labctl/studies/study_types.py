@@ -15,6 +15,7 @@ from labctl.core.errors import InputError
 from labctl.spec.base import internal
 from labctl.spec.load import PointOptions, WorkloadOptions
 from labctl.spec.value_types import MAX_SECONDS
+from labctl.spec.variants import combination_count
 
 if TYPE_CHECKING:
     from labctl.cluster.current_step import Step
@@ -41,10 +42,12 @@ class Conclusion(NamedTuple):
     summary: StudySummary | None = None
     run: Run | None = None
     exit_status: int = 0
+    # In place of `summary` and `run`, if there is a conclusion for each of several workloads.
+    parts: Sequence[Conclusion] = ()
 
 
 class Study(WorkflowSpec):
-    """A study that needs a server. On the cluster it is a workflow, with a branch for each model and GPU."""
+    """A study that needs a server. On the cluster it is a workflow, with a branch for each variant."""
 
     # Whether each run is shown when it ends, or only the conclusion of all.
     shows_each_run: ClassVar[bool] = True
@@ -67,15 +70,14 @@ class Study(WorkflowSpec):
         return f"`labctl jobs rerun {name}` runs only what failed." if failed else None
 
     def default_deadline_s(self, trace_s: float | None = None) -> int:
-        """Enough for one GPU of each kind to take the models in turn."""
-        return min(math.ceil(QUEUE_S + len(self.model) * self.time_per_model_s(trace_s)), MAX_SECONDS)
+        """Enough for one GPU of each kind to take its variants in turn. Endpoints are measured one at a time."""
+        turns = len(self.model) * combination_count(self) * (1 if self.gpu else len(self.sites))
+        return min(math.ceil(QUEUE_S + turns * self.time_per_model_s(trace_s)), MAX_SECONDS)
 
     def for_lab(self, lab: Lab, trace_s: float | None = None) -> Self:
         """The spec with the lab's GPU names and prices, and a deadline. Raises InputError if the lab cannot run it."""
         from labctl.cluster import lab_defaults
 
-        if getattr(self, "is_matrix", False):
-            raise InputError("a matrix runs only with --gpu local or --url")
         spec = lab_defaults.with_names_and_prices(self, lab).with_cluster_defaults(lab)
         lab_defaults.check_limits(spec, lab)
         return spec.changed(deadline=spec.deadline or spec.default_deadline_s(trace_s))
@@ -109,7 +111,7 @@ class Study(WorkflowSpec):
         return self
 
     def branches_to_rerun(self, unfinished: Sequence[Branch]) -> list[Branch]:
-        """All the parts of each model and GPU that has an unfinished one."""
+        """All the parts of each variant that has an unfinished one."""
         from labctl.cluster.workflow import branches
 
         keys = {branch.run_key for branch in unfinished}
@@ -117,7 +119,7 @@ class Study(WorkflowSpec):
 
 
 class LoadStudy(Study, WorkloadOptions):
-    """A study that sends load and stores a run for each model and GPU."""
+    """A study that sends load and stores a run for each variant."""
 
     # The command that repeats one of its runs.
     command: ClassVar[str]

@@ -7,7 +7,7 @@ import threading
 import time
 from pathlib import Path
 
-from labctl.cluster import engine_checks, shared_state, workflow_status
+from labctl.cluster import engine_checks, lab_defaults, shared_state, workflow_status
 from labctl.cluster.cluster_site import ClusterSite
 from labctl.cluster.current_step import Step
 from labctl.cluster.workflow import Branch
@@ -28,6 +28,7 @@ from labctl.serving.server import Site
 from labctl.sites.url import UrlSite
 from labctl.spec.load import WorkloadOptions
 from labctl.spec.target import EndpointOptions
+from labctl.spec.variants import Variant, check_each, variants_of
 from labctl.store import run_folders
 from labctl.studies.study_table import spec_of, spec_of_workflow
 from labctl.studies.study_types import LoadStudy, Study
@@ -83,18 +84,29 @@ def fetch(step: Step, model: int) -> None:
         source = lora.resolve(spec.model[model], spec.adapter, find)
         tokenizer = find(spec.tokenizer).fetch(TOKENIZER_FILES) if spec.tokenizer else None
         shared_state.write(step.folder / f"m{model}.json", folders := source.folders(tokenizer))
-    narrowed, site = _spec_and_site(step, Branch(model, spec.site))
-    tokens = narrowed.request_tokens(site, progress)
+    # What is checked here does not depend on the GPU, except the fit, which is checked for all of them at once.
+    sites = spec.sites[:1] if spec.gpu else spec.sites
+    variants = [each for each in variants_of(spec) if each.model == spec.model[model] and each.spec.site in sites]
+
+    def check(variant: Variant[Study]) -> None:
+        narrowed, site = _spec_and_site(step, Branch(model, variant.spec.site, combination=variant.combination))
+        tokens = narrowed.request_tokens(site, progress)
+        if spec.gpu:
+            config, stored_bytes = hub.config_in(Path(folders.base)), hub.stored_bytes(folders.base)
+            on_all = variant.spec.changed(gpu=spec.gpu, price=spec.price)
+            checks = engine_checks.StartChecks(on_all, step.cluster.lab, tokens, config, stored_bytes)
+            if len(misfits := checks.unusable_gpus(variant.model)) == len(spec.gpu):
+                raise InputError("\n".join(f"{variant.model} on {gpu}: {reason}" for gpu, reason in misfits.items()))
+
+    check_each(variants, check)  # If only some variants fail, their own steps report it.
     if spec.gpu:
-        config, stored_bytes = hub.config_in(Path(folders.base)), hub.stored_bytes(folders.base)
-        checks = engine_checks.StartChecks(spec, step.cluster.lab, tokens, config, stored_bytes)
-        if len(misfits := checks.unusable_gpus(spec.model[model])) == len(spec.gpu):
-            raise InputError("\n".join(f"{spec.model[model]} on {gpu}: {reason}" for gpu, reason in misfits.items()))
         source.fetch_weights()
 
 
 def measure(step: Step, branch: Branch) -> Experiment | None:
     spec, site = _spec_and_site(step, branch)
+    if spec.variant:  # A Benchmark resource's workflow has a branch even for a variant that the lab cannot run.
+        lab_defaults.check_limits(spec, step.cluster.lab)
     if isinstance(spec, LoadStudy):
         # Loading these from the share takes seconds, which must not happen while the GPU is held.
         import scipy.special  # noqa: F401
@@ -108,8 +120,10 @@ def report(step: Step) -> str:
     step.remove_leftovers()
     _complete_gpu_seconds(step)
     runs = shared_state.runs_of(step.benchmark)
-    if summary := spec_of_workflow(step.workflow).conclude(runs).summary:
-        lines = [summary.lines[0], *(line for run in runs for line in figures(run)), *summary.lines[1:]]
+    conclusion = spec_of_workflow(step.workflow).conclude(runs)
+    if summaries := [each.summary for each in conclusion.parts or [conclusion] if each.summary]:
+        lines = [each.lines[0] for each in summaries] + [line for run in runs for line in figures(run)]
+        lines += [line for each in summaries for line in each.lines[1:]]
     else:
         warnings = caveats.lines({_label(run): caveats.of_run(run, run.points) for run in runs})
         lines = [*(line for run in runs for line in figures(run)), *warnings]
@@ -123,7 +137,7 @@ def figures(run: Run) -> list[str]:
 
 
 def _label(run: Run) -> str:
-    return f"{short_name(run.model)} on {run.gpu}"
+    return f"{short_name(run.model)} on {run.gpu} {run.place_in_matrix}".rstrip()
 
 
 def _copy_prompts(step: Step, configmap: str) -> None:
@@ -140,7 +154,7 @@ def _spec_and_site(step: Step, branch: Branch) -> tuple[Study, Site]:
     """The spec is narrowed to this branch."""
     spec = spec_of_workflow(step.workflow)
     tokenizer = spec.tokenizer and spec.copies.get(spec.tokenizer, spec.tokenizer)
-    spec = spec.narrowed(spec.model[branch.model], branch.gpu, tokenizer=tokenizer)
+    spec = branch.variant(spec).spec.changed(tokenizer=tokenizer)
     if isinstance(spec, WorkloadOptions) and spec.prompts_configmap:
         spec = spec.changed(prompts=next((step.folder / "prompts").glob("[!.]*")), prompts_configmap=None)
     if isinstance(spec, EndpointOptions) and spec.url:

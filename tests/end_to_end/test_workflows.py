@@ -187,6 +187,7 @@ def test_a_benchmark_resource_does_what_the_command_does(lab):
     )
     spec = {"model": "org/flaky", "gpu": "l4", "concurrency": [2], "requests": 12, "warmup": 0, "output_tokens": 4}
     spec |= {"prompts_configmap": "mine", "resources": {"cpu": "10m", "memory": "64Mi"}}
+    spec |= {"vary": {"tensor_parallel_size": [16, 1]}}
     lab.kube.create({"apiVersion": "labctl.dev/v1alpha1", "kind": "Benchmark", "metadata": {"name": "b"}, "spec": spec})
     status = wait_until(
         lambda: (
@@ -194,13 +195,14 @@ def test_a_benchmark_resource_does_what_the_command_does(lab):
         ),
         180,
     )
-    assert status["headline"].startswith("flaky on l4, concurrency 2: ")
+    assert status["headline"].startswith("flaky on l4 tensor_parallel_size=1, concurrency 2: ")
+    assert "m0-flaky-l4-tensor-parallel-size-16: each engine needs 16 GPUs" in status["message"]
     table = subprocess.check_output(
         [tool("kubectl"), *lab.kube.flags(), "get", "benchmarks"], env=lab.environment, text=True
     )
     assert table.split()[:6] == ["NAME", "PHASE", "FIGURES", "AGE", "b", status["phase"]]
     assert status["headline"] in table
-    (run,) = json.loads(lab(f"jobs attach {status['workflow']} --json", status=as_reported).stdout)["runs"]
+    (run,) = json.loads(lab(f"jobs attach {status['workflow']} --json", status=1).stdout)["runs"]
     assert run["points"][0]["tool"] == "builtin"
     assert any(
         "genai-perf gave up: OpenAI response returns HTTP code 500" in each for each in run["points"][0]["warnings"]
@@ -215,11 +217,10 @@ def test_a_service_that_stands_is_measured_with_a_key_that_no_workflow_holds(lab
     server = serve(api_key="sk-a-secret-key", address=ADDRESS)
     (tmp_path / "my prompts.txt").write_text("".join(f"prompt {n}\n" for n in range(4)))
     lab.environment["MY_KEY"] = "sk-a-secret-key"
-    options = (
-        f"--model m --url {server.url} --in-cluster --api-key-env MY_KEY --tool builtin --concurrency 1 --requests 4"
-    )
-    (run,), _ = bench(lab, f"{options} --output-tokens 2 --prompts", tmp_path / "my prompts.txt")
-    assert (run["gpu"], run["points"][0]["ok"]) == ("url", 4)
+    options = f"--model m --url ours={server.url} --in-cluster --api-key-env MY_KEY --tool builtin --concurrency 1"
+    runs, _ = bench(lab, f"{options} --requests 4 --vary output_tokens=2,3 --prompts", tmp_path / "my prompts.txt")
+    measured = [(run["gpu"], run["points"][0]["ok"], run["points"][0]["output_tokens"]["mean"]) for run in runs]
+    assert measured == [("ours", 4, 2), ("ours", 4, 3)]
     assert "sk-a-secret-key" not in json.dumps([lab.kube.find(kind) for kind in ("Workflow", "Pod")])
 
 

@@ -107,13 +107,15 @@ def test_size_finds_the_capacity_and_confirms_two_replicas_through_the_router(la
     for name, value in {"HF_ENDPOINT": lab.hub.url, "HF_HOME": str(lab.folder / "hub"), "HF_HUB_OFFLINE": "0"}.items():
         monkeypatch.setitem(lab.environment, name, value)
     slots, rate = 4, 26
-    options = f"--model org/big --set max_num_seqs={slots} --input-tokens 48 --output-tokens 8"
+    options = "--model org/big --input-tokens 48 --output-tokens 8"
+    options += f" --vary tensor_parallel_size=16,1 --vary max_num_seqs={slots}"
+    winner = f"tensor_parallel_size=1 max_num_seqs={slots}"
     result = lab(f"size --json {ON_ONE_NODE} {options} --rate {rate} --slo ttft=600ms --time-limit 15s")
     found = json.loads(result.stdout)
-    assert "Skipping org/big on l4: it does not fit" in result.stderr
-    best, skipped = found["options"]
+    assert f"Skipping org/big on l4 {winner}: it does not fit" in result.stderr
+    best, *skipped = found["options"]
     assert (found["recommended"], best["replicas"], best["confirmed"], best["cost_per_month"]) == ("l4", 2, True, 730)
-    assert skipped["capacity_per_s"] is None
+    assert (found["recommended_variant"], [each["capacity_per_s"] for each in skipped]) == (winner, [None] * 3)
 
     searched, *replicas = requests_by_engine()
     true_per_s = truth.capacity_per_s([each for each in searched if len(each.tokens_s) == 8], slots, ttft_s=0.6)
@@ -122,7 +124,11 @@ def test_size_finds_the_capacity_and_confirms_two_replicas_through_the_router(la
     search, confirmation = sorted(found["runs"], key=lambda run: run["started"])
     (point,) = confirmation["points"]
     assert (confirmation["hardware"]["device"], point["load"], point["failed"]) == ("2 × NVIDIA-L4", {"rate": rate}, 0)
-    assert len(replicas) == 2
+    assert (len(replicas), confirmation["variant"], confirmation["engine_settings"]["max_num_seqs"]) == (
+        2,
+        winner,
+        slots,
+    )
     on_gpus = sorted((each for requests in replicas for each in requests), key=lambda each: each.start_s)
     assert point["tpot_ms"]["mean"] == approx(truth.tpot_ms(on_gpus[-point["ok"] :]), rel=0.05)
     # More than one engine can run, so both are counted. The router's gauge of the same name reads 1000.
@@ -131,6 +137,7 @@ def test_size_finds_the_capacity_and_confirms_two_replicas_through_the_router(la
     values = yaml.safe_load(Path(search["path"], "values.yaml").read_text())
     (model,) = values["servingEngineSpec"]["modelSpec"]
     assert (model["modelURL"], model["replicaCount"], values["routerSpec"]["enableRouter"]) == (MODEL, 2, True)
+    assert f"--max-num-seqs={slots}" in json.dumps(model)
 
 
 def test_no_run_above_has_stored_the_hub_token(lab):

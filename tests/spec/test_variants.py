@@ -60,6 +60,7 @@ def test_json_values_and_secrets_are_named_by_their_place():
     [
         ({"vary": "max_num_seq=1,2"}, "did you mean max_num_seqs"),
         ({"vary": "max_num_seqs=1,two"}, "--vary max_num_seqs=two"),
+        ({"engine": "llamacpp,vllm", "vary": "kv_cache_dtype=f16,fp9"}, "--vary kv_cache_dtype=fp9"),
         ({"vary": "max_num_seqs=1,1"}, "same value twice"),
         ({"vary": "max_num_seqs="}, "no values"),
         ({"vary": "max_num_seqs=1,2", "set": "max-num-seqs=3"}, "keep one"),

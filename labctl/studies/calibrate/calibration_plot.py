@@ -19,7 +19,7 @@ def calibration(run: Run, loads: Sequence[MeasuredLoad]) -> Figure:
     predicted_s = np.hstack([each.replay_s(run.calibration.model) for each in loads])
     is_fitted = np.hstack([each.is_fitted for each in loads])
     figure = Figure(figsize=(10, 4.8), layout="constrained")
-    figure.suptitle(f"Calibration of {run.model[-70:]} on {run.gpu}: one dot for each request")
+    figure.suptitle(f"Calibration of {run.model[-70:]} on {run.label}: one dot for each request")
     for row, (axes, name) in enumerate(zip(figure.subplots(1, 2), ("TTFT", "End-to-end latency"), strict=True)):
         for label, shown, colour in (("fitted", is_fitted, COLOURS[0]), ("held out", ~is_fitted, COLOURS[1])):
             axes.scatter(measured_s[row, shown], predicted_s[row, shown], 12, colour, alpha=0.6, lw=0, label=label)

@@ -15,7 +15,7 @@ def check_text(check: FitCheck) -> str:
 
 def summarise_calibration(run: Run) -> StudySummary:
     assert run.calibration
-    calibration, title = run.calibration, f"Calibrate: {run.model} on {run.gpu}"
+    calibration, title = run.calibration, f"Calibrate: {run.model} on {run.gpu} {run.place_in_matrix}".rstrip()
     if calibration.problem or not calibration.check:
         lines = [
             f"The model does not describe this server: {calibration.problem}.",

@@ -10,6 +10,7 @@ from labctl.spec.load import ConversationOptions, Rates
 from labctl.spec.request_content import AnyRequestOptions
 from labctl.spec.target import MetricsUrlOption
 from labctl.spec.value_types import Seconds
+from labctl.spec.variants import variants_of
 from labctl.studies.bench import Bench
 from labctl.studies.quality.options import AgreementOptions
 from labctl.studies.study_types import DRAIN_S, ENGINE_START_S, Conclusion, SearchStudy
@@ -90,10 +91,39 @@ class Size(SearchStudy, AgreementOptions, ConversationOptions, AnyRequestOptions
         return self.conclude([run]).summary
 
     def conclude(self, runs: "Sequence[Run]", misfits: "Sequence[Misfit]" = ()) -> Conclusion:
+        """Each workload gets a recommendation of its own, because their capacities cannot be compared."""
+        from msgspec.structs import replace
+
+        if len(workloads := self.workloads) == 1:
+            return self._conclude_workload(runs, misfits)
+        parts = [
+            self._conclude_workload(
+                [run for run in runs if run.workload == name], [each for each in misfits if each.workload == name]
+            )
+            for name in workloads
+        ]
+        document = {
+            "sizings": [
+                replace(each.document, workload=name, runs=[]) for name, each in zip(workloads, parts, strict=True)
+            ],
+            "runs": runs,
+        }
+        return Conclusion(document, exit_status=max(each.exit_status for each in parts), parts=parts)
+
+    @property
+    def workloads(self) -> list[str | None]:
+        """Their names, as in `Run.workload`."""
+        return list(dict.fromkeys(each.spec.workload for each in variants_of(self))) if self.vary else [self.workload]
+
+    def _conclude_workload(self, runs: "Sequence[Run]", misfits: "Sequence[Misfit]") -> Conclusion:
         from labctl.studies.size.recommendation import Candidate, sizing
         from labctl.studies.size.size_summary import summarise_sizing
 
-        result = sizing(runs, [Candidate(gpu=each.gpu, model=each.model, problem=each.reason) for each in misfits])
+        skipped = [
+            Candidate(gpu=each.gpu, model=each.model, variant=each.variant, workload=each.workload, problem=each.reason)
+            for each in misfits
+        ]
+        result = sizing(runs, skipped)
         if not runs:
             return Conclusion(result, exit_status=1)
         best_run = next((run for run in runs if result.best and run.id == result.best.run), runs[0])

@@ -13,6 +13,7 @@ from labctl.files.atomic import write
 from labctl.kube.client import owned_by
 from labctl.kube.share import MOUNT
 from labctl.models import lora
+from labctl.spec.variants import variants_of
 from labctl.store import run_folders
 from labctl.studies.size import MAX_CONFIRMATIONS, Confirm, Size
 from labctl.studies.size.recommendation import Candidate, sizing
@@ -22,22 +23,31 @@ _SHORTEST_S, _FEWEST_REQUESTS, _LONGEST_S = 60, 1000, 300
 
 
 def confirm_recommendation(spec: Size, step: Step, progress: Progress) -> None:
+    names = [f"{step.benchmark}-confirm-{n}" for n in range(1, len(spec.workloads) * MAX_CONFIRMATIONS + 1)]
+    for index, workload in enumerate(spec.workloads):
+        _confirm_workload(spec, step, workload, names, index * MAX_CONFIRMATIONS, progress)
+
+
+def _confirm_workload(
+    spec: Size, step: Step, workload: str | None, names: list[str], first: int, progress: Progress
+) -> None:
+    """`names` are those of all the confirmations that the benchmark may start. This workload's begin at `first`."""
     obstacle = None
     for number in range(1, MAX_CONFIRMATIONS + 2):
-        result = sizing(shared_state.runs_of(step.benchmark))
+        result = sizing([run for run in shared_state.runs_of(step.benchmark) if run.workload == workload])
         if not (best := result.best):
             return
         if best.confirmed or obstacle or number > MAX_CONFIRMATIONS or not spec.rate:
             break
         try:
-            obstacle = _run_confirmation(spec, step, best, _child_name(step, number), progress)
+            obstacle = _run_confirmation(spec, step, best, names[first + number - 1], names, progress)
         except InputError as error:
             obstacle = str(error)
     assert best
     run = next(each for each in result.runs if each.id == best.run)
     model = shared_state.read(step.folder / f"m{spec.model.index(run.model)}.json", lora.ModelFolders)
-    narrowed = spec.narrowed(best.model, best.gpu)
-    values = engine_of(spec).helm_values(step.cluster.lab, narrowed, model, run.engine_settings, best.replicas or 1)
+    narrowed = _spec_of(spec, best)
+    values = engine_of(narrowed).helm_values(step.cluster.lab, narrowed, model, run.engine_settings, best.replicas or 1)
     with run_folders.RunFolder(Path(MOUNT), run) as folder:
         if values:
             write(folder.path / "values.yaml", values)
@@ -46,15 +56,18 @@ def confirm_recommendation(spec: Size, step: Step, progress: Progress) -> None:
             folder.save()
 
 
-def _child_name(step: Step, number: int) -> str:
-    return f"{step.benchmark}-confirm-{number}"
+def _spec_of(spec: Size, candidate: Candidate) -> Size:
+    """With the candidate's own engine, settings and lengths."""
+    return next(each.spec for each in variants_of(spec) if each.is_measured_by(candidate))
 
 
-def _run_confirmation(spec: Size, step: Step, candidate: Candidate, name: str, progress: Progress) -> str | None:
+def _run_confirmation(
+    spec: Size, step: Step, candidate: Candidate, name: str, all_names: list[str], progress: Progress
+) -> str | None:
     """It is a workflow of its own, because the GPUs that it needs are known only now. Returns why it had no result."""
     cluster, budget = step.cluster, spec.budget
     if budget:
-        benchmarks = [step.benchmark, *(_child_name(step, number) for number in range(1, MAX_CONFIRMATIONS + 1))]
+        benchmarks = [step.benchmark, *all_names]
         reservations = [each for owner in benchmarks for each in GpuMeter(cluster.kube, owner).reservations()]
         if (budget := budget - shared_state.cost(reservations, cluster.lab.scale_down_s)) <= 0:
             return "the budget is used up"
@@ -65,7 +78,7 @@ def _run_confirmation(spec: Size, step: Step, candidate: Candidate, name: str, p
         )
         rendered["metadata"]["ownerReferences"] = owned_by(step.workflow)
         cluster.kube.create(rendered)
-    progress.say(f"Confirming {candidate.replicas} × {candidate.gpu} at {spec.rate[0]:g} requests/s")
+    progress.say(f"Confirming {candidate.replicas} × {candidate.label} at {spec.rate[0]:g} requests/s")
     try:
         ended = workflow_watch.follow_child(cluster, name, lambda states: None)
     finally:
@@ -82,5 +95,5 @@ def confirmation_spec(spec: Size, candidate: Candidate, budget: float | None) ->
         "duration": duration_s,
         "budget": budget,
     }
-    narrowed = spec.narrowed(candidate.model, candidate.gpu, seed=None, deadline=None)
+    narrowed = _spec_of(spec, candidate).changed(seed=None, deadline=None)
     return Confirm(**{name: getattr(narrowed, name) for name in narrowed.given & Confirm.fields.keys()} | own)

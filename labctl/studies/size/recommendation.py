@@ -16,10 +16,13 @@ HOURS_A_MONTH = 730
 
 
 class Candidate(Struct, kw_only=True):
-    """One model on one kind of GPU. A replica is one engine, which may take several GPUs."""
+    """One variant. A replica is one engine, which may take several GPUs."""
 
     gpu: str
     model: str
+    # As in `Run`.
+    variant: str | None = None
+    workload: str | None = None
     run: str | None = None
     capacity_per_s: float | None = None
     capacity_interval: Interval = (None, None)
@@ -42,10 +45,17 @@ class Candidate(Struct, kw_only=True):
     # Reasons to doubt its capacity.
     warnings: list[str] = []
 
+    @property
+    def label(self) -> str:
+        return f"{self.gpu} {self.variant}" if self.variant else self.gpu
+
 
 class Sizing(Struct, kw_only=True):
     recommended: str | None
     recommended_model: str | None
+    recommended_variant: str | None = None
+    # The lengths that --vary gave to all its searches.
+    workload: str | None = None
     rate: float | None
     ranked_by: Literal["cost", "gpus"]
     # The best first.
@@ -117,6 +127,8 @@ def sizing(
     return Sizing(
         recommended=best.gpu if best else None,
         recommended_model=best.model if best else None,
+        recommended_variant=best.variant if best else None,
+        workload=next((each.workload for each in (*options, *skipped)), None),
         rate=rate,
         ranked_by="cost" if by_cost and best else "gpus",
         options=[*options, *skipped],
@@ -131,7 +143,7 @@ def _steady_probes(run: Run) -> list[Point]:
 
 
 def _candidate(run: Run, rate: float | None, confirmations: Sequence[Run], problem: str | None) -> Candidate:
-    option = Candidate(gpu=run.gpu, model=run.model, run=run.id)
+    option = Candidate(gpu=run.gpu, model=run.model, variant=run.variant, workload=run.workload, run=run.id)
     if not (capacity := run.capacity):
         option.problem = (run.error or f"the search is {run.status}").splitlines()[0]
         return option

@@ -18,10 +18,10 @@ def summarise_sizing(result: Sizing) -> StudySummary:
     models = list(dict.fromkeys(each.model for each in result.options))
 
     def name(option: Candidate) -> str:
-        return f"{option.gpu} {short_name(option.model)}" if len(models) > 1 else option.gpu
+        return f"{option.label} {short_name(option.model)}" if len(models) > 1 else option.label
 
     columns = {
-        "GPU": [name(each) for each in result.options],
+        "variant" if any(each.variant for each in result.options) else "GPU": [name(each) for each in result.options],
         "req/s": [figure(each.capacity_per_s) for each in result.options],
         "interval": [_interval(each.capacity_interval) for each in result.options],
         "limited by": [each.binding or "-" for each in result.options],
@@ -33,13 +33,15 @@ def summarise_sizing(result: Sizing) -> StudySummary:
     if any(each.quality for each in result.options):
         columns["agreement"] = [share(each.quality.agreement if each.quality else None) for each in result.options]
     lines = list(_recommendation(result, name(result.options[0])))
+    lines[0] = f"Workload {result.workload}. {lines[0]}" if result.workload else lines[0]
     lines += [f"{name(each)}: {each.problem}." for each in result.options if each.problem]
     runs = {run.id: run for run in result.searches}
     lines += [f"{name(each)}: {_basis(runs[str(each.run)])}." for each in result.options if each.basis == "verified"]
     lines += caveats.lines({name(each): _shown_warnings(each) for each in result.options})
     rows = [list(row) for row in zip(*columns.values(), strict=True)]
+    subject = ", ".join(filter(None, (*models, result.workload)))
     return StudySummary(
-        f"Size: {', '.join(models)}, {slo_text(Size.restore(result.searches[0].spec))}",
+        f"Size: {subject}, {slo_text(Size.restore(result.searches[0].spec))}",
         lines,
         TextTable(list(columns), rows, (0, 3)),
     )
