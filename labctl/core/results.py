@@ -144,6 +144,8 @@ class Capacity(Struct, kw_only=True):
     basis: Literal["probes", "verified"] = "probes"
     verified_per_s: float | None = None
     verification: FitCheck | None = None
+    # Pairs of a rate and the share of requests within the SLO, from that model.
+    simulated_attainment: list[tuple[float, float]] = []
     # What the reader must know to trust it, such as that the server slowed down.
     notes: list[str] = []
 

@@ -109,7 +109,7 @@ def measure(step: Step, branch: Branch) -> Experiment | None:
         lab_defaults.check_limits(spec, step.cluster.lab)
     if isinstance(spec, LoadStudy):
         # Loading these from the share takes seconds, which must not happen while the GPU is held.
-        import scipy.special  # noqa: F401
+        import scipy.optimize  # noqa: F401
 
         from labctl.store import record_files  # noqa: F401
     return spec.run_branch(step, branch, site, PodProgress(step))

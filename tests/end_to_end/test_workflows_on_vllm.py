@@ -7,12 +7,16 @@ import threading
 from pathlib import Path
 from statistics import fmean
 
+import msgspec
+import numpy as np
 import pytest
 import yaml
 from pytest import approx
 
 from labctl.cluster import engine_pods, workflow_status
+from labctl.core.engine_model import EngineModel
 from labctl.kube.health import is_ready
+from labctl.simulate.step_time import duration_s
 from tests.command import as_reported
 from tests.end_to_end.conftest import TOKEN, engines
 from tests.small_models import CONFIGS, MODEL
@@ -138,6 +142,17 @@ def test_size_finds_the_capacity_and_confirms_two_replicas_through_the_router(la
     (model,) = values["servingEngineSpec"]["modelSpec"]
     assert (model["modelURL"], model["replicaCount"], values["routerSpec"]["enableRouter"]) == (MODEL, 2, True)
     assert f"--max-num-seqs={slots}" in json.dumps(model)
+
+
+@pytest.mark.slow
+def test_calibrate_finds_the_step_time_of_the_simulated_gpu(lab):
+    options = "--set max_num_seqs=16 --input-tokens 300 --output-tokens 40 --time-limit 30s"
+    (run,) = json.loads(lab(f"calibrate --json {ON_ONE_NODE} {options}").stdout)["runs"]
+    model = msgspec.convert(run["calibration"]["model"], EngineModel)
+    assert (model.batches, model.max_num_seqs, run["engine_settings"]["max_model_len"]) == (True, 16, 1024)
+    # 500 prompt tokens beside 10 decoding requests.
+    step_s = duration_s(model.step, *map(np.array, (500, 10, 3000, 500**2 / 2)))
+    assert step_s == approx(0.02 + 500 * 1e-4 + 10 * 2e-4, rel=0.1)
 
 
 def test_no_run_above_has_stored_the_hub_token(lab):

@@ -41,7 +41,7 @@ class Calibrate(LoadStudy, MatrixSpec, MetricsUrlOption):
             return
         with experiment.catching_errors(), experiment.load_tester() as tester:
             sender = ServerSender(tester, experiment)
-            run.calibration, loads = calibrate(sender, self.time_limit - tester.server.under_load_s)
+            run.calibration, loads = calibrate(sender, max(self.time_limit - sender.now_s, SHORTEST_LIMIT_S / 2))
             # The last point holds the check. If that was not measured properly, the check proves nothing.
             run.calibration.problem = run.calibration.problem or next(iter(sender.points[-1].problems), None)
             experiment.save()

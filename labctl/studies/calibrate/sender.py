@@ -19,7 +19,8 @@ from labctl.workload.conversations import Trace
 
 class ServerSender:
     def __init__(self, tester: LoadTester, experiment: Experiment | None) -> None:
-        self._tester, self._experiment, self._began_s = tester, experiment, time.monotonic()
+        self._tester, self._experiment = tester, experiment
+        self._began_s = time.monotonic() - tester.server.under_load_s  # The trial requests count too.
         self.points: list[Point] = []
         self.source = RequestSource(tester.workload, tester.tokenizer, tester.server.endpoint.kind)
         self.context_tokens = tester.server.context_tokens
@@ -34,6 +35,8 @@ class ServerSender:
 
     def send_trace(self, trace: Trace, limit_s: float, one_at_a_time: bool = False) -> MeasuredLoad:
         tester, workload = self._tester, self._tester.workload
+        if tester.spec.warmup and not self.points:  # A calibration has a short warm-up of its own.
+            tester.warm_up(Load(concurrency=4))
         words = tester.tokenizer.single_token_words() if workload.prompts and tester.tokenizer else workload.words
         designed = inputs.synthetic(workload, max(trace.input_tokens), max(trace.output_tokens))
         load = Load(concurrency=1) if one_at_a_time else Load(trace="calibration", speed=1)

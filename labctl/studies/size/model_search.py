@@ -9,12 +9,13 @@ from labctl.core.engine_model import Calibration, EngineModel
 from labctl.core.formatting import figure
 from labctl.core.results import Capacity
 from labctl.metrics.columns import RecordColumns
-from labctl.simulate.capacity import PredictedCapacity, Traffic, predict_capacity
+from labctl.simulate.capacity import PredictedCapacity, Traffic, in_steady_state, predict_capacity
 from labctl.simulate.fit import fit
 from labctl.simulate.replay import MeasuredLoad
 from labctl.simulate.step_time import slowed, slowed_step
 from labctl.studies.calibrate.designed_load import Sender, calibrate
 from labctl.studies.size.capacity_search import SHORTEST_MODEL_LIMIT_S, Probe, Prober, SearchGoal, find_capacity
+from labctl.studies.size.queueing import sample_of
 from labctl.studies.size.verification import Verdict, Verification
 from labctl.workload.schedule import Schedule
 
@@ -27,7 +28,9 @@ _NEAR = 1.12
 _MOST_VERIFICATIONS = 3
 # The model does not describe the slowest requests if allowing for them moves the capacity by more than this factor.
 _TAIL_EFFECT = 1.1
-_ROUGH_REQUESTS, _EXACT_REQUESTS = 3000, 40_000
+_ROUGH_REQUESTS, _EXACT_REQUESTS = 4000, 40_000
+# The plot shows the simulated attainment at these multiples of the capacity.
+_CURVE = np.array([0.25, 0.6, 0.8, 0.9, 0.95, 1, 1.05, 1.1, 1.2, 1.4])
 
 
 class Verifier(Sender, Prober, Protocol):
@@ -68,16 +71,15 @@ class _ModelSearch:
 
     def run(self) -> Capacity | None:
         """A server that changes is calibrated once more, because what lasts is its later state."""
+        began_s = 0.0
         for is_last in (False, True):
-            began_s = self._server.now_s
             limit_s = min(_CALIBRATION_S, self._left_s() / 3)
             self.calibration, self._loads = calibrate(self._server, limit_s, self._needs)
             if self.calibration.problem:
                 return None
-            if not (self.calibration.model.batches or self.calibration.model.max_num_seqs):
-                self.calibration.problem = (
-                    f"it showed no limit with {self.calibration.covered.running} requests at once"
-                )
+            model, running = self.calibration.model, self.calibration.covered.running
+            if not (model.batches or model.max_num_seqs):
+                self.calibration.problem = f"it showed no limit with {running} requests at once"
                 return None
             result = self._verify_until_near(began_s)
             if not isinstance(result, Verdict):
@@ -90,6 +92,7 @@ class _ModelSearch:
                 "This is its capacity after that."
             )
             self._server.say("The server changed its speed under load, so it is calibrated again")
+            began_s = self._server.now_s
         return None
 
     def _verify_until_near(self, began_s: float) -> Capacity | Verdict | None:
@@ -110,7 +113,8 @@ class _ModelSearch:
                 continue
             predicted = corrected
             is_near = max(predicted.per_s / rate, rate / predicted.per_s) < _NEAR
-            if is_near or self._left_s() < SHORTEST_MODEL_LIMIT_S:
+            is_watched = self._server.now_s - began_s >= self._goal.watch_s  # An overload ends a load early.
+            if (is_near and is_watched) or self._left_s() < SHORTEST_MODEL_LIMIT_S:
                 return self._result(predicted, rate, verdict, is_near)
         return Verdict("its predictions did not settle on one rate")
 
@@ -177,10 +181,17 @@ class _ModelSearch:
             basis="verified",
             verified_per_s=rate,
             verification=verdict.check,
+            simulated_attainment=[(each, self._attainment(each)) for each in (predicted.per_s * _CURVE).tolist()],
+        )
+
+    def _attainment(self, rate: float) -> float:
+        simulation = self._traffic.at_rate(self.calibration.model, rate, _ROUGH_REQUESTS)
+        return 1 - float(
+            sample_of(rate, simulation.timings, self._goal.slo_s).missed[in_steady_state(simulation)].mean()
         )
 
     def _needs(self, model: EngineModel) -> tuple[float, float]:
-        predicted = self._predict(model, _ROUGH_REQUESTS // 3)
+        predicted = self._predict(model, _ROUGH_REQUESTS // 4)
         factor = _COVERAGE if predicted.per_s else 0
         return factor * predicted.simulation.most_running, factor * predicted.simulation.most_context_tokens
 

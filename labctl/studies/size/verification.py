@@ -87,8 +87,10 @@ class Verification:
 
         predicted_s = self._predict_s(slowed(model, 1 / (1 + check.step_error)))
         slowest = max(3, math.ceil(2 * allowed * len(tokens)))
+        by_limit = [np.nan_to_num(measured.latency_s(name)[measured.ok]) / limit_s for name, limit_s in slo_s.items()]
         measured_tail, predicted_tail = (
-            np.sort(_slo_ratios(each, tokens, slo_s))[-slowest:].mean() for each in (measured_s, predicted_s)
+            np.sort(ratios)[-slowest:].mean()
+            for ratios in (np.max(by_limit, axis=0), _slo_ratios(predicted_s, tokens, slo_s))
         )
         return Verdict(None, False, check, abs(slowdown), float(measured_tail / predicted_tail), failed)
 
@@ -106,5 +108,5 @@ class Verification:
 
 def _slo_ratios(latencies_s: Floats, tokens: Floats, slo_s: Mapping[str, float]) -> Floats:
     ttft_s, e2e_s = latencies_s
-    by_name = {"ttft": ttft_s, "ttfat": ttft_s, "e2e": e2e_s, "tpot": (e2e_s - ttft_s) / np.maximum(tokens - 1, 1)}
+    by_name = {"ttft": ttft_s, "e2e": e2e_s, "tpot": (e2e_s - ttft_s) / np.maximum(tokens - 1, 1)}
     return np.asarray(np.max([by_name[name] / limit_s for name, limit_s in slo_s.items()], axis=0))

@@ -36,7 +36,9 @@ def test_an_engine_is_sized_in_two_to_three_minutes(case):
 def test_a_plain_queue_with_long_requests_is_sized_and_named():
     case = Case(Slots(20, 0.4, 0.03), {"ttft": 3}, 512, 600, 0.2)
     capacity, _ = search(case)
-    assert capacity.interval[0] < case.true_capacity() < capacity.interval[1] < 1.1 * capacity.interval[0]
+    assert (
+        capacity.interval[0] < case.true_capacity(200_000, 0.6, 1) < capacity.interval[1] < 1.1 * capacity.interval[0]
+    )
     assert "plain queue with 20 slots" in capacity.notes[0] and capacity.seconds <= 180
 
 
@@ -47,6 +49,7 @@ def test_a_server_that_the_model_does_not_describe_is_probed():
     assert calibration.problem in capacity.notes[0] and capacity.seconds >= 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "slow_case"),
     [
@@ -61,11 +64,18 @@ def test_a_server_that_slows_after_a_minute_gets_its_later_capacity(case, slow_c
     assert any("capacity after that" in note for note in capacity.notes)
 
 
+def test_a_small_server_that_slows_after_a_minute_gets_its_later_capacity():
+    capacity, _ = search(Case(Slots(8, 0.1, 0.02), {"ttft": 1}), slowing(60, 1.5))
+    assert capacity.per_s == approx(Case(Slots(8, 0.15, 0.03), {"ttft": 1}).true_capacity(100_000, 4, 10), rel=0.05)
+    assert "capacity after that" in capacity.notes[0]
+
+
 def test_stalls_that_break_the_slo_leave_no_capacity():
     capacity, calibration = search(QUEUE, stalling(20, 2))
     assert (capacity.per_s, capacity.ended) == (0, "its stalls break the SLO at any rate") and calibration.problem
 
 
+@pytest.mark.slow
 def test_rarer_stalls_lower_the_capacity():
     capacity, _ = search(QUEUE, course := stalling(30, 0.8))
     truth = Case(Changing(QUEUE.server, course), QUEUE.slo).true_capacity(100_000, 20, 150)
@@ -73,6 +83,7 @@ def test_rarer_stalls_lower_the_capacity():
     assert "stalled" in capacity.notes[-1]
 
 
+@pytest.mark.slow
 def test_a_short_time_limit_is_kept_and_its_risk_named():
     capacity, _ = search(CHAT, limit_s=70)
     assert capacity.basis == "verified" and capacity.seconds <= 72
