@@ -35,8 +35,8 @@ class SimulatedGpu(Gpu):
 
 
 def true_capacity(inputs, outputs, ttft_s, tpot_s, guess):
-    """vLLM plans a step ahead and its HTTP server takes time, which that engine lacks. They add about 30 ms to TTFT."""
-    case = Case(SimulatedGpu(), {"ttft": ttft_s - 0.03, "tpot": tpot_s}, inputs, outputs)
+    """In vLLM, planning ahead and HTTP add 30 ms to TTFT, and the chat template's first block is always cached."""
+    case = Case(SimulatedGpu(), {"ttft": ttft_s - 0.03, "tpot": tpot_s}, inputs - 16, outputs)
     return case.true_capacity(50_000, guess / 1.15, guess * 1.15)
 
 

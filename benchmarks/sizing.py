@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 
 from labctl.measure.tools.aiperf import AiPerf
 from labctl.models.hub import TOKENIZER_FILES, find
@@ -104,10 +105,12 @@ def run_labctl(*arguments):
 
 def print_sizing(name, truth, result):
     (option,), capacity = result["options"], result["runs"][0]["capacity"]
+    records = Path(result["runs"][0]["path"], "records").iterdir()
+    load_s = sum(pq.read_table(each)["end_s"].to_numpy().max() for each in records)
     low, high = (each or 0 for each in option["capacity_interval"])
     print(f"{name}: true {truth:.3g}, found {option['capacity_per_s'] or 0:.3g} ({low:.3g} to {high:.3g})", end=" ")
     print(
-        f"by {capacity['basis']} in {capacity['seconds']:.0f} s",
+        f"by {capacity['basis']} in {load_s:.0f} s under load",
         option["problem"] or "",
         *capacity["notes"],
         flush=True,

@@ -20,6 +20,8 @@ class StepTime(Struct, kw_only=True, frozen=True):
     prefill_s: float = 0
     # For each token in the contexts of the decoding requests.
     context_token_s: float = 0
+    # The share of that time which a step with prompt tokens saves, because it reads the contexts while it computes.
+    context_overlap: float = 0
     # For each pair of a prompt token in the step and a token before it.
     attention_s: float = 0
 

@@ -14,6 +14,7 @@ from labctl.simulate.latency_fit import fit_to_latencies, most_at_once
 from labctl.simulate.observed_steps import ObservedSteps, observed_steps
 from labctl.simulate.replay import MeasuredLoad, check_on_held_out, log_errors, mismatch
 from labctl.simulate.requests import BLOCK_TOKENS
+from labctl.simulate.step_time import curve_s
 
 _USUAL_BUDGET = 2048
 # With fewer steps that hold both a prompt and decoding requests, the model is fitted to the latencies instead.
@@ -84,7 +85,8 @@ def _coverage(loads: Sequence[MeasuredLoad], steps: Sequence[ObservedSteps]) -> 
 
 
 def _error(model: EngineModel, loads: Sequence[MeasuredLoad]) -> float:
-    return float(np.nanmean(np.abs(log_errors(model, loads))))
+    """Each load counts alike, so that a small burst of long prompts weighs as much as a large one of short prompts."""
+    return float(np.mean([np.nanmean(np.abs(log_errors(model, each))) for each in loads]))
 
 
 def _cache_from_gauge(loads: Sequence[MeasuredLoad], steps: Sequence[ObservedSteps], budget: int) -> int | None:
@@ -117,10 +119,11 @@ def _with_limits(model: EngineModel, covered: Coverage, loads: Sequence[Measured
         # The cache was fuller than the contexts show, and a prompt that had to wait left some of it empty.
         full_cache += BLOCK_TOKENS * covered.context_tokens // (covered.longest_input + covered.shortest_input)
         caches += [full_cache, full_cache + covered.longest_input // 8]
-    best, best_error = model, np.inf
+    # An error of less than a step is noise, however much it shrinks.
+    best, best_error, step_s = model, np.inf, float(curve_s(model.step.tokens_s, 1))
     for cache_tokens, max_num_seqs in itertools.product(caches, slots):
         candidate = replace(model, max_num_seqs=max_num_seqs, cache_tokens=cache_tokens)
-        if (error := _waiting_error(candidate, loads)) < _CLEARLY_BETTER * best_error:
+        if (error := _waiting_error(candidate, loads)) < _CLEARLY_BETTER * best_error - step_s:
             best, best_error = candidate, error
     return best
 

@@ -69,10 +69,10 @@ class MeasuredLoad:
         return np.array([timings.ttft_s, timings.e2e_s])[:, np.argsort(timings["conversation"])]
 
 
-def log_errors(model: EngineModel, loads: Sequence[MeasuredLoad]) -> Floats:
+def log_errors(model: EngineModel, load: MeasuredLoad) -> Floats:
     """The logarithms of predicted over measured TTFT and end-to-end latency, for the requests that are fitted."""
-    ratios = [(each.replay_s(model) / np.maximum(each.latencies_s, 1e-4))[:, each.is_fitted] for each in loads]
-    return np.log(np.maximum(np.hstack(ratios), 1e-3))
+    ratios = load.replay_s(model) / np.maximum(load.latencies_s, 1e-4)
+    return np.log(np.maximum(ratios[:, load.is_fitted], 1e-3))
 
 
 def check_on_held_out(model: EngineModel, loads: Sequence[MeasuredLoad]) -> FitCheck | None:

@@ -92,10 +92,11 @@ class BatchingReplica:
             decoding = self._decoding
             prefill, pairs, computed = self._schedule_prompts() if waiting else (0, 0, ())
             step_s = self._tokens_s[prefill + decoding] + self._decoding_s[decoding]
-            step_s += step_time.context_token_s * self._context_tokens
+            step_s += (context_s := step_time.context_token_s * self._context_tokens)
             steps = 1
             if prefill:
-                self.now_s += step_s + step_time.prefill_s + step_time.attention_s * pairs
+                step_s += step_time.prefill_s - step_time.context_overlap * context_s
+                self.now_s += step_s + step_time.attention_s * pairs
             elif decoding:
                 growth_s = step_time.context_token_s * decoding
                 steps = self._steps_without_change(free_tokens, until_s - self.now_s, step_s, growth_s)

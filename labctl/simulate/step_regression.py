@@ -13,6 +13,8 @@ ALTERNATIVES = 8
 _BUDGETS = sorted((size << power for power in range(10) for size in (128, 192)), key=lambda each: abs(each - 2048))
 # Steps are summed in groups, because a late chunk makes one step look longer and the next one shorter.
 _FEWEST_GROUP_STEPS, _MOST_GROUP_STEPS = 4, 24
+# The columns of the regression: five single terms, and then the slopes of the two curves between their knots.
+_CURVES_FROM = 5
 _TOKEN_KNOTS = (0, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 _DECODING_KNOTS = (0, 2, 4, 8, 16, 32, 64, 128, 256, 512)
 # How much a bend in a curve costs, compared with the same relative error in one group.
@@ -69,30 +71,33 @@ def fit_step_time(points: Sequence[ObservedSteps], budget: int) -> tuple[StepTim
     per_step = np.column_stack(
         [
             *(np.ones(len(tokens)), work.prefill > 0, work.context_tokens, work.pairs),
+            work.context_tokens * (work.prefill == 0),
             _along_segments(tokens, token_knots),
             _along_segments(work.decoding, decoding_knots),
         ]
     )
     groups = _group_starts(work.prefill)
     design, observed_s = np.add.reduceat(per_step, groups), np.add.reduceat(work.duration_s, groups)
-    first_decoding = 4 + len(token_knots) - 1
+    first_decoding = _CURVES_FROM + len(token_knots) - 1
     token_s = work.duration_s[work.prefill > 0].sum() / work.prefill.sum()
     priors = np.vstack(
         [
             np.eye(design.shape[1])[3] * _ATTENTION_TOKENS / token_s,
-            _bends(token_knots, tokens, work.duration_s, 4, design.shape[1]),
+            _bends(token_knots, tokens, work.duration_s, _CURVES_FROM, design.shape[1]),
             _bends(decoding_knots, work.decoding, work.duration_s, first_decoding, design.shape[1]),
         ]
     )
 
     def fit(counts: Floats) -> StepTime:
         values = _robust_fit(design, observed_s, counts, priors).tolist()
+        fixed_s, prefill_s, context_s, attention_s, overlapped_s = values[:_CURVES_FROM]
         return StepTime(
-            tokens_s=_curve(token_knots, values[4:first_decoding], values[0]),
+            tokens_s=_curve(token_knots, values[_CURVES_FROM:first_decoding], fixed_s),
             decoding_s=_curve(decoding_knots, values[first_decoding:], 0),
-            prefill_s=values[1],
-            context_token_s=values[2],
-            attention_s=values[3],
+            prefill_s=prefill_s,
+            context_token_s=context_s + overlapped_s,
+            context_overlap=overlapped_s / (context_s + overlapped_s or 1),
+            attention_s=attention_s,
         )
 
     stretch, generator = np.arange(len(groups)) * 24 // len(groups), np.random.default_rng(0)

@@ -20,11 +20,18 @@ def curve_s(curve: Curve, counts: ArrayLike) -> Floats:
 def duration_s(step: StepTime, prefill: Floats, decoding: Floats, context: Floats, pairs: Floats) -> Floats:
     """The time of steps with these prompt tokens, decoding requests, context tokens and attention pairs."""
     by_count_s = curve_s(step.tokens_s, prefill + decoding) + curve_s(step.decoding_s, decoding)
-    return by_count_s + step.prefill_s * (prefill > 0) + step.context_token_s * context + step.attention_s * pairs
+    context_s = step.context_token_s * context
+    return (
+        by_count_s
+        + context_s
+        + (prefill > 0) * (step.prefill_s - step.context_overlap * context_s)
+        + step.attention_s * pairs
+    )
 
 
 def slowed_step(step: StepTime, factor: float) -> StepTime:
-    return StepTime(
+    return replace(
+        step,
         tokens_s=[(count, factor * seconds) for count, seconds in step.tokens_s],
         decoding_s=[(count, factor * seconds) for count, seconds in step.decoding_s],
         prefill_s=factor * step.prefill_s,

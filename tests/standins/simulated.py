@@ -100,7 +100,8 @@ class Case:
         while high > 1.003 * low:
             rate = math.sqrt(low * high)
             some = count if high < 1.5 * low else count // 20
-            timings = self.timings(self.requests(rate, some, np.random.default_rng(1)), 2)
+            start_s, *lengths = self.requests(rate, some, np.random.default_rng(1))
+            timings = self.timings((start_s * some / rate / start_s[-1], *lengths), 2)
             missed = np.any([timings.latencies_s[name] > limit for name, limit in self.slo.items()], axis=0)
             keeps_up = timings.end_s.max() < 1.005 * timings.start_s[-1] + 2 * timings.e2e_s[:100].max()
             low, high = (rate, high) if 100 * (1 - missed.mean()) >= self.percentile and keeps_up else (low, rate)

@@ -59,7 +59,7 @@ class Gpu:
             context += decoding
             while waiting and len(running) < self.max_num_seqs and prefill + decoding < self.max_num_batched_tokens:
                 length = inputs[request := waiting[0]] + made[request]
-                if running and context + length + 16 * len(running) > self.cache_tokens:
+                if running and context + length + 16 + len(running) > self.cache_tokens:
                     break
                 chunk = min(left[request], self.max_num_batched_tokens - prefill - decoding)
                 prefill, left[request] = prefill + chunk, left[request] - chunk

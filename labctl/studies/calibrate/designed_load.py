@@ -48,9 +48,6 @@ class Sender(Protocol):
     context_tokens: int | None
     settings: Mapping[str, Any]
 
-    @property
-    def now_s(self) -> float: ...
-
     def say(self, message: str) -> None: ...
 
     def send_trace(self, trace: Trace, limit_s: float, one_at_a_time: bool = False) -> MeasuredLoad:
@@ -76,7 +73,9 @@ def calibrate(
 
 class _Design:
     def __init__(self, sender: Sender, limit_s: float, needs: Needs) -> None:
-        self._sender, self._limit_s, self._needs, self._began_s = sender, limit_s, needs, sender.now_s
+        self._sender, self._limit_s, self._needs = sender, limit_s, needs
+        # The time under load so far. It leaves out the fitting, so that a slow client gets the same load.
+        self.elapsed_s = 0.0
         self.loads: list[MeasuredLoad] = []
         self._settings, self._random = dict(sender.settings), np.random.default_rng(0)
         requests = [each for index in range(200) for each in sender.source.conversation(index)]
@@ -91,10 +90,6 @@ class _Design:
         self.result = Calibration(
             model=EngineModel(step=StepTime(tokens_s=[]), max_num_batched_tokens=1), covered=nothing
         )
-
-    @property
-    def elapsed_s(self) -> float:
-        return self._sender.now_s - self._began_s
 
     def send_all(self) -> None:
         self._sender.say("Calibrating: single requests")
@@ -130,7 +125,8 @@ class _Design:
         while sent := self._send_burst(count, self._short, self._short + 16, _SHORT_BURSTS_UNTIL):
             if sent > 8:  # Before that, the model knows too little to say what is needed.
                 wanted = min(self._needs(self.result.model)[0], self._settings.get("max_num_seqs") or _MOST_RUNNING)
-            if sent < count or sent >= wanted or self.result.covered.running < 0.75 * sent:
+            running = self.result.covered.running
+            if sent < count or sent >= wanted or running < 0.75 * sent or running == self.result.model.max_num_seqs:
                 break
             count = math.ceil(min(4 * count, 1.1 * wanted, _MOST_RUNNING))
 
@@ -178,6 +174,9 @@ class _Design:
         outputs = self._random.uniform(0.5, 1.5, 2000) * output
         at_once = self._simulate(self._trace(np.zeros(300), inputs[:300], outputs[:300])).timings
         rate = min(_MIXED_USE * 300 / at_once.end_s.max(), _MOST_MIXED_PER_S)
+        if not self.result.model.max_num_seqs:  # A limit may lie just above what was seen.
+            request_s = 2 * output * step_s + self.result.model.request_s
+            rate = min(rate, max(_MIXED_USE * self.result.covered.running / request_s, 12 / left_s))
         count = int(rate * 0.7 * left_s)
         if count < 4:
             raise _NoModelError(f"the server is too slow to be calibrated in {self._limit_s:.0f} s; raise --time-limit")
@@ -200,6 +199,7 @@ class _Design:
 
     def _send(self, trace: Trace, one_at_a_time: bool = False) -> None:
         load = self._sender.send_trace(trace, self._limit_s - self.elapsed_s - 1, one_at_a_time)
+        self.elapsed_s += max((each.end_s for each in load.records), default=0)
         if failed := [each for each in load.records if each.cause and each.cause != "unfinished"]:
             raise _NoModelError(f"{len(failed)} of {len(load.records)} requests failed: {failed[0].message}")
         if len(load.records) < len(trace.offsets_s) or not load.columns.ok.all():
