@@ -16,13 +16,14 @@ from labctl.simulate.simulation import Simulation, simulate
 QUEUE_LIMITS = {"ttft", "ttfat", "e2e"}
 # Under an SLO without one of them, the queue could grow forever. TTFT is then limited to this many unloaded latencies.
 SATURATION_FACTOR = 10
-# The random arrivals of N requests give a capacity with a standard error of about this, over the root of N.
+# The random arrivals of N requests give a capacity with a standard error of at least this, over the root of N.
 _ARRIVAL_NOISE = 1.5
 # A simulation lasts at least this many unloaded conversations, unless that takes this many times its usual requests.
 _SHORTEST_CONVERSATIONS, _MOST_LENGTHENING = 12, 5
 # A model with no known limit is not simulated with more requests in flight on a replica than this.
 _MOST_IN_FLIGHT = 5000
 _LONE_CONVERSATIONS = 200
+_NOISE_BLOCKS, _MOST_NOISE = 12, 0.1
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def predict_capacity(
         return PredictedCapacity(0, (0, high), rough.binding(alone), alone)
     exact = _LoadCurve(model, traffic, limits_s, percentile, alone, requests, replicas)
     per_s = exact.rate_for(1, guess=center, step=1.05) or center
-    simulation, noise = exact.nearest(per_s), 2 * _ARRIVAL_NOISE / math.sqrt(requests)
+    simulation, noise = exact.nearest(per_s), 2 * max(_ARRIVAL_NOISE / math.sqrt(requests), exact.noise(per_s))
     down, up = (math.hypot(math.log(end / center), noise) if end else math.inf for end in (low, high))
     binding = exact.binding(simulation)
     binding = binding if binding in slo_s else "saturation"
@@ -166,6 +167,16 @@ class _LoadCurve:
     def nearest(self, rate: float) -> Simulation:
         return self._tried[min(self._tried, key=lambda each: abs(each - rate))][1]
 
+    def noise(self, rate: float) -> float:
+        """The relative standard error of this capacity: that of the share of misses, over its rise with the rate."""
+        low = max((each for each in self._tried if each <= rate), default=min(self._tried))
+        high = min((each for each in self._tried if each > low), default=low)
+        missed = [self._worst_ratios(self._tried[each][1]) > 1 for each in (low, high)]
+        if (rise := float(missed[1].mean() - missed[0].mean())) <= 0:
+            return 0
+        blocks = [each.mean() for each in np.array_split(self._worst_ratios(self.nearest(rate)) > 1, _NOISE_BLOCKS)]
+        return min(float(np.std(blocks, ddof=1)) / math.sqrt(_NOISE_BLOCKS) * math.log(high / low) / rise, _MOST_NOISE)
+
     def binding(self, simulation: Simulation) -> str:
         ratios = self._ratios(simulation)
         return max(ratios, key=lambda name: np.percentile(ratios[name], self.percentile))
@@ -181,9 +192,11 @@ class _LoadCurve:
         timings = simulation.timings
         return {name: np.nan_to_num(timings.latency_s(name)) / limit_s for name, limit_s in self.limits_s.items()}
 
+    def _worst_ratios(self, simulation: Simulation) -> Floats:
+        return np.asarray(np.max(list(self._ratios(simulation).values()), axis=0))
+
     def _slo_ratio(self, simulation: Simulation, counted: Flags | slice) -> float:
-        worst = np.max(list(self._ratios(simulation).values()), axis=0)
-        return max(1e-9, float(np.percentile(worst[counted], self.percentile)))
+        return max(1e-9, float(np.percentile(self._worst_ratios(simulation)[counted], self.percentile)))
 
     def _queue_growth(self, simulation: Simulation) -> float:
         """A simulation ends, so under a loose SLO it can pass at a rate that is not sustained. Its TTFT then rises."""

@@ -201,7 +201,8 @@ class _Design:
         load = self._sender.send_trace(trace, self._limit_s - self.elapsed_s - 1, one_at_a_time)
         self.elapsed_s += max((each.end_s for each in load.records), default=0)
         if failed := [each for each in load.records if each.cause and each.cause != "unfinished"]:
-            raise _NoModelError(f"{len(failed)} of {len(load.records)} requests failed: {failed[0].message}")
+            message = (failed[0].message or "").rstrip(".")
+            raise _NoModelError(f"{len(failed)} of {len(load.records)} requests failed: {message}")
         if len(load.records) < len(trace.offsets_s) or not load.columns.ok.all():
             raise _NoModelError(f"the load was not served within {self._limit_s:.0f} s; raise --time-limit")
         self.loads.append(load)

@@ -64,7 +64,7 @@ class Verification:
     def judge(self, model: EngineModel, slo_s: Mapping[str, float], percentile: float) -> Verdict:
         measured, allowed = self._measured, 1 - percentile / 100
         if (failed := 1 - len(self._ok) / len(measured)) > allowed / 4:
-            message = next(each.message for each in measured.records if each.cause)
+            message = next(each.message or "" for each in measured.records if each.cause).rstrip(".")
             return Verdict(f"{failed:.0%} of the requests failed at the predicted capacity: {message}")
         if len(self._ok) < _FEWEST_REQUESTS:
             return Verdict(f"only {len(self._ok)} requests arrived while it was verified")
