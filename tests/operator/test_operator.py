@@ -118,7 +118,7 @@ def test_a_benchmark_gets_the_commands_workflow_and_shows_its_figures(cluster, s
 def test_a_wrong_benchmark_says_why_and_starts_nothing(cluster, start_operator):
     start_operator()
     for name, change, message in (
-        ("gpu", {"gpu": "l40"}, "did you mean l4?"),
+        ("gpu", {"gpu": "l44"}, "did you mean l4?"),
         ("rate", {"rate": -1}, "should be greater"),
         ("path", {"prompts": "/work/../etc/passwd"}, "must be a file on the share"),
     ):
