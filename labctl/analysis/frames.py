@@ -199,9 +199,10 @@ def _row(entry: RunPoint) -> dict[str, Any]:
             row |= {f"{name}_{level}": figure for level, figure in msgspec.structs.asdict(value).items()}
         elif name in _LISTS:
             row[name] = "; ".join(value)
-        elif name not in row and name not in ("intervals", "failures", "window", "telemetry"):
+        elif name not in row and name not in ("intervals", "failures", "window", "telemetry", "answer_outcomes"):
             row[name] = value
     row["failures"] = "; ".join(f"{each.count} {cause}: {each.message}" for cause, each in point.failures.items())
+    row |= {f"answers_{outcome}": count for outcome, count in point.answer_outcomes.items()}
     for name, ends in point.intervals.items():
         row |= dict(zip((f"{name.replace('.', '_')}_low", f"{name.replace('.', '_')}_high"), ends, strict=True))
     return row | point.telemetry

@@ -21,7 +21,7 @@ from labctl.studies.study_types import LoadStudy
 _WORKLOAD_OPTIONS = (
     "input_tokens", "input_stddev", "output_tokens", "output_stddev", "prefix_tokens", "turns", "think_time", "prompts",
     "trace", "max_input_tokens", "max_output_tokens", "endpoint", "arrivals", "burstiness", "body", "follow_up_tokens",
-    "batch_size",
+    "batch_size", "images", "image_size", "text",
 )  # fmt: skip
 _DEFAULTS = PointOptions.defaults()
 # The keys of `Run.versions` that hold an engine's version. Other programs' versions do not separate deployments.

@@ -140,11 +140,17 @@ def _conditions(run: Run, spec: WorkloadOptions) -> str:
             f"{measured.input_tokens.mean:.0f} tokens in and {measured.output_tokens.mean:.0f} out "
             f"(from {measured.tokens_from})"
         )
+        if measured.image_tokens:
+            parts.append(
+                f"the input includes {measured.image_tokens} tokens of {spec.images} image(s) of {spec.image_size}"
+            )
         if by_turn := measured.input_tokens_by_turn:
             parts.append(f"input grows from {by_turn[0]:.0f} tokens in the first turn to {by_turn[-1]:.0f} in the last")
     elif measured and measured.input_tokens.mean and (texts := measured.texts_per_request):
         tokens = f"{measured.input_tokens.mean / texts:.0f} tokens (from {measured.tokens_from})"
         parts.append(f"{spec.endpoint} of {texts} text(s) of {tokens}; tok/s and cost count input tokens")
+    if spec.text:
+        parts.append(f"{spec.text} text")
     if run.tool != "builtin":
         parts.append(f"sent by {run.tool}")
     if isinstance(spec, PointOptions) and spec.rate:
@@ -190,10 +196,19 @@ def _print_throughput(run: Run, spec: WorkloadOptions) -> None:
         columns["cost/Mtok"] = [figure(point.cost_per_mtok) for point in run.points]
     if spec.prompts or spec.prefix_tokens or spec.trace or spec.turns > 1:
         columns["cached"] = [share(point.cache_hit_rate) for point in run.points]
+    if any(point.answer_outcomes for point in run.points):
+        columns["well formed"] = [share(_well_formed_share(point)) for point in run.points]
+    if any(point.acceptance_rate is not None for point in run.points):
+        columns["accepted"] = [share(point.acceptance_rate) for point in run.points]
     if any("joules_per_token" in point.telemetry for point in run.points):
         columns["J/tok"] = [figure(point.telemetry.get("joules_per_token")) for point in run.points]
     columns["verdict"] = [verdict(point, bool(spec.slo)) for point in run.points]
     _table([list(columns)], list(zip(*columns.values(), strict=True)), left=[len(columns) - 1])
+
+
+def _well_formed_share(point: Point) -> float | None:
+    checked = sum(point.answer_outcomes.values())
+    return point.answer_outcomes.get("valid", 0) / checked if checked else None
 
 
 def _print_remarks(points: Sequence[Point]) -> None:

@@ -50,6 +50,13 @@ class Record(Struct, array_like=True, gc=False, kw_only=True):
     resent: bool = False
     # For a request that generates nothing, such as one for embeddings: how many texts it holds.
     texts: int | None = None
+    # How many of the input tokens are those of the images that labctl added.
+    image_tokens: int | None = None
+    # For a request with tools or a JSON schema: whether the answer has that form, and if not, why.
+    answer_outcome: str | None = None
+    # With speculative decoding, if the server says so in its answer: the tokens that were proposed and accepted.
+    draft_tokens: int | None = None
+    accepted_tokens: int | None = None
 
     def move_origin(self, origin_s: float) -> None:
         """Makes the record's times relative to `origin_s`."""

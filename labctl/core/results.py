@@ -97,6 +97,12 @@ class Point(Struct, kw_only=True):
     window: ThroughputWindow | None = None
     tokens_from: str | None = None
     cache_hit_rate: float | None = None
+    # The part of each request's input tokens that --images adds.
+    image_tokens: int | None = None
+    # For requests with tools or a JSON schema: how many answers had each outcome, such as "valid".
+    answer_outcomes: dict[str, int] = {}
+    # With speculative decoding: the share of the proposed tokens that were accepted.
+    acceptance_rate: float | None = None
     repeated_prompts: int = 0
     client_lag_ms: Summary
     # The tool that sent the load, if it was not the run's tool.

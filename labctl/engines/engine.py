@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from labctl.core.errors import InputError
+from labctl.core.structured_output import is_structured
 from labctl.serving import engine_metrics
 from labctl.system.crash_patterns import CrashPatterns
 
@@ -117,6 +118,8 @@ class ManagedEngine(Engine):
     loads_peft = False
     # Whether labctl can start it for requests that generate no text: embeddings and rerank.
     serves_pooling = False
+    # Whether labctl starts it so that it can read images, audio and video.
+    reads_media = False
     # The settings whose product is the number of GPUs of one replica. Without any, it uses one GPU.
     parallel_settings: tuple[str, ...] = ()
     # How the names begin of the settings that `check_start` checks against each other or against the model.
@@ -125,6 +128,16 @@ class ManagedEngine(Engine):
     # gpu_memory_utilization, each slot is taken to have room for a whole request, so the KV cache is never full.
     simulated_settings: tuple[str, ...] = ("max_num_seqs", "max_num_batched_tokens")
     crash_patterns = CrashPatterns()
+
+    def check_requests(self, spec: "EngineOptions", has_media: bool, prompt_fields: Sequence[Settings]) -> None:
+        """Raises InputError if, as labctl starts it, it cannot serve the spec's requests or those of its prompts."""
+        if (has_media or spec.images) and not self.reads_media:
+            raise InputError(
+                f"labctl cannot start {self.title} for images, audio or video; "
+                "pass --engine vllm, or start a server yourself and pass --url"
+            )
+        if not self.speaks_openai and any(is_structured({**each, **spec.body}) for each in (*prompt_fields, {})):
+            raise InputError(f"{self.title} cannot call tools or follow a JSON schema; pass another --engine")
 
     # Settings
 

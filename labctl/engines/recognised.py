@@ -16,6 +16,7 @@ class Sglang(Engine):
     metric_names = {
         "sglang:num_queue_reqs": "requests_waiting",
         "sglang:num_running_reqs": "requests_running",
+        "sglang:spec_accept_rate": "acceptance_rate",
         "sglang:token_usage": "kv_cache_use",
         "sglang:prompt_tokens_total": "prefix_cache_queries",
         "sglang:cached_tokens_total": "prefix_cache_hits",

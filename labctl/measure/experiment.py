@@ -14,8 +14,10 @@ from labctl.core.errors import InputError, LabError
 from labctl.core.progress import Progress
 from labctl.core.results import Checkpoint, Run
 from labctl.core.timestamps import now
+from labctl.engines import engine_of
 from labctl.files.atomic import checksum
 from labctl.measure import external_tools, preflight
+from labctl.measure.answer_check import check_schemas
 from labctl.measure.load_tester import LoadTester
 from labctl.measure.loadgen.pool import WorkerPool
 from labctl.measure.point_attempt import Measurement
@@ -33,9 +35,19 @@ def seed_of(spec: WorkloadOptions) -> int:
 def read_files(spec: WorkloadOptions, seed: int) -> inputs.WorkloadFiles:
     """Reads the prompts or the trace, and checks that the load tool can send them."""
     files = inputs.read_files(spec, seed)
+    check_schemas(spec.body, "--body")
+    for prompt in files.prompts:
+        if prompt.fields:
+            check_schemas(prompt.fields, prompt.where)
     if isinstance(spec, PointOptions) and spec.load_tool != "builtin":
         external_tools.check_files(spec, files)
     return files
+
+
+def check_engine(spec: WorkloadOptions, files: inputs.WorkloadFiles) -> None:
+    """Checks that the engine of one variant can serve the requests."""
+    if spec.gpu:
+        engine_of(spec).check_requests(spec, files.has_media, [each.fields or {} for each in files.prompts])
 
 
 class Experiment:
@@ -65,7 +77,9 @@ class Experiment:
     @property
     def request_tokens(self) -> int:
         """The context that the server must have for each request."""
-        wanted = self.spec.context_factor * self._longest.tokens
+        wanted = self.spec.context_factor * self._longest.tokens + inputs.uncounted_tokens(
+            self._workload, self.spec.body
+        )
         return min(wanted, self.site.context_tokens or wanted)
 
     @property

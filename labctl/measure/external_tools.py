@@ -51,6 +51,7 @@ def check_options(spec: PointOptions) -> None:
         "send a key or a header without showing it on its command line": has_secret,
         "keep a secret in --body out of its files": spec.public()["body"] != spec.body,
         "use --ca-cert": endpoint and endpoint.ca_cert,
+        "hold a new image for each request in memory (--images)": spec.images,
         "use --workers": spec.workers,
         f"send over {MAX_REQUESTS:,} requests per point": needed > MAX_REQUESTS and not spec.trace,
     }
@@ -208,7 +209,7 @@ def _records_from_export(
     for sent, exchange, due_ms in matched:
         exchange.response, exchange.start_s = sent.response, sent.sent_s if due_ms is None else origin_s + due_ms / 1000
         exchange.send_lag_s = max(0, sent.sent_s - exchange.start_s)
-        finished = exchange.finished(sent.end_s, tester.server.endpoint.forces_length)
+        finished = exchange.finished_at(tester.server.endpoint, sent.end_s)
         finished.record.move_origin(origin_s)
-        records.append(tester.with_token_counts(finished))
+        records.append(tester.completed_record(finished))
     return records, origin_s

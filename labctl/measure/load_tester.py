@@ -11,6 +11,7 @@ from labctl.core.errors import LabError
 from labctl.core.progress import Progress
 from labctl.core.records import Record
 from labctl.core.results import Load
+from labctl.measure.answer_check import outcome_of
 from labctl.measure.loadgen import pool
 from labctl.measure.loadgen.exchange import FinishedRequest
 from labctl.measure.loadgen.pacer import LoadJob
@@ -99,7 +100,7 @@ class LoadTester:
         workload = self.workload
         if workload.prompts or workload.trace:  # Sending those now would leave them in the server's cache.
             workload = inputs.synthetic(workload, workload.template_tokens + CPU_LENGTHS[0], 16)
-            workload = replace(workload, batch_size=self.workload.batch_size)
+            workload = replace(workload, batch_size=self.workload.batch_size, images=self.workload.images)
         streams = min(load.concurrency or streams, requests)
         attempt = PointAttempt(Load(concurrency=streams), min(workers, streams))
         for report in self._send(self.schedule(replace(workload, turns=1), attempt.load, requests), attempt.workers):
@@ -140,10 +141,13 @@ class LoadTester:
         else:
             self.synthetic_sent = max(self.synthetic_sent, schedule.first + conversations)
 
-    def with_token_counts(self, finished: FinishedRequest) -> Record:
-        """The record, with the tokenizer's counts where the server gave none."""
+    def completed_record(self, finished: FinishedRequest) -> Record:
+        """The record, with the tokenizer's counts where the server gave none, and the check of its answer."""
         if self.tokenizer:
             finished.count(self.tokenizer, self.server.endpoint.kind)
+        if finished.to_check:
+            fields = self.server.endpoint.fields_with(finished.fields or {})
+            finished.record.answer_outcome = outcome_of(finished.to_check, fields, finished.record.finish_reason)
         return finished.record
 
     def _schedule_of_point(self, load: Load, length: PointLength, request_s: float) -> Schedule:
@@ -194,7 +198,7 @@ class LoadTester:
         for report in self.pool.run(job, workers):
             self.mark_as_sent(schedule, report.conversations)
             for finished in report.finished:
-                end_s = before_s + self.with_token_counts(finished).end_s
+                end_s = before_s + self.completed_record(finished).end_s
                 self.server.under_load_s = max(self.server.under_load_s, end_s)
             yield report
 

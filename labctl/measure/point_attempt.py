@@ -12,7 +12,7 @@ from labctl.measure.point_telemetry import add_telemetry
 from labctl.metrics import point_summary, stopping, telemetry, validity
 from labctl.metrics.columns import RecordColumns
 from labctl.serving.server import Server
-from labctl.spec.load import Targets
+from labctl.spec.load import WorkloadOptions
 from labctl.workload.conversations import Workload
 
 # A worker that uses this share of a core, over this many reports, has nothing to spare for a burst.
@@ -83,7 +83,7 @@ class PointAttempt:
 
     def judge(
         self,
-        targets: Targets,
+        spec: WorkloadOptions,
         workload: Workload,
         server: Server,
         price_per_hour: float | None,
@@ -91,7 +91,7 @@ class PointAttempt:
     ) -> Measurement:
         """Computes the point's figures, and decides whether they are valid."""
         columns = RecordColumns(self.records)
-        point = point_summary.summarise(columns, self.load, targets.slo, targets.percentile, price_per_hour)
+        point = point_summary.summarise(columns, self.load, spec.slo, spec.percentile, price_per_hour)
         point.workers, point.started, point.cut_short = self.workers or None, self.started, bool(self.error)
         samples, problems, warnings = add_telemetry(point, columns, server, samples)
         if self.error:
@@ -106,5 +106,11 @@ class PointAttempt:
                 f"{point.cache_hit_rate:.0%} of the input came from the prefix cache, though these prompts share "
                 f"only {shared:.0%}: the server has seen this --seed before, or has other clients"
             )
+        if point.acceptance_rate is not None and not (spec.prompts or workload.natural_text):
+            distorted = "the server uses speculative decoding, whose gain on random words is not that on real text"
+            if spec.text:
+                warnings.append(distorted)
+            else:
+                problems.append(f"{distorted}; pass --text natural or your own --prompts")
         validity.judge(point, columns, [*server.problems, *self.problems, *problems], warnings)
         return Measurement(point, columns, samples, self.error)

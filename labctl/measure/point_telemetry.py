@@ -37,6 +37,8 @@ def add_telemetry(
         point.telemetry["engine_requests"] = growth["engine_e2e_count"]
     if (power_w := point.telemetry.get("gpu_power_w_mean")) and (throughput := tokens_per_s(point)):
         point.telemetry["joules_per_token"] = power_w / throughput
+    if point.acceptance_rate is None:
+        point.acceptance_rate = telemetry.acceptance_rate(figures)
     if point.cache_hit_rate is None:
         point.cache_hit_rate = point.telemetry.get("prefix_cache_hit_rate")
 

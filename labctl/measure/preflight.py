@@ -36,9 +36,14 @@ def check_and_adapt(tester: LoadTester, longest: inputs.LongestRequest) -> None:
         if workload.has_query:
             workload = _with_query_counted(tester, workload, trial, record.input_tokens)
     elif not record.cause and not tester.tokenizer:
-        tester.tokenizer = _tokenizer_of(server.endpoint.model)
+        tester.tokenizer = _tokenizer_of(server.endpoint.model, "the server reports no token counts")
         workload = inputs.with_tokenizer(workload, tester.tokenizer, server.endpoint.kind)
     inputs.check_room(workload)
+    if workload.images and record.http_status == 200:
+        workload = _with_images_counted(tester, workload, trial, record, longest)
+    if tester.spec.text == "natural":
+        tokenizer = tester.tokenizer or _tokenizer_of(server.endpoint.model, "natural text must be cut to its length")
+        workload = inputs.with_natural_text(workload, tokenizer)
 
     if workload.prompts and _needs_marked_prompts(tester, workload, longest, trial.output_tokens):
         workload = dataclasses.replace(workload, marks_prompts=True)
@@ -46,12 +51,34 @@ def check_and_adapt(tester: LoadTester, longest: inputs.LongestRequest) -> None:
             "Three random words were put before each prompt, to keep earlier points and runs out of the server's "
             "prefix cache."
         )
-    if not record.cause and not (longest.counted and server.context_tokens):
+    is_counted = longest.counted and not (workload.prompts and inputs.uncounted_tokens(workload, tester.spec.body))
+    if not record.cause and not (is_counted and server.context_tokens):
         known = {"words": workload.words, "template_tokens": workload.template_tokens}
         record = tester.send_one(dataclasses.replace(longest.workload, **known))  # type: ignore[arg-type]
         if record.http_status in _REFUSALS:
             raise InputError(f"the server refuses {longest.what}: {record.message}; {longest.remedy}")
     tester.workload = workload
+
+
+def _with_images_counted(
+    tester: LoadTester, workload: Workload, trial: Workload, without: Record, longest: inputs.LongestRequest
+) -> Workload:
+    """Only the server knows how many tokens its model makes of an image."""
+    assert workload.images
+    record = tester.send_one(dataclasses.replace(trial, images=workload.images))
+    if record.http_status != 200:
+        raise InputError(
+            f"the server refuses a request with {workload.images.count} image(s): {record.message}; "
+            "check that the model reads images, or lower --images or --image-size"
+        )
+    if record.tokens_from != "usage" or (tokens := (record.input_tokens or 0) - (without.input_tokens or 0)) <= 0:
+        raise InputError(
+            "the server counts no tokens for the images, so it may ignore them; "
+            "use a model that reads images, on a server that reports its usage"
+        )
+    remedy = f"lower --images or --image-size, or {longest.remedy}"
+    dataclasses.replace(longest, tokens=longest.tokens + tokens, remedy=remedy).check(tester.server.context_tokens)
+    return dataclasses.replace(workload, images=dataclasses.replace(workload.images, tokens=tokens))
 
 
 def _with_query_counted(tester: LoadTester, workload: Workload, trial: Workload, trial_tokens: int) -> Workload:
@@ -139,11 +166,11 @@ def _raise_if_refused(tester: LoadTester, record: Record) -> None:
     raise InputError(f"{endpoint.address} answered HTTP {status}: {(record.message or '').rstrip('.')}; {advice}")
 
 
-def _tokenizer_of(model: str) -> Tokenizer:
+def _tokenizer_of(model: str, why_needed: str) -> Tokenizer:
     try:
         return Tokenizer.named(model)
     except LabError as error:
         raise InputError(
-            f"the server reports no token counts, and no tokenizer was found under the name {model}; "
+            f"{why_needed}, and no tokenizer was found under the name {model}; "
             "pass --tokenizer with a hub id or a folder"
         ) from error

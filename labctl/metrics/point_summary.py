@@ -1,5 +1,6 @@
 """Computes a point's figures from its records. docs/metrics.md defines each of them."""
 
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -41,6 +42,9 @@ def summarise(
         cache_hit_rate=_cache_hit_rate(columns),
         repeated_prompts=sum(record.repeated_prompt for record in columns.records),
         texts_per_request=columns.records[0].texts if columns.records else None,
+        image_tokens=columns.records[0].image_tokens if columns.records else None,
+        answer_outcomes=dict(Counter(each.answer_outcome for each in columns.successes if each.answer_outcome)),
+        acceptance_rate=_acceptance_rate(columns),
     )
     if len(columns) > 1 and (span_s := columns.start_s[-1] - columns.start_s[0]) and not load.concurrency:
         point.offered_per_s = (len(columns) - 1) / float(span_s)
@@ -170,3 +174,8 @@ def _cache_hit_rate(columns: RecordColumns) -> float | None:
     # vLLM omits the field when a request had no cache hit. So if any request reports it, a missing value means 0.
     total = np.nansum(columns.of_ok("input_tokens"))
     return float(np.nansum(cached) / total) if len(known(cached)) and total else None
+
+
+def _acceptance_rate(columns: RecordColumns) -> float | None:
+    proposed = sum(record.draft_tokens or 0 for record in columns.successes)
+    return sum(record.accepted_tokens or 0 for record in columns.successes) / proposed if proposed else None

@@ -1,7 +1,7 @@
 """Samples of the engine's and the GPU's metrics during a point, and their summary."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import fmean
 from typing import NamedTuple
 
@@ -9,7 +9,15 @@ from labctl.core.results import ThroughputWindow
 from labctl.metrics import engine_timings
 
 # These only increase, so a point reports how much they grew.
-COUNTERS = ("prefix_cache_queries", "prefix_cache_hits", "preemptions", "gpu_energy_j", *engine_timings.COUNTERS)
+COUNTERS = (
+    "prefix_cache_queries",
+    "prefix_cache_hits",
+    "preemptions",
+    "draft_tokens",
+    "accepted_tokens",
+    "gpu_energy_j",
+    *engine_timings.COUNTERS,
+)
 
 
 class TelemetrySample(NamedTuple):
@@ -35,3 +43,10 @@ def summarise(samples: Iterable[TelemetrySample], window: ThroughputWindow | Non
     if figures.get("prefix_cache_queries") and "prefix_cache_hits" in figures:
         figures["prefix_cache_hit_rate"] = figures["prefix_cache_hits"] / figures["prefix_cache_queries"]
     return figures
+
+
+def acceptance_rate(figures: Mapping[str, float]) -> float | None:
+    """Of speculative decoding. vLLM has counters. SGLang has a gauge, which is 0 when it does not speculate."""
+    if figures.get("draft_tokens") and "accepted_tokens" in figures:
+        return figures["accepted_tokens"] / figures["draft_tokens"]
+    return figures.get("acceptance_rate_mean") or None

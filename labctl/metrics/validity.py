@@ -50,6 +50,20 @@ def _problems(point: Point, columns: RecordColumns) -> Iterator[str]:
     yield from list(_usage_problems(columns)) or _length_problems(point, columns)
     yield from _low_rate(point, columns)
     yield from _buffering(columns)
+    if 2 * _wrong_answers(point) > sum(point.answer_outcomes.values()):
+        yield (
+            f"most answers did not have the requested form ({_outcomes_text(point)}); "
+            "check that the server enforces the schema and parses this model's tool calls"
+        )
+
+
+def _wrong_answers(point: Point) -> int:
+    """A model may choose to call no tool, and an answer that was cut may have been right so far."""
+    return sum(count for name, count in point.answer_outcomes.items() if name not in ("valid", "no_call", "cut"))
+
+
+def _outcomes_text(point: Point) -> str:
+    return ", ".join(f"{count} {name}" for name, count in sorted(point.answer_outcomes.items()))
 
 
 def _client_lag(point: Point, columns: RecordColumns) -> Iterator[str]:
@@ -166,6 +180,9 @@ def _warnings(point: Point, columns: RecordColumns) -> Iterator[str]:
         )
     if not point.ok:
         return
+    if point.valid and point.answer_outcomes.keys() - {"valid"}:
+        advice = "; raise --output-tokens to let the cut ones finish" if "cut" in point.answer_outcomes else ""
+        yield f"not every answer was a valid tool call or matched its schema: {_outcomes_text(point)}{advice}"
     if unanswered := int(np.nansum(columns.of_ok("reasoning_only"))):
         yield (
             f"{unanswered} requests ended while the model was still reasoning, so they have no TTFAT; "

@@ -15,6 +15,7 @@ from labctl import __version__
 from labctl.core import redaction
 from labctl.core.messages import Message
 from labctl.core.request_kinds import DEFAULT_KIND, RequestKind, without_route
+from labctl.core.structured_output import is_structured
 
 _PAGE_LIMIT_BYTES = 32 << 20
 _MESSAGE_LIMIT = 500
@@ -124,7 +125,8 @@ class Endpoint:
         extra = {name: value for name, value in (prompt_fields or {}).items() if name not in self.body}
         if not self.sends_salt:
             extra.pop("cache_salt", None)
-        return {**self.api.request_fields(self, messages, output_tokens), **extra, **self._shared_fields}
+        shared = self._shared_fields if self.forces_length_of(extra) else self._unforced._shared_fields
+        return {**self.api.request_fields(self, messages, output_tokens), **extra, **shared}
 
     def request(
         self, messages: Sequence[Message], output_tokens: int, prompt_fields: Mapping[str, Any] | None = None
@@ -135,7 +137,20 @@ class Endpoint:
 
     @property
     def forces_length(self) -> bool:
-        return self.kind.streams_text and bool(self.body.get("ignore_eos", True))
+        return self.forces_length_of({})
+
+    def forces_length_of(self, prompt_fields: Mapping[str, Any]) -> bool:
+        """Unless `body` says otherwise, it does, except for an answer that is a tool call or must match a schema."""
+        default = not ((prompt_fields or self.body) and is_structured(self.fields_with(prompt_fields)))
+        return self.kind.streams_text and bool(self.body.get("ignore_eos", default))
+
+    def fields_with(self, prompt_fields: Mapping[str, Any]) -> dict[str, Any]:
+        """The user's fields of one request."""
+        return {**prompt_fields, **self.body}
+
+    @cached_property
+    def _unforced(self) -> "Endpoint":
+        return replace(self, body={**self.body, "ignore_eos": None})
 
     @property
     def sends_salt(self) -> bool:

@@ -13,6 +13,7 @@ _HISTOGRAMS = {
     "request_prefill_time_seconds": "prefill",
     "request_decode_time_seconds": "decode",
 }
+_SHARES = ("kv_cache_use", "acceptance_rate")
 
 
 def latency_histograms(prefix: str) -> dict[str, str]:
@@ -54,5 +55,5 @@ def parse(
 
 
 def combine(values: Mapping[str, Sequence[float]]) -> dict[str, float]:
-    """The readings of several engines as one. The use of the KV cache is averaged, and the rest is added up."""
-    return {name: math.fsum(each) / len(each) if name == "kv_cache_use" else sum(each) for name, each in values.items()}
+    """The readings of several engines as one. Shares are averaged, and the rest is added up."""
+    return {name: math.fsum(each) / len(each) if name in _SHARES else sum(each) for name, each in values.items()}

@@ -1,8 +1,9 @@
 """Options that say what load is sent, and what its figures are judged by."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 from labctl.core import notation
 from labctl.core.errors import InputError
@@ -33,6 +34,9 @@ GPU_LENGTHS = (512, 128)
 CPU_LENGTHS = (64, 32)
 _TOOLS = ("builtin", "genai-perf", "aiperf")
 _ARRIVALS = ("poisson", "constant", "bursty")
+_TEXTS = ("random", "natural")
+# How the settings begin that turn on speculative decoding, such as speculative_config and spec_method.
+_SPECULATIVE_SETTINGS = ("speculative_", "spec_")
 _SYNTHETIC = ("input_tokens", "input_stddev", "prefix_tokens", "follow_up_tokens")
 _NOT_WITH_A_TRACE = (*_SYNTHETIC, "output_tokens", "output_stddev", "prompts", "turns", "arrivals")
 
@@ -122,6 +126,9 @@ class ContentOptions(Spec):
     think_time: float = internal(0.0)
     follow_up_tokens: int | None = internal(None)
     batch_size: int = internal(1)
+    images: int = internal(0)
+    image_size: str = internal("512x512")
+    text: str | None = internal(None)
 
     @property
     def request_kind(self) -> RequestKind:
@@ -147,6 +154,13 @@ class WorkloadOptions(RequestOptions, ContentOptions, Targets):
         excludes=(*_SYNTHETIC, "prompts", "trace"),
         cluster_only=True,
     )
+    text: Annotated[str, one_of(*_TEXTS)] | None = option(
+        Section.REQUESTS,
+        "KIND",
+        "Synthetic prompts: random words or natural text. [natural with speculative decoding, else random]",
+        choices=_TEXTS,
+        excludes=("prompts", "prompts_configmap"),
+    )
     warmup: Annotated[int, whole_number(0, MAX_REQUESTS)] | None = option(
         Section.CLIENT, "N", "Unmeasured requests before the load. [one for each stream, from 4 to 64]"
     )
@@ -162,6 +176,15 @@ class WorkloadOptions(RequestOptions, ContentOptions, Targets):
     workers: Annotated[int, whole_number(1, 256)] | None = option(
         Section.CLIENT, "N", "Processes that send the load. [as many as needed]"
     )
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any], file: Mapping[str, Any] | None = None) -> Self:
+        """If any variant speculates, all of them get natural text, so that they can be compared."""
+        spec = super().parse(options, file)
+        settings = [name for name, value in spec.set.items() if value] + [*spec.space, *getattr(spec, "vary", ())]
+        speculates = any(notation.key(name).startswith(_SPECULATIVE_SETTINGS) for name in settings)
+        is_open = not (spec.text or spec.prompts or spec.prompts_configmap)
+        return spec.changed(text="natural") if speculates and is_open else spec
 
     def check(self) -> None:
         super().check()

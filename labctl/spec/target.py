@@ -122,6 +122,7 @@ class EngineOptions(PriceOption):
     space: "dict[str, Dimension]" = internal({})
     endpoint: str = internal("chat")
     batch_size: int = internal(1)
+    images: int = internal(0)
     body: dict[str, Any] = internal({})
     # On the cluster: where on the share each of the user's folders was copied.
     copies: dict[str, str] = internal({})

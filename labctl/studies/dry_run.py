@@ -1,6 +1,6 @@
 """What a study would do on this machine. It reads the user's files and lists a model's files, and changes nothing."""
 
-from labctl.measure.experiment import read_files
+from labctl.measure.experiment import check_engine, read_files
 from labctl.sites.local import describe_local_server
 from labctl.spec.load import CPU_LENGTHS, GPU_LENGTHS
 from labctl.spec.variants import Variant, check_each, variants_of
@@ -11,19 +11,20 @@ from labctl.workload import inputs
 
 def describe(spec: LoadStudy) -> dict[str, str]:
     variants = variants_of(spec)
-    servers, misfits = check_each(variants, _server)
+    files = read_files(variants[0].spec, seed=0)
+    servers, misfits = check_each(variants, lambda variant: _server(variant, files))
     plan = {"models": ", ".join(spec.model), "server": ", ".join(dict.fromkeys(text for _, text in servers))}
     if len(variants) > len(spec.model):
         plan["runs"] = f"{len(servers)}: {', '.join(variant.name for variant, _ in servers)}"
         plan["skipped"] = "; ".join(map(str, misfits))
-    files = read_files(variants[0].spec, seed=0)
     requests = "; ".join(dict.fromkeys(_requests(each.spec, files) for each in variants))
     plan |= {"points": spec.outline, "tool": spec.load_tool, "length": spec.length_text}
     plan |= {"requests": requests, "trace": files.trace_timing, "notes": " ".join(files.notes)}
     return {name: text for name, text in plan.items() if text} | {"results": str(run_folders.root(spec.results))}
 
 
-def _server(variant: Variant[LoadStudy]) -> str:
+def _server(variant: Variant[LoadStudy], files: inputs.WorkloadFiles) -> str:
+    check_engine(variant.spec, files)
     spec = variant.spec
     if not spec.url:
         return describe_local_server(spec, variant.model)
@@ -49,6 +50,10 @@ def _requests(spec: LoadStudy, files: inputs.WorkloadFiles) -> str:
     text = (
         f"{f'{len(files.prompts):,} prompts' if files.prompts else f'{tokens_in} tokens in'}, {tokens_out} tokens out"
     )
+    if spec.images:
+        text += f", {spec.images} image(s) of {spec.image_size}"
+    if spec.text:
+        text += f", {spec.text} text"
     if spec.turns == 1:
         return text
     if files.prompts:

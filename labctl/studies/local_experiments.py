@@ -3,7 +3,7 @@
 from labctl.core.errors import InputError
 from labctl.core.notation import flag
 from labctl.core.progress import Progress
-from labctl.measure.experiment import Experiment, read_files, seed_of
+from labctl.measure.experiment import Experiment, check_engine, read_files, seed_of
 from labctl.sites.choice import site_for
 from labctl.spec.matrix import LENGTHS
 from labctl.spec.variants import Misfit, Variant, check_each, variants_of
@@ -18,7 +18,9 @@ def prepare(spec: LoadStudy, progress: Progress) -> tuple[list[tuple[Variant[Loa
     files = {name: read_files(each, seeds[name]) for name, each in workloads.items()}
 
     def experiment_of(variant: Variant[LoadStudy]) -> Experiment:
-        site, workload = site_for(variant.spec, variant.model, progress.say), variant.spec.workload
+        workload = variant.spec.workload
+        check_engine(variant.spec, files[workload])
+        site = site_for(variant.spec, variant.model, progress.say)
         return Experiment(variant.spec, site, files[workload], seeds[workload], progress)
 
     prepared, misfits = check_each(variants, experiment_of)

@@ -159,9 +159,11 @@ class LoadStudy(Study, WorkloadOptions):
         return self.changed(seed=seed_of(self), tool=self.load_tool)
 
     def check_files(self, say: Callable[[str], None]) -> float | None:
-        from labctl.measure.experiment import read_files
+        from labctl.measure.experiment import check_engine, read_files
+        from labctl.spec.variants import check_each, variants_of
 
         files = read_files(self, seed=0)
+        check_each(variants_of(self), lambda variant: check_engine(variant.spec, files))
         for note in filter(None, (files.trace_timing, *files.notes)):
             say(note)
         return files.trace.offsets_s[-1] if files.trace and files.trace.offsets_s else None
@@ -171,10 +173,11 @@ class LoadStudy(Study, WorkloadOptions):
 
     def experiment_on(self, site: Site, progress: Progress) -> Experiment:
         """In a pod, where the spec has a seed."""
-        from labctl.measure.experiment import Experiment, read_files
+        from labctl.measure.experiment import Experiment, check_engine, read_files
 
         seed = self.seed or 0
-        return Experiment(self, site, read_files(self, seed), seed, progress)
+        check_engine(self, files := read_files(self, seed))
+        return Experiment(self, site, files, seed, progress)
 
     def run_branch(self, step: Step, branch: Branch, site: Site, progress: Progress) -> Experiment | None:
         from labctl.cluster import shared_state

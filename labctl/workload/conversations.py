@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from labctl.core.messages import Message, plain_text, user, with_prefix
+from labctl.workload.images import Images
+from labctl.workload.natural_text import NaturalText
 from labctl.workload.vocabulary import WORDS
 
 # The size of a block that one of a Mooncake trace's `hash_ids` stands for.
@@ -58,6 +60,7 @@ class Conversation:
     input_tokens: int | None = None
     repeated: bool = False
     fields: Mapping[str, Any] = field(default_factory=dict)
+    image_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,6 +89,9 @@ class Workload:
     has_query: bool = False
     # For a server that reads the query once, and not again with each text: the template tokens of the query.
     lone_query_template_tokens: int | None = None
+    images: Images | None = None
+    # What follows the first words of each synthetic prompt. Without it, random words do.
+    natural_text: NaturalText | None = None
 
     def conversation(self, first: int, index: int) -> Conversation:
         """Conversation number `index` of a point. The run had sent `first` conversations before that point.
@@ -94,7 +100,14 @@ class Workload:
         """
         if self.batch_size > 1 or self.has_query:
             return self._batch(first, index)
-        return self._single(first, index)
+        conversation = self._single(first, index)
+        if images := self.images:
+            key = f"{self.seed} {self.cache_salt} {first + index}"
+            conversation.messages[-1] = images.added_to(conversation.messages[-1], key)
+            conversation.image_tokens = images.tokens
+            if conversation.input_tokens:
+                conversation.input_tokens += images.tokens
+        return conversation
 
     def _batch(self, first: int, index: int) -> Conversation:
         size = self.batch_size
@@ -103,7 +116,7 @@ class Workload:
         if self.has_query and self.prompts:
             messages.insert(0, user(" ".join(plain_text(messages[:1]).split()[:QUERY_WORDS])[: 8 * QUERY_WORDS]))
         elif self.has_query:
-            messages.insert(0, user(" ".join(self._words("query", first + index, self.query_tokens))))
+            messages.insert(0, user(_text(self._words("query", first + index, self.query_tokens))))
         input_tokens = sum(text.input_tokens or 0 for text in texts) or None
         if input_tokens and self.lone_query_template_tokens is not None:
             input_tokens -= (size - 1) * (self.query_tokens + self.lone_query_template_tokens)
@@ -119,8 +132,8 @@ class Workload:
         fixed = self.template_tokens + self.prefix_tokens + self.query_tokens
         words = self._words("prefix", 0, self.prefix_tokens) + self._words("own", serial, input_tokens - fixed)
         added = self.follow_up_tokens or input_tokens - fixed
-        followups = [" ".join(self._words(turn, serial, added)) for turn in range(1, self.turns)]
-        return Conversation([user(" ".join(words))], followups, output_tokens, input_tokens)
+        followups = [_text(self._words(turn, serial, added)) for turn in range(1, self.turns)]
+        return Conversation([user(_text(words))], followups, output_tokens, input_tokens)
 
     def lengths(self, index: int) -> tuple[int, int]:
         """The tokens of the first request of a synthetic conversation, and those of each answer."""
@@ -184,7 +197,7 @@ class Workload:
             if len(words) < count:
                 words += self._words(f"block {first}" + (f" lap {cycle}" if cycle else ""), block, trace.block_tokens)
         words = words[:count] + self._words("own", first + index, count - len(words))
-        return Conversation([user(" ".join(words))], (), trace.output_tokens[row], count + self.template_tokens)
+        return Conversation([user(_text(words))], (), trace.output_tokens[row], count + self.template_tokens)
 
     def _words(self, kind: object, number: int, count: int) -> list[str]:
         if count <= 0:
@@ -192,7 +205,15 @@ class Workload:
         base = len(self.words)
         encoded = number + random.Random(f"{self.seed} {kind}").randrange(base**_LEAD_WORDS)
         lead = [self.words[encoded // base**place % base] for place in range(min(count, _LEAD_WORDS))]
-        return lead + random.Random(f"{self.seed} {kind} {number}").choices(self.words, k=count - len(lead))
+        generator, rest = random.Random(f"{self.seed} {kind} {number}"), count - len(lead)
+        if self.natural_text:
+            return lead + self.natural_text.words(generator, rest, self.words)
+        return lead + generator.choices(self.words, k=rest)
+
+
+def _text(words: Sequence[str]) -> str:
+    """Natural text has an empty string for each further token of a long word."""
+    return " ".join(filter(None, words))
 
 
 def _random_length(lengths: random.Random, mean: int, stddev: float, minimum: int) -> int:

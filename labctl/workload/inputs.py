@@ -4,16 +4,20 @@ import dataclasses
 import random
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
 from labctl.core.errors import InputError
 from labctl.core.messages import user, with_prefix
 from labctl.core.request_kinds import RequestKind
+from labctl.core.structured_output import is_structured
 from labctl.spec.load import CPU_LENGTHS, GPU_LENGTHS, ContentOptions, LoadOptions
 from labctl.workload.conversations import QUERY_WORDS, Prompt, Trace, Workload
+from labctl.workload.images import LEAST_ROOM_TOKENS, Images, media_count
+from labctl.workload.natural_text import NaturalText
 from labctl.workload.prompts_file import read_prompts
 from labctl.workload.tokenizer import Tokenizer
 from labctl.workload.trace_file import read_trace
@@ -33,6 +37,10 @@ class WorkloadFiles:
     notes: Sequence[str] = ()
     # The duration and rate of a trace that is replayed, as a sentence.
     trace_timing: str = ""
+
+    @property
+    def has_media(self) -> bool:
+        return any(media_count(prompt.messages) for prompt in self.prompts)
 
 
 @dataclass(frozen=True)
@@ -121,6 +129,7 @@ def build_workload(
         trace=files.trace,
         batch_size=spec.batch_size,
         has_query=spec.request_kind.has_query,
+        images=Images.of_size(spec.images, *map(int, spec.image_size.split("x"))) if spec.images else None,
     )
     return with_tokenizer(workload, tokenizer, spec.request_kind) if tokenizer else workload
 
@@ -129,6 +138,24 @@ def with_tokenizer(workload: Workload, tokenizer: Tokenizer, kind: RequestKind) 
     words = workload.words if workload.prompts else tokenizer.single_token_words()
     template_tokens = tokenizer.count_prompt([user(words[0])], kind) - 1
     return dataclasses.replace(workload, words=words, template_tokens=template_tokens)
+
+
+def with_natural_text(workload: Workload, tokenizer: Tokenizer) -> Workload:
+    return dataclasses.replace(workload, natural_text=NaturalText.counted_with(tokenizer.count))
+
+
+def uncounted_tokens(workload: Workload, body: Mapping[str, Any]) -> int:
+    """Room for what `longest` cannot count: images, and the tools that --body adds to the user's prompts."""
+    media = max((media_count(prompt.messages) for prompt in workload.prompts), default=0)
+    tools = _max_tool_tokens(body.get("tools")) if workload.prompts else 0
+    return media * LEAST_ROOM_TOKENS + tools + (workload.images.room_tokens if workload.images else 0)
+
+
+def can_be_simulated(workload: Workload, body: Mapping[str, Any]) -> bool:
+    """The model of an engine describes plain text that is generated one token at a time, to a chosen length."""
+    if not workload.output_tokens or workload.images or workload.natural_text or is_structured(body):
+        return False
+    return not any(media_count(each.messages) or is_structured(each.fields or {}) for each in workload.prompts)
 
 
 def check_room(workload: Workload) -> None:
@@ -156,7 +183,7 @@ def longest(workload: Workload, tokenizer: Tokenizer | None, kind: RequestKind) 
         what = "the longest prompt" if workload.turns == 1 else "the last turn"
         remedy = "lower --input-tokens" + (" or --output-tokens" if workload.output_tokens else "")
         remedy += ", --follow-up-tokens or --turns" if workload.turns > 1 else ""
-    trial = dataclasses.replace(synthetic(workload, *lengths), batch_size=workload.batch_size)
+    trial = dataclasses.replace(synthetic(workload, *lengths), batch_size=workload.batch_size, images=workload.images)
     return LongestRequest(tokens, True, trial, what, remedy)
 
 
@@ -169,6 +196,7 @@ def synthetic(workload: Workload, input_tokens: int, output_tokens: int) -> Work
         words=workload.words,
         template_tokens=workload.template_tokens,
         has_query=workload.has_query,
+        natural_text=workload.natural_text,
     )
 
 
@@ -210,9 +238,12 @@ def _longest_prompt(workload: Workload, tokenizer: Tokenizer | None, kind: Reque
 def _max_tokens_in(prompt: Prompt) -> int:
     """An upper bound that needs no tokenizer: a text never has more tokens than bytes."""
     text_bytes = len(msgspec.json.encode([prompt.messages, prompt.followups]))
-    # A template may indent the tools, and adds instructions on how to call them.
-    tool_tokens = 2 * len(msgspec.json.encode(tools)) + _TEMPLATE_TOKENS if (tools := _tools(prompt)) else 0
-    return text_bytes + tool_tokens + _TEMPLATE_TOKENS
+    return text_bytes + _max_tool_tokens(_tools(prompt)) + _TEMPLATE_TOKENS
+
+
+def _max_tool_tokens(tools: object) -> int:
+    """A template may indent the tools, and adds instructions on how to call them."""
+    return 2 * len(msgspec.json.encode(tools)) + _TEMPLATE_TOKENS if tools else 0
 
 
 def _short_enough(prompts: Sequence[Prompt], spec: ContentOptions, tokenizer: Tokenizer | None) -> Sequence[Prompt]:

@@ -74,6 +74,12 @@ class Config:
     keep_bodies: bool = True
     # The length of an embedding. A request for embeddings or a ranking takes `ttft_s`, and `gap_s` for each text.
     dimensions: int = 8
+    image_tokens: int = 0
+    # The deltas of each answer's first chunks, in place of words. The answers take turns.
+    answers: tuple[list[dict], ...] = ()
+    finish_reason: str = "length"
+    # It claims to accept this share of the tokens that it proposed by speculation.
+    acceptance_rate: float | None = None
 
 
 @functools.cache
@@ -118,7 +124,9 @@ class Peer:
 
     def reply(self, status, document):
         body = document.encode() if isinstance(document, str) else json.dumps(document).encode()
-        self.socket.sendall(b"HTTP/1.1 %d X\r\nContent-Length: %d\r\n\r\n%b" % (status, len(body), body))
+        kind = b"application/json" if body.startswith(b"{") else b"text/plain"
+        head = b"HTTP/1.1 %d X\r\nContent-Type: %b\r\nContent-Length: %d\r\n\r\n" % (status, kind, len(body))
+        self.socket.sendall(head + body)
 
     def close(self):
         if self.socket.fileno() >= 0:
@@ -204,6 +212,9 @@ class Server:
                 "prefix_cache_queries_total": self.cache_queries,
                 "prefix_cache_hits_total": self.cache_hits,
             }
+            if config.acceptance_rate is not None:
+                readings["spec_decode_num_draft_tokens_total"] = 100 * self.served
+                readings["spec_decode_num_accepted_tokens_total"] = 100 * self.served * config.acceptance_rate
             peer.reply(200, "".join(f'vllm:{name}{{engine="0"}} {value}\n' for name, value in readings.items()))
         elif path in (f"{config.base}/chat/completions", f"{config.base}/completions"):
             yield from self.complete(peer, json.loads(peer.body))
@@ -224,6 +235,7 @@ class Server:
         self.served += asked > 1
         fault = config.fault if asked > 1 and self.served % config.fault_every == 0 else None
         input_tokens = len(words) + TEMPLATE_TOKENS * chat + config.extra_input_tokens * (asked > 1)
+        input_tokens += config.image_tokens * sum(len(text) - 1 for text in texts if isinstance(text, list))
         if refused := [field for field in config.refuses if field in body]:
             if not config.names_refused:
                 return peer.reply(400, {"error": {"message": "Invalid request."}})
@@ -326,6 +338,7 @@ class Server:
             send(chunk("", role="assistant"))
         count, step, held = usage["completion_tokens"], config.tokens_per_chunk, []
         whole = chunk(" word" * step)
+        deltas = list(config.answers[self.served % len(config.answers)]) if config.answers else None
         for token in range(0, count, step):
             yield first_s + token * config.gap_s * entry["pace"]
             if fault and token:
@@ -339,6 +352,8 @@ class Server:
                 yield time.time() + 3600
             if token >= config.special_from:
                 whole = chunk("" if body.get("skip_special_tokens", True) else "<|end|>")
+            if deltas is not None:
+                whole = chunk(None, **deltas.pop(0)) if deltas else chunk(" ")
             thinking = token < config.reasoning_tokens
             held.append(chunk(" hmm", field="reasoning_content") if thinking else whole)
             if len(held) >= config.chunks_per_write or token + step >= count:
@@ -348,7 +363,7 @@ class Server:
                 held.clear()
         usage["total_tokens"] = usage["prompt_tokens"] + count
         counts = chunked(event(head | {"choices": [], "usage": usage})) if entry["usage"] else b""
-        return send(chunk("", "length") + counts + chunked(DONE) + chunked(b"") * config.ends_response)
+        return send(chunk("", config.finish_reason) + counts + chunked(DONE) + chunked(b"") * config.ends_response)
 
 
 class Running:

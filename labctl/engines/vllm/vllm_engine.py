@@ -3,9 +3,12 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from labctl.core.errors import InputError
+from labctl.core.notation import key
+from labctl.core.structured_output import offers_tools
 from labctl.engines.engine import ManagedEngine, ModelConfig, Settings
 from labctl.engines.vllm.vllm_names import INTERDEPENDENT, PARALLEL
 from labctl.serving import engine_metrics
@@ -24,7 +27,7 @@ if TYPE_CHECKING:
 
 class Vllm(ManagedEngine):
     name, title = "vllm", "vLLM"
-    honours_cache_salt = has_router = loads_peft = serves_pooling = True
+    honours_cache_salt = has_router = loads_peft = serves_pooling = reads_media = True
     runs_locally = runs_on_cluster = needs_gpu = True
     parallel_settings, interdependent_settings = PARALLEL, INTERDEPENDENT
     simulated_settings = (*ManagedEngine.simulated_settings, "gpu_memory_utilization", "enable_prefix_caching")
@@ -38,6 +41,8 @@ class Vllm(ManagedEngine):
         "vllm:prefix_cache_queries_total": "prefix_cache_queries",
         "vllm:prefix_cache_hits_total": "prefix_cache_hits",
         "vllm:num_preemptions_total": "preemptions",
+        "vllm:spec_decode_num_draft_tokens_total": "draft_tokens",
+        "vllm:spec_decode_num_accepted_tokens_total": "accepted_tokens",
         # Older releases have these names instead, and a few releases have both.
         "vllm:gpu_cache_usage_perc": "kv_cache_use",
         "vllm:gpu_prefix_cache_queries_total": "prefix_cache_queries",
@@ -76,6 +81,21 @@ class Vllm(ManagedEngine):
 
     def is_router_page(self, page: str) -> bool:
         return bool(re.search(r"^(router_cpu_usage_percent|vllm:healthy_pods_total)[{ ]", page, re.MULTILINE))
+
+    def check_requests(self, spec: "EngineOptions", has_media: bool, prompt_fields: Sequence[Settings]) -> None:
+        super().check_requests(spec, has_media, prompt_fields)
+        # vLLM parses the calls of gpt-oss and of Mistral's tokenizers without this setting.
+        needs_parser = not any(re.search("gpt-oss|tral", model, re.IGNORECASE) for model in spec.model)
+        has_parser = "tool_call_parser" in map(key, [*spec.set, *spec.space])
+        if (
+            needs_parser
+            and not has_parser
+            and any(offers_tools({**each, **spec.body}) for each in (*prompt_fields, {}))
+        ):
+            raise InputError(
+                "vLLM refuses requests with tools unless it has a parser for the model's calls; pass "
+                "--set enable_auto_tool_choice=true and --set tool_call_parser=NAME, such as hermes for Qwen"
+            )
 
     def parse_settings(self, given: Settings) -> dict[str, Any]:
         from labctl.engines.vllm import vllm_settings

@@ -11,15 +11,22 @@ from msgspec import Struct
 from labctl.core.messages import Message, user
 from labctl.core.records import Record
 from labctl.core.request_kinds import RequestKind
+from labctl.core.structured_output import is_structured
 from labctl.measure.loadgen.document import DocumentResponse
 from labctl.measure.loadgen.response import Response
 from labctl.measure.loadgen.sse import StreamedResponse
 from labctl.measure.loadgen.usage import Usage
+from labctl.serving.endpoint import Endpoint
 from labctl.workload.conversations import Conversation
 from labctl.workload.schedule import Arrival
 
 if TYPE_CHECKING:
     from labctl.workload.tokenizer import Tokenizer
+
+
+class StructuredAnswer(Struct, array_like=True):
+    text: str
+    tool_calls: list[Any]
 
 
 class FinishedRequest(Struct, array_like=True):
@@ -28,6 +35,8 @@ class FinishedRequest(Struct, array_like=True):
     uncounted: tuple[list[Message], str] | None = None
     # The fields that came with the prompt. `tools` add to its token count.
     fields: dict[str, Any] | None = None
+    # The answer, if it must be a tool call or match a schema.
+    to_check: StructuredAnswer | None = None
 
     def count(self, tokenizer: "Tokenizer", kind: RequestKind) -> None:
         if self.uncounted:
@@ -61,6 +70,15 @@ class Exchange:
         self.conversation.messages = [*self.conversation.messages, reply, user(self.conversation.followups[self.turn])]
         return True
 
+    def finished_at(self, endpoint: Endpoint, end_s: float) -> FinishedRequest:
+        """Like `finished`, for a request that labctl built. It keeps an answer whose form must be checked."""
+        fields, response = self.conversation.fields, self.response
+        finished = self.finished(end_s, endpoint.forces_length_of(fields))
+        if (fields or endpoint.body) and not response.cause and is_structured(endpoint.fields_with(fields)):
+            finished.fields = dict(fields)
+            finished.to_check = StructuredAnswer(response.content.decode(), response.tool_calls)
+        return finished
+
     def finished(self, end_s: float, forced_length: bool) -> FinishedRequest:
         response, times_s = self.response, self.response.times_s
         record = Record(
@@ -84,6 +102,7 @@ class Exchange:
             send_lag_s=self.send_lag_s,
             read_lag_s=self.read_lag_s,
             resent=self.resent,
+            image_tokens=self.conversation.image_tokens,
         )
         if isinstance(response, DocumentResponse):
             record.texts = response.texts
@@ -105,6 +124,7 @@ class Exchange:
         extra = usage.extra_reasoning(bool(response.reasoning))
         record.input_tokens, record.output_tokens = usage.prompt_tokens or None, completion + extra
         record.cached_tokens, record.reasoning_tokens = usage.cached, usage.reasoning or extra or None
+        record.draft_tokens, record.accepted_tokens = response.draft_tokens, response.accepted_tokens
         record.tokens_from = "usage"
         record.unexplained_tokens = usage.surplus - extra if usage.total_tokens else 0
         if limit := self.conversation.output_tokens:

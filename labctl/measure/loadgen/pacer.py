@@ -136,7 +136,7 @@ class Pacer:
         if response.message:
             response.message = job.endpoint.redact(response.message)
         if not self._is_lead_in(exchange):
-            self.finished.append(exchange.finished(end_s, job.endpoint.forces_length))
+            self.finished.append(exchange.finished_at(job.endpoint, end_s))
         if exchange.continue_conversation():
             next_turn = self._exchange(exchange.arrival, exchange.conversation, exchange.turn + 1)
             self._queue(end_s + job.schedule.think_s, next_turn)

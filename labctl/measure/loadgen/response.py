@@ -45,6 +45,9 @@ class Response(ABC):
     usage: Usage | None = None
     # The tokens generated up to the first chunk, if the server reports usage in every chunk.
     first_chunk_tokens: int | None = None
+    # With speculative decoding: the tokens that were proposed, and those that were accepted.
+    draft_tokens: int | None = None
+    accepted_tokens: int | None = None
 
     # When the latest read arrived.
     _read_s: float = 0.0

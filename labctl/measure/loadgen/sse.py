@@ -35,6 +35,8 @@ class _Choice(Struct, gc=False):
 
 class _LlamaCppTimings(Struct, gc=False):
     cache_n: int | None = None
+    draft_n: int | None = None
+    draft_n_accepted: int | None = None
 
 
 class _Chunk(Struct, gc=False):
@@ -161,6 +163,8 @@ class StreamedResponse(Response):
             self.first_chunk_tokens = usage.completion_tokens if chunk.choices else None
         if chunk.timings and usage.cached is None:
             usage.cached_tokens = chunk.timings.cache_n
+        if chunk.timings:
+            self.draft_tokens, self.accepted_tokens = chunk.timings.draft_n, chunk.timings.draft_n_accepted
         self.usage = usage
 
     def _take_output(self, content: str | list[Any], delta: _Delta) -> None:

@@ -1,9 +1,8 @@
 """Turns a complete response into what a batch stores: the text of the cell, and how the answer ended."""
 
-import contextlib
 import json
-from typing import Any
 
+from labctl.core.structured_output import join_tool_calls
 from labctl.measure.loadgen.response import Response
 from labctl.studies.batch.answer_store import Reply
 
@@ -13,7 +12,7 @@ _TOKEN_LIMIT_ENDINGS = ("length", "max_tokens", "model_length")
 
 
 def parse_reply(row: int, answer: Response, max_tokens: int) -> Reply:
-    text, calls, usage = answer.content.decode(), _join_tool_calls(answer.tool_calls), answer.usage
+    text, calls, usage = answer.content.decode(), join_tool_calls(answer.tool_calls), answer.usage
     reply = Reply(row, text, tool_call=bool(calls))
     if usage:
         reply.input_tokens, reply.output_tokens = usage.prompt_tokens, usage.completion_tokens
@@ -40,28 +39,3 @@ def parse_reply(row: int, answer: Response, max_tokens: int) -> Reply:
     elif blank:  # An empty answer can be correct, so this is not a failure.
         reply.warning = "empty: the model ended its answer without any text"
     return reply
-
-
-def _join_tool_calls(pieces: list[Any]) -> list[dict[str, Any]]:
-    """Joins the streamed pieces. Some servers give every call index 0, or none, so a new id also begins a call."""
-    calls: list[dict[str, Any]] = []
-    latest: dict[str, tuple[Any, dict[str, Any]]] = {}
-    for piece in pieces:
-        if not (isinstance(piece, dict) and isinstance(function := piece.get("function") or {}, dict)):
-            continue
-        index, name = str(piece.get("index")), function.get("name")
-        if index not in latest or (
-            name and latest[index][1]["name"] and piece.get("id") not in (None, "", latest[index][0])
-        ):
-            calls.append({"name": "", "arguments": ""})
-            latest[index] = piece.get("id"), calls[-1]
-        call, arguments = latest[index][1], function.get("arguments")
-        if name and name != call["name"]:  # Some servers repeat the name in each piece.
-            call["name"] += str(name)
-        if arguments is not None:
-            call["arguments"] += arguments if isinstance(arguments, str) else json.dumps(arguments)
-    for call in calls:
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(parsed := json.loads(call["arguments"] or "{}"), dict):
-                call["arguments"] = parsed
-    return calls

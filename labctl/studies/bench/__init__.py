@@ -50,7 +50,7 @@ class Bench(LoadStudy, MatrixSpec, PointOptions, AnyRequestOptions, MetricsUrlOp
 
     @property
     def load_tool(self) -> str:
-        suits_genai_perf = self.on_cluster and self.speaks_openai and self.request_kind.streams_text
+        suits_genai_perf = self.on_cluster and self.speaks_openai and self.request_kind.streams_text and not self.images
         return self.tool or ("genai-perf" if suits_genai_perf else "builtin")
 
     @property

@@ -28,6 +28,10 @@ def calibration_of(run: Run) -> Calibration:
     """Raises InputError if the run gives no model that can be trusted."""
     if not (kind := spec_of(run).request_kind).streams_text:
         raise InputError(f"run {run.id} is of --endpoint {kind.name}, but only generated text can be simulated")
+    if any(point.image_tokens or point.acceptance_rate is not None for point in run.points):
+        raise InputError(
+            f"run {run.id} has images or speculative decoding, which cannot be simulated; use `labctl size`"
+        )
     if not run.calibration:
         return _fitted(run)
     if problem := run.calibration.problem:

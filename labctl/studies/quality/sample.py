@@ -7,8 +7,6 @@ from datetime import date
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import yaml
-
 from labctl.core.errors import InputError
 from labctl.core.matching import check_expected
 from labctl.core.messages import Message, plain_text, user
@@ -18,6 +16,7 @@ from labctl.files.atomic import digest
 from labctl.files.table_reader import TableFile
 from labctl.serving.next_token import Context
 from labctl.workload.conversations import Prompt
+from labctl.workload.natural_text import own_texts
 from labctl.workload.prompts_file import PromptReader, read_prompts
 from labctl.workload.tokenizer import Tokenizer
 
@@ -52,8 +51,7 @@ class Passage(NamedTuple):
 def read_texts(path: Path | None, encoding: str, expected: str | None = None, match: str = "exact") -> list[Text]:
     """The user's texts in an order that is random but always the same, or else labctl's own."""
     if not path:
-        entries = yaml.safe_load(Path(__file__).with_name("texts.yaml").read_bytes())
-        return [Text(Prompt([user(each["prompt"])]), each["output"]) for each in entries]
+        return [Text(Prompt([user(each["prompt"])]), each["output"]) for each in own_texts()]
     table, reader, texts = TableFile(path, encoding), PromptReader(), []
     if table.format == ".txt":
         texts = [Text(prompt) for prompt in read_prompts(path, encoding=encoding)]

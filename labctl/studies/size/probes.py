@@ -15,6 +15,7 @@ from labctl.studies.calibrate.sender import ServerSender
 from labctl.studies.size import queueing
 from labctl.studies.size.capacity_search import Probe, SearchGoal
 from labctl.studies.size.model_search import search_capacity
+from labctl.workload.inputs import can_be_simulated
 from labctl.workload.schedule import Schedule
 
 # A capacity is not valid if more than this share of its requests belong to probes that are not valid.
@@ -25,7 +26,7 @@ def measure_capacity(
     tester: LoadTester, goal: SearchGoal, store_in: Experiment | None = None
 ) -> tuple[Capacity, Calibration | None]:
     prober = _ServerProber(tester, store_in)
-    if not tester.spec.request_kind.streams_text:
+    if not can_be_simulated(tester.workload, tester.spec.body):
         goal = dataclasses.replace(goal, may_calibrate=False)
     capacity, calibration = search_capacity(prober, goal)
     capacity.requests = sum(point.ok + point.failed for point in prober.points)

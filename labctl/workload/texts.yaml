@@ -1,5 +1,5 @@
-# The default sample of `labctl quality`: requests with answers, written for this project by a language model.
-# Only the answers are scored. The kinds of text alternate, so that a small sample has all of them.
+# Requests with answers, written for this project by a language model. `--text natural` makes prompts of them, and
+# `labctl quality` scores the answers by default. The kinds of text alternate, so that a small sample has all of them.
 - prompt: Why does bread rise?
   output: |-
     Bread rises because yeast feeds on the sugars in the dough and releases carbon dioxide. When you knead flour with water, two of its proteins join to form gluten, a stretchy network that traps the gas in thousands of small bubbles. As the bubbles grow, the dough expands.
