@@ -4,10 +4,11 @@ Ids mean the same in every engine, while each writes the text of a token in its 
 repetition penalty, which a model's generation config may set, and which would change the likeliest token.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 from labctl.serving.endpoint import Endpoint
-from labctl.serving.next_token import Context, NextTokenApi, Prediction
+from labctl.serving.next_token import BatchNextTokenApi, Context, NextTokenApi, Prediction
 
 
 class _TokenIdApi(NextTokenApi):
@@ -15,15 +16,25 @@ class _TokenIdApi(NextTokenApi):
     method = "token ids"
 
 
-class LlamaCppTokenApi(_TokenIdApi):
+class LlamaCppTokenApi(_TokenIdApi, BatchNextTokenApi):
+    """On a CPU it computes a step of 32 tokens or more with BLAS, which is up to six times faster for each token."""
+
     def path(self, endpoint: Endpoint) -> str:
         return "/completion"
 
     def request(self, endpoint: Endpoint, context: Context, logprobs: int, slot: int) -> dict[str, Any]:
-        # A text that keeps its slot finds its earlier tokens in that slot's cache.
-        fields = {"prompt": context, "id_slot": slot, "n_predict": 1, "n_probs": logprobs, "return_tokens": True}
-        wanted = ["tokens", "completion_probabilities"]
+        # Without the cached chat template, even a short prompt is long enough for BLAS.
+        return self.batch_request([context], logprobs) | {"prompt": context, "id_slot": slot, "cache_prompt": False}
+
+    def batch_request(self, contexts: Sequence[Context], logprobs: int) -> dict[str, Any]:
+        """Each context, in turn, takes the free slot whose cache is most like it."""
+        fields = {"prompt": contexts, "n_predict": 1, "n_probs": logprobs, "return_tokens": True}
+        wanted = ["index", "tokens", "completion_probabilities"]
         return fields | {"temperature": 0, "repeat_penalty": 1, "response_fields": wanted}
+
+    def parse_batch(self, answer: Any) -> list[Prediction]:
+        answers = answer if isinstance(answer, list) else [answer]
+        return [self.parse(each) for each in sorted(answers, key=lambda each: each["index"])]
 
     def parse(self, answer: Any) -> Prediction:
         """It gives no probabilities if the likeliest token is only a part of a character."""

@@ -150,9 +150,9 @@ class Experiment:
             yield tester
 
     @contextlib.contextmanager
-    def serving(self) -> Iterator[Server]:
+    def serving(self, settings: Mapping[str, Any]) -> Iterator[Server]:
         """The server runs while this lasts, for a study that sends no load."""
-        with self.site.serving(self.request_tokens, self.path / "logs", {}) as server:
+        with self.site.serving(self.request_tokens, self.path / "logs", settings) as server:
             self._record_server(server)
             self.run.notes += [note for note in server.notes if note not in self.run.notes]
             yield server

@@ -1,5 +1,6 @@
 """Asks a server which token it would write next. These classes send text, which any OpenAI-compatible server takes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -45,6 +46,17 @@ class NextTokenApi:
         logprobs = dict(sorted(((token, float(each)) for token, each in listed if each is not None), key=_logprob))
         text = choice["text"] if "text" in choice else choice["message"]["content"]
         return Prediction(text or "", logprobs, (answer.get("usage") or {}).get("prompt_tokens"))
+
+
+class BatchNextTokenApi(NextTokenApi, ABC):
+    """For an engine that is much faster if all its slots advance in one step. Its `request` fills one slot's cache."""
+
+    @abstractmethod
+    def batch_request(self, contexts: Sequence[Context], logprobs: int) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def parse_batch(self, answer: Any) -> list[Prediction]:
+        """In the order of the contexts."""
 
 
 class ChatNextTokenApi(NextTokenApi):

@@ -8,11 +8,13 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from labctl.core.errors import LabError
 from labctl.core.progress import Progress
-from labctl.serving.next_token import Context, NextTokenApi, Prediction
+from labctl.serving.next_token import BatchNextTokenApi, Context, NextTokenApi, Prediction
 from labctl.serving.server import Server
+from labctl.studies.quality.sample import Passage
 from labctl.workload.conversations import Prompt
 
 # A request that may succeed later is tried again after each of these pauses.
@@ -43,13 +45,42 @@ class QualityClient:
         for self.api in apis:
             for self.logprobs in _LOGPROB_COUNTS:
                 try:
-                    self.predict(context, slot=0)
+                    self._predict(context, slot=0)
                     return
                 except RejectedError as error:
                     errors.append(str(error))
         raise LabError(f"the server gives no next token: {'; '.join(dict.fromkeys(errors))}")
 
-    def predict(self, context: Context, slot: int) -> Prediction:
+    def predict(self, passages: Sequence[Passage]) -> list[list[Prediction]]:
+        """For each passage, the prediction at each of its positions."""
+        if isinstance(self.api, BatchNextTokenApi):
+            return self._predict_in_batches(self.api, passages)
+
+        def one_by_one(passage: Passage, slot: int) -> list[Prediction]:
+            return [self._predict(passage.context(position), slot) for position in range(len(passage.tokens))]
+
+        return self.map("Scoring", one_by_one, passages)
+
+    def _predict_in_batches(self, api: BatchNextTokenApi, passages: Sequence[Passage]) -> list[list[Prediction]]:
+        """Each slot gets an equally long stretch of the positions, so that every batch but the last is full."""
+        places = [(number, position) for number, each in enumerate(passages) for position in range(len(each.tokens))]
+        stretches = np.array_split(np.arange(len(places)), self._streams)
+        found: dict[tuple[int, int], Prediction] = {}
+        for step in range(len(stretches[0])):
+            self._progress.advance("Scoring", len(found) / len(places), len(found), 0, 0)
+            due = [places[each[step]] for each in stretches if step < len(each)]
+            contexts = {place: passages[place[0]].context(place[1]) for place in due}
+            for slot, place in enumerate(due):
+                if step == 0 or place[1] == 0:
+                    self._predict(contexts[place], slot)
+            # Two slots may hold parts of one text. The longer context must choose first, to keep its own.
+            due.sort(key=lambda place: -place[1])
+            request = api.batch_request([contexts[place] for place in due], self.logprobs)
+            answers = self._post(api.path(self._endpoint), request, api.parse_batch, self._timeout_s * len(due))
+            found.update(zip(due, answers, strict=True))
+        return [[found[number, place] for place in range(len(each.tokens))] for number, each in enumerate(passages)]
+
+    def _predict(self, context: Context, slot: int) -> Prediction:
         request = self.api.request(self._endpoint, context, self.logprobs, slot)
         return self._post(self.api.path(self._endpoint), request, self.api.parse, self._timeout_s)
 

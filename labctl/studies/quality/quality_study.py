@@ -26,7 +26,9 @@ class Quality(AgreementOptions):
     name = command = "quality"
     shows_each_run = records_telemetry = False
 
-    concurrency: Concurrencies = option(Section.CLIENT, "C", "Requests in flight. [8]", default=[], repeatable=True)
+    concurrency: Concurrencies = option(
+        Section.CLIENT, "C", "Requests in flight. [32; 8 with --url]", default=[], repeatable=True
+    )
     prompts: Path | None = option(
         Section.REQUESTS, "FILE", "Your prompts, best with typical answers in a column `output`. [labctl's own texts]"
     )
@@ -78,10 +80,11 @@ class Quality(AgreementOptions):
             raise InputError("--vary output_tokens does not apply to quality: all variants get the same texts")
 
     def run(self, experiment: "Experiment") -> None:
-        from labctl.studies.quality.scoring import score
+        from labctl.studies.quality.scoring import score, scoring_settings
 
         if not experiment.run.quality:
-            with experiment.catching_errors(), experiment.serving() as server:
+            settings = scoring_settings(self, experiment.request_tokens)
+            with experiment.catching_errors(), experiment.serving(settings) as server:
                 score(self, experiment, server)
 
     @property

@@ -43,6 +43,10 @@ class Passage(NamedTuple):
     tokens: Sequence[Any]
     is_answer: bool
 
+    def within(self, context_tokens: int) -> "Passage":
+        """Without the positions that do not fit in a context of this length."""
+        return self._replace(tokens=self.tokens[: max(0, context_tokens - len(self.prefix) - 1)])
+
     def context(self, position: int) -> Context:
         parts = [*self.prefix, *self.tokens[:position]]
         return "".join(parts) if isinstance(parts[0], str) else parts

@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from labctl import engines
+from labctl.core import notation
 from labctl.core.errors import InputError, LabError
 from labctl.core.matching import matches
 from labctl.core.results import QualitySample
 from labctl.measure.experiment import Experiment
-from labctl.serving.next_token import ChatNextTokenApi, NextTokenApi, Prediction
+from labctl.serving.next_token import BatchNextTokenApi, ChatNextTokenApi, NextTokenApi
 from labctl.serving.server import Server
 from labctl.studies.quality.client import QualityClient
 from labctl.studies.quality.sample import Passage, Text, choose_passages, fingerprint
@@ -22,7 +23,10 @@ from labctl.workload.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from labctl.studies.quality.options import AgreementOptions
 
-_DEFAULT_STREAMS = 8
+# Requests in flight, for a server that others may be using and for an engine that labctl started.
+_URL_STREAMS, _ENGINE_STREAMS = 8, 32
+# Slots are added only while their contexts total this many tokens.
+_CACHE_TOKENS = 32_768
 # One text in this many is scored twice, which shows how well the server agrees with itself.
 _REPEAT_EVERY = 4
 
@@ -33,13 +37,21 @@ def passages_for(spec: "AgreementOptions", tokenizer: Tokenizer | None, texts: S
     return choose_passages(texts, spec.tokens, tokenizer, spec.request_kind, spec.longest_passage)
 
 
+def scoring_settings(spec: "AgreementOptions", request_tokens: int) -> dict[str, int]:
+    """More slots than usual for an engine that scores in batches, unless the user has sized it."""
+    is_sized = spec.concurrency or {"max_num_seqs", "max_model_len"} & set(map(notation.key, spec.set))
+    if spec.url or is_sized or not isinstance(engines.engine_of(spec).token_id_api(), BatchNextTokenApi):
+        return {}
+    return {"max_num_seqs": max(2, min(_ENGINE_STREAMS, _CACHE_TOKENS // request_tokens))}
+
+
 def score(spec: "AgreementOptions", experiment: Experiment, server: Server) -> None:
     """Stores the predictions in the run's folder, and describes them in `Run.quality`."""
     if not server.endpoint.api.openai_compatible:
         raise InputError(f"quality cannot be measured on a {server.endpoint.api.name} server; use an OpenAI endpoint")
     texts = spec.read_texts()
     passages = passages_for(spec, experiment.site.tokenizer, texts)
-    wanted = max(spec.concurrency, default=_DEFAULT_STREAMS)
+    wanted = max(spec.concurrency, default=_URL_STREAMS if spec.url else _ENGINE_STREAMS)
     streams = min(wanted, server.settings.get("max_num_seqs") or wanted)
     client = QualityClient(server, streams, spec.timeout, experiment.progress)
     has_ids = not isinstance(passages[0].tokens[0], str)
@@ -47,21 +59,18 @@ def score(spec: "AgreementOptions", experiment: Experiment, server: Server) -> N
     if has_ids and not token_api:
         raise InputError(f"quality cannot be measured on {server.engine}; choose another --engine")
 
-    def predict_all(passage: Passage, slot: int) -> list[Prediction]:
-        room = server.context_tokens - len(passage.prefix) - 1 if has_ids and server.context_tokens else None
-        positions = range(len(passage.tokens) if room is None else min(room, len(passage.tokens)))
-        return [client.predict(passage.context(position), slot) for position in positions]
-
     def answer(text: Text, _slot: int) -> Answer:
         written, is_cut = client.answer(text.prompt, spec.longest_answer)
         return Answer(text.prompt.where, written, matches(spec.match, written, text.expected), is_cut)
 
     experiment.progress.say(f"Scoring {sum(len(each.tokens) for each in passages):,} tokens of {len(passages)} texts")
-    again = [each._replace(tokens=[]) if index % _REPEAT_EVERY else each for index, each in enumerate(passages)]
+    fitting = [each.within(server.context_tokens) if has_ids and server.context_tokens else each for each in passages]
+    again = [each._replace(tokens=[]) if index % _REPEAT_EVERY else each for index, each in enumerate(fitting)]
     try:
         shortest = min(passages, key=lambda each: len(each.prefix))
         client.choose_api([token_api] if token_api else [NextTokenApi(), ChatNextTokenApi()], shortest.context(0))
-        scores = Scores(client.map("Scoring", predict_all, passages), client.map("Scoring again", predict_all, again))
+        predictions = client.predict(fitting + again)
+        scores = Scores(predictions[: len(fitting)], predictions[len(fitting) :])
         if questions := [each for each in texts if each.expected.strip()]:
             scores.answers = client.map("Answering", answer, questions)
     except LabError:
