@@ -1,7 +1,7 @@
 """How each engine gives its next token for a context of token ids.
 
-Ids mean the same in every engine, while each writes the text of a token in its own way. Every request turns off the
-repetition penalty, which a model's generation config may set, and which would change the likeliest token.
+Ids mean the same in every engine, while each writes the text of a token in its own way. The repetition penalty is
+turned off where a model's generation config may set it, because it would change the likeliest token.
 """
 
 from collections.abc import Sequence
@@ -28,18 +28,18 @@ class LlamaCppTokenApi(_TokenIdApi, BatchNextTokenApi):
 
     def batch_request(self, contexts: Sequence[Context], logprobs: int) -> dict[str, Any]:
         """Each context, in turn, takes the free slot whose cache is most like it."""
-        fields = {"prompt": contexts, "n_predict": 1, "n_probs": logprobs, "return_tokens": True}
-        wanted = ["index", "tokens", "completion_probabilities"]
-        return fields | {"temperature": 0, "repeat_penalty": 1, "response_fields": wanted}
+        fields = {"prompt": contexts, "n_predict": 1, "n_probs": max(1, logprobs), "temperature": 0}
+        # If it writes only a part of a character, it fails or leaves out the probabilities. So it is made to write a
+        # letter. The probabilities that it lists are those from before this bias.
+        return fields | {"logit_bias": [["a", 1000]], "response_fields": ["index", "completion_probabilities"]}
 
     def parse_batch(self, answer: Any) -> list[Prediction]:
         answers = answer if isinstance(answer, list) else [answer]
         return [self.parse(each) for each in sorted(answers, key=lambda each: each["index"])]
 
     def parse(self, answer: Any) -> Prediction:
-        """It gives no probabilities if the likeliest token is only a part of a character."""
-        listed = (answer.get("completion_probabilities") or [{}])[0].get("top_logprobs", ())
-        return Prediction(str(answer["tokens"][0]), {str(each["id"]): float(each["logprob"]) for each in listed})
+        logprobs = {str(each["id"]): each["logprob"] for each in answer["completion_probabilities"][0]["top_logprobs"]}
+        return Prediction(max(logprobs, key=logprobs.__getitem__), logprobs)
 
 
 class VllmTokenApi(_TokenIdApi):

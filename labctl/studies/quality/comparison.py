@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
+from labctl.core import gpus
 from labctl.core.errors import LabError
 from labctl.core.formatting import share
 from labctl.core.notation import short_name
@@ -77,6 +78,9 @@ class QualityResult(Struct, kw_only=True):
 
 def compare_command(spec: "AgreementOptions", runs: Sequence[Run], misfits: Sequence[Misfit]) -> QualityResult:
     """A row for each variant of the command, including those that did not run."""
+    if spec.gpu:  # The runs have the lab's names of the GPUs, which may be longer than those that were typed.
+        present = {each.gpu for each in runs} | {each.gpu for each in misfits}
+        spec = spec.changed(gpu=[gpus.meant_by(typed, present) or typed for typed in spec.gpu], price={})
     rows: list[VariantQuality] = []
     for variant in variants_of(spec):
         if run := next(filter(variant.is_measured_by, runs), None):
