@@ -19,7 +19,7 @@ ByText = Sequence[Sequence[float]]
 def divergence(reference: Mapping[str, float], other: Mapping[str, float]) -> float | None:
     """The KL divergence in nats, from the top log-probabilities of each side. None if either lists fewer than two.
 
-    All the tokens that the reference does not list count as one outcome, so this is a little below the true value. A
+    All the tokens that the reference does not list count as one outcome, so this is below the true value. A
     token that only the reference lists gets its share of the other side's remaining probability, but no more than the
     least that the other side lists.
     """

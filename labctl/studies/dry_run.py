@@ -33,6 +33,8 @@ def _server(variant: Variant[LoadStudy], files: inputs.WorkloadFiles) -> str:
 
 
 def _requests(spec: LoadStudy, files: inputs.WorkloadFiles) -> str:
+    if "input_tokens" not in spec.options():  # The study chooses its own requests.
+        return ""
     if (trace := files.trace) and not trace.offsets_s:
         return f"the lengths of {len(trace.input_tokens):,} recorded requests"
     if trace:

@@ -93,7 +93,7 @@ class Quality(AgreementOptions):
 
     @property
     def length_text(self) -> str:
-        return f"{self.tokens:,} tokens of {self.prompts or 'the built-in texts'}"
+        return f"{self.tokens:,} tokens, from {len(self.read_texts()):,} texts"
 
     def time_per_model_s(self, trace_s: float | None) -> float:
         return ENGINE_START_S + self.scoring_time_s + (_ANSWERS_S if self.expected else 0)

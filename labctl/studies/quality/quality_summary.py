@@ -116,13 +116,9 @@ def _accuracy_limits(result: QualityResult) -> Iterator[str]:
         low, high = each.accuracy_difference_interval
         if low is None or high is None:
             continue
-        if low <= 0 <= high:
-            yield (
-                f"{each.name}: {each.rows:,} rows show no clear change in accuracy, "
-                f"but cannot rule out a loss of up to {-100 * low:.1f} points."
-            )
-        else:
-            yield f"{each.name} is {'less' if high < 0 else 'more'} accurate than {result.variants[0].name}."
+        verdict = "no clear change" if low <= 0 <= high else "a loss" if high < 0 else "a gain"
+        change = _with_interval(each.accuracy_difference, (low, high), _points, " points")
+        yield f"Accuracy of {each.name} on {each.rows:,} rows: {verdict}, {change}."
 
 
 def _margin(value: float | None, interval: Interval) -> float:
@@ -135,13 +131,15 @@ def _table(result: QualityResult) -> TextTable:
         "variant": [f"{each.name} (reference)" if each.is_reference else each.name for each in rows],
         "agreement": [_with_interval(each.agreement, each.agreement_interval, _percent, "%") for each in rows],
     }
+    has_accuracy = any(each.rows for each in rows)
     if any(each.divergence is not None for each in rows):
-        columns["KL divergence"] = [_with_interval(each.divergence, each.divergence_interval, _nats) for each in rows]
-    if any(each.rows for each in rows):
-        columns["accuracy"] = [share(each.accuracy) for each in rows]
-        columns["change, points"] = [
-            _with_interval(each.accuracy_difference, each.accuracy_difference_interval, _points) for each in rows
+        # Beside the accuracy, 80 columns have no room for this interval.
+        intervals = [(None, None) if has_accuracy else each.divergence_interval for each in rows]
+        columns["KL divergence"] = [
+            _with_interval(each.divergence, interval, _nats) for each, interval in zip(rows, intervals, strict=True)
         ]
+    if has_accuracy:
+        columns["accuracy"] = [share(each.accuracy) for each in rows]
     if result.min_agreement or any(each.problem for each in rows):
         columns["verdict"] = [_verdict(each) for each in rows]
     return TextTable(list(columns), [list(row) for row in zip(*columns.values(), strict=True)])

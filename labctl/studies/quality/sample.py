@@ -1,5 +1,7 @@
 """Chooses the contexts that every variant is scored on. The choice depends only on the texts and the tokenizer."""
 
+import itertools
+import operator
 import random
 import re
 from collections.abc import Sequence
@@ -89,7 +91,7 @@ def choose_passages(
 ) -> list[Passage]:
     """The beginnings of the texts, with `tokens` in all if they have so many, and at most `longest` from each."""
     distinct = {(plain_text(each.prompt.messages), each.answer): each for each in texts}
-    passages = [_passage(each, tokenizer, kind) for each in list(distinct.values())[:tokens]]
+    passages = _without_shared_beginnings([_passage(each, tokenizer, kind) for each in [*distinct.values()][:tokens]])
     each_gives = min(longest, _USUAL_PIECE, max(_SHORTEST_PIECE, tokens // _FEWEST_TEXTS))
     while each_gives < longest and sum(min(each_gives, len(each.tokens)) for each in passages) < tokens:
         each_gives += 1
@@ -101,6 +103,16 @@ def choose_passages(
     if not chosen:
         raise InputError("the texts of --prompts are too short to be scored; add a column `output` with answers")
     return chosen
+
+
+def _without_shared_beginnings(passages: Sequence[Passage]) -> list[Passage]:
+    """Prompts often begin with the same instructions. Those contexts must count once, not once for each prompt."""
+    result = list(passages)
+    prompts = sorted(([*each.prefix, *each.tokens], index) for index, each in enumerate(passages) if not each.is_answer)
+    for (before, _), (parts, index) in itertools.pairwise(prompts):
+        shared = sum(itertools.takewhile(bool, map(operator.eq, before, parts)))
+        result[index] = Passage(parts[: shared + 1], parts[shared + 1 :], is_answer=False)
+    return result
 
 
 def fingerprint(passages: Sequence[Passage]) -> str:

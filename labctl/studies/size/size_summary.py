@@ -31,7 +31,7 @@ def summarise_sizing(result: Sizing) -> StudySummary:
         columns["headroom"] = ["-" if each.headroom is None else f"{each.headroom:.0%}" for each in result.options]
         columns["cost/month"] = [figure(each.cost_per_month) for each in result.options]
     if any(each.quality for each in result.options):
-        columns["agreement"] = [share(each.quality.agreement if each.quality else None) for each in result.options]
+        columns["agreement"] = [_agreement(each) for each in result.options]
     lines = list(_recommendation(result, name(result.options[0])))
     lines[0] = f"Workload {result.workload}. {lines[0]}" if result.workload else lines[0]
     lines += [f"{name(each)}: {each.problem}." for each in result.options if each.problem]
@@ -45,6 +45,12 @@ def summarise_sizing(result: Sizing) -> StudySummary:
         lines,
         TextTable(list(columns), rows, (0, 3)),
     )
+
+
+def _agreement(option: Candidate) -> str:
+    if not option.quality:
+        return "-"
+    return "reference" if option.quality.is_reference else share(option.quality.agreement)
 
 
 def _basis(run: Run) -> str:

@@ -99,6 +99,15 @@ def test_the_built_in_texts_fill_the_default_sample_even_as_words():
     assert all(text.answer.startswith("".join(each.tokens)) for text, each in zip(texts, passages, strict=False))
 
 
+def test_a_context_that_prompts_share_is_scored_once(tmp_path):
+    (path := tmp_path / "p.txt").write_text(
+        "".join(f"Please classify this review: {n} stars today\n" for n in range(9))
+    )
+    passages = choose_passages(read_texts(path, "utf-8"), 1000, None, DEFAULT_KIND, 256)
+    contexts = [each.context(position) for each in passages for position in range(len(each.tokens))]
+    assert len(contexts) == len(set(contexts)) == 5 + 9 * 2
+
+
 def test_a_row_is_scored_on_its_answer_or_else_on_its_prompt(tmp_path):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Good day"}]
     rows = [{"messages": chat}, {"prompt": "Bye", "output": "See you"}, {"prompt": "No answer here"}]
