@@ -163,7 +163,7 @@ def _percent(value: float) -> str:
 
 
 def _nats(value: float) -> str:
-    return "0" if not value else f"{value:.4f}" if value < 0.1 else f"{value:.3f}"
+    return f"{value:.4f}" if value < 0.1 else f"{value:.3f}"
 
 
 def _points(value: float) -> str:
