@@ -15,7 +15,7 @@ from labctl.studies.study_types import Study
 if TYPE_CHECKING:
     from labctl.spec.variants import Misfit
 
-_FILES = {"best.json": "The best settings", "values.yaml": "Helm values"}
+_FILES = {"best.json": "The best settings", "values.yaml": "Helm values", "deployment.yaml": "Kubernetes manifests"}
 
 
 class Presenter:

@@ -75,8 +75,8 @@ class ClusterSite:
     def gpus_for(self, settings: Settings, /) -> int:
         return self._engine.gpus_per_replica(self._spec, settings)
 
-    def helm_values(self, settings: dict[str, Any]) -> str | None:
-        return self._engine.helm_values(self._cluster.lab, self._spec, self._folders, settings)
+    def deployment_files(self, settings: dict[str, Any]) -> dict[str, str]:
+        return self._engine.deployment_files(self._cluster.lab, self._spec, self._folders, settings)
 
     def sized_settings(self, request_tokens: int, changes: Settings, /) -> dict[str, Any]:
         return self._engine.sized_settings(self._spec, changes, request_tokens, self._config)

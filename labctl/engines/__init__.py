@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from labctl.core.errors import InputError
 from labctl.engines.engine import Engine, ManagedEngine
 from labctl.engines.llamacpp.llamacpp_engine import LlamaCpp
-from labctl.engines.recognised import Nim, Sglang, Tgi
+from labctl.engines.recognised import Nim, Tgi
+from labctl.engines.sglang.sglang_engine import Sglang
 from labctl.engines.triton.triton_engine import Triton
 from labctl.engines.vllm.vllm_engine import Vllm
 
@@ -19,8 +20,8 @@ if TYPE_CHECKING:
 ENGINES: dict[str, Engine] = {
     "llamacpp": LlamaCpp(),
     "vllm": Vllm(),
-    "triton": Triton(),
     "sglang": Sglang(),
+    "triton": Triton(),
     "nim": Nim(),
     "tgi": Tgi(),
 }

@@ -163,6 +163,10 @@ class ManagedEngine(Engine):
 
         return {"max_num_seqs": doubling(1, 256 if gpus else 32), "max_num_batched_tokens": doubling(256, 8192)}
 
+    def fixed_by(self, given: Settings) -> list[str]:
+        """The settings that `tune` leaves out of the default space, because --set has decided them."""
+        return list(given)
+
     def gpus_needed(self, settings: Settings) -> int:
         return int(math.prod(settings.get(name, 1) for name in self.parallel_settings))
 
@@ -178,10 +182,11 @@ class ManagedEngine(Engine):
 
     def most_gpus_per_replica(self, spec: "EngineOptions") -> int:
         """The most that any settings in the spec's search space need. It checks both ends of each range."""
+        widest = {}
         for name, dimension in spec.space.items():
-            for value in dimension.ends:
-                self.parse_settings({name: value})
-        widest = {name: max(each.ends) for name, each in spec.space.items() if name in self.parallel_settings}
+            # An engine may have a second name for a parallel size, so the settings are parsed to find those.
+            if max(self.gpus_needed(self.parse_settings({name: value})) for value in dimension.ends) > 1:
+                widest[name] = max(dimension.ends)
         return max(self.gpus_per_replica(spec, widest), self.gpus_per_replica(spec, {}))
 
     # The checks raise InputError, and run before anything starts. `lab` is None for this machine.
@@ -245,8 +250,8 @@ class ManagedEngine(Engine):
     def describe_pod(self, server: "Server", cluster: "Cluster", pod: "Object") -> None:
         """Adds to `server` what only this engine can tell about its running pod."""
 
-    def helm_values(
+    def deployment_files(
         self, lab: "Lab", spec: "EngineOptions", folders: "lora.ModelFolders", settings: Settings, replicas: int = 1
-    ) -> str | None:
-        """A values file with which users deploy these settings themselves. None if the engine has no Helm chart."""
-        return None
+    ) -> dict[str, str]:
+        """The files with which users deploy these settings themselves, by their names."""
+        return {}

@@ -8,31 +8,6 @@ from labctl.engines.vllm.vllm_engine import Vllm
 from labctl.serving import engine_metrics
 
 
-class Sglang(Engine):
-    name, title = "sglang", "SGLang"
-    honours_cache_salt = True
-    version_paths = ("/server_info", "/get_server_info")
-    metric_prefix = "sglang:"
-    metric_names = {
-        "sglang:num_queue_reqs": "requests_waiting",
-        "sglang:num_running_reqs": "requests_running",
-        "sglang:spec_accept_rate": "acceptance_rate",
-        "sglang:token_usage": "kv_cache_use",
-        "sglang:prompt_tokens_total": "prefix_cache_queries",
-        "sglang:cached_tokens_total": "prefix_cache_hits",
-        "sglang:num_retracted_requests_total": "preemptions",
-    } | engine_metrics.latency_histograms("sglang:")
-    how_to_enable_metrics = "start SGLang with --enable-metrics"
-
-    def read_metrics(self, page: str) -> dict[str, float]:
-        def repeats_the_total(name: str, labels: Mapping[str, str]) -> bool:
-            """Each queue is listed in total, with an empty priority, and again for each priority."""
-            return name in ("sglang:num_running_reqs", "sglang:num_queue_reqs") and bool(labels.get("priority"))
-
-        ranks = ("tp_rank", "pp_rank", "moe_ep_rank")
-        return engine_metrics.parse(page, self.metric_names, skip=repeats_the_total, rank_labels=ranks)
-
-
 class Nim(Engine):
     """NIM 1 uses vLLM's metric names without the prefix. NIM 2 shows the metrics of the vLLM inside it."""
 

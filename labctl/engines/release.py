@@ -13,6 +13,8 @@ from labctl.spec.target import EngineOptions
 
 # Every engine and every router listens here in its pod.
 POD_PORT = 8000
+# A run stores these among its engine settings, but no engine has them.
+STORED_BY_LABCTL = ("replicas", "adapter")
 # The smallest common nodes have 4 vCPUs for each GPU, and the node's own pods take part of one.
 _MAX_CORES_PER_GPU = 3
 

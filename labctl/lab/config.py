@@ -159,12 +159,17 @@ class Images(_Section):
     # perf_analyzer needs the glibc of Debian 13.
     python: _Image = "docker.io/library/python:3.12-slim-trixie"
     vllm: _Image = "docker.io/vllm/vllm-openai:v0.33.0"
+    sglang: _Image = "docker.io/lmsysorg/sglang:v1.0.1"
     triton: _Image = "nvcr.io/nvidia/tritonserver:25.08-py3"
     router: _Image = "docker.io/lmcache/lmstack-router:v0.1.12"
 
     @property
     def has_default_vllm(self) -> bool:
         return self.vllm == Images().vllm
+
+    @property
+    def has_default_sglang(self) -> bool:
+        return self.sglang == Images().sglang
 
 
 class Mirrors(_Section):

@@ -79,7 +79,7 @@ class TunableSite(Site, Protocol):
         """The part of --budget that this model's engines may cost while they run."""
 
     def default_space(self) -> dict[str, Dimension]:
-        """What `tune` tries without --space."""
+        """What `tune` tries without --space. It leaves out what --set has decided."""
 
     def sized_settings(self, request_tokens: int, settings: Mapping[str, Any], /) -> dict[str, Any]:
         """All the settings that the engine would start with."""
@@ -90,5 +90,5 @@ class TunableSite(Site, Protocol):
     def why_cannot_start(self, request_tokens: int, settings: Mapping[str, Any], /) -> str | None:
         """A reason only if the engine is certain to fail with these settings. It starts nothing."""
 
-    def helm_values(self, settings: dict[str, Any]) -> str | None:
-        """None for an engine that has no Helm chart."""
+    def deployment_files(self, settings: dict[str, Any]) -> dict[str, str]:
+        """The files with which users deploy these settings themselves, by their names."""

@@ -18,6 +18,7 @@ from labctl.serving import telemetry_sampler
 from labctl.serving.server import Server
 from labctl.sites import monitoring
 from labctl.sites.url import endpoint_of, look_up
+from labctl.spec import search_space
 from labctl.spec.search_space import Dimension
 from labctl.spec.target import EngineOptions
 from labctl.system import hardware, nvml
@@ -57,7 +58,8 @@ class LocalSite:
         return count
 
     def default_space(self) -> dict[str, Dimension]:
-        return self._engine.default_space(self._launcher.gpu_count)
+        usual = self._engine.default_space(self._launcher.gpu_count)
+        return search_space.without(usual, self._engine.fixed_by(self._spec.set))
 
     def sized_settings(self, request_tokens: int, changes: Settings, /) -> dict[str, Any]:
         config = self._launcher.config or {}
@@ -70,8 +72,9 @@ class LocalSite:
         """Whether the model fits is not estimated: a start on this machine costs nothing, so it is simply tried."""
         return self._engine.why_refused(self._spec, settings, request_tokens, None, self._launcher.config)
 
-    def helm_values(self, settings: dict[str, Any]) -> None:
+    def deployment_files(self, settings: dict[str, Any]) -> dict[str, str]:
         """Settings that were tuned on this machine say nothing about a cluster."""
+        return {}
 
     @contextlib.contextmanager
     def serving(self, request_tokens: int, logs: Path, changes: Settings, /) -> Iterator[Server]:

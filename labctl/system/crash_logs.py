@@ -73,7 +73,7 @@ def _exceptions(texts: list[str], patterns: CrashPatterns) -> list[tuple[int, st
     for number, text in enumerate(texts):
         if text.startswith(("The above exception was the direct cause", "During handling of the above exception")):
             link = "cause" if text.startswith("The above") else "context"
-        elif text == _TRACEBACK:
+        elif text.endswith(_TRACEBACK):
             in_traceback = True
         elif in_traceback and re.match(r"[A-Za-z_][\w.]*(: |:?$)", text):
             error = " ".join([text, *_continuation(text, texts[number + 1 : number + 3])])

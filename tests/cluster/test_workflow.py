@@ -184,9 +184,9 @@ def test_the_real_stack_takes_the_values_that_a_user_gets(tmp_path):
     (tmp_path / "config.json").write_text("{}")
     folders = ModelFolders("org/base", str(tmp_path), str(tmp_path), str(tmp_path), "c0ffee", "")
     values = yaml.safe_load(
-        ENGINES["vllm"].helm_values(
+        ENGINES["vllm"].deployment_files(
             LAB, spec := resolved(), folders, vllm_settings.sized(spec, {}, 640, {}), replicas=3
-        )
+        )["values.yaml"]
     )
     found = Helm(print).render(real_chart("vllm"), "mine", "default", values, "1.34.3")
     engine, _ = sorted(

@@ -73,6 +73,7 @@ def test_the_wheel_is_installed_once_and_runs_without_secrets_or_other_packages(
         ("0.33.0+cpu", "swap_space=4", "vLLM 0.33.0 has no setting swap_space"),
         ("0.10.0", "swap_space=4", None),
         ("0.10.0", "max_num_seqs=64 --set max_num_batched_tokens=32", "must be at least max_num_seqs"),
+        ("0.33.0", "data_parallel_size=2", "cannot be used with --gpu local"),
         ("0.33.0", "distributed_executor_backend=ray", "cannot be used with --gpu local"),
     ],
 )

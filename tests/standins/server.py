@@ -72,6 +72,8 @@ class Config:
     fault: str | None = None
     fault_every: int = 1
     keep_bodies: bool = True
+    # Whether its metrics have the names of SGLang's, and not those of vLLM's.
+    as_sglang: bool = False
     # The length of an embedding. A request for embeddings or a ranking takes `ttft_s`, and `gap_s` for each text.
     dimensions: int = 8
     image_tokens: int = 0
@@ -204,6 +206,8 @@ class Server:
             peer.reply(200, {"data": [{"id": config.model, "owned_by": "vllm", "max_model_len": config.context}]})
         elif path in ("/health", "/version"):
             peer.reply(200, {"version": "stand-in"})
+        elif path == "/metrics" and config.as_sglang:
+            peer.reply(200, f"sglang:num_running_reqs {self.running}\n")
         elif path == "/metrics":
             readings = {
                 "num_requests_running": self.running,

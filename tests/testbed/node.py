@@ -17,7 +17,7 @@ from labctl.lab.config import Images
 from labctl.models import hub
 from labctl.system import programs
 from tests.small_models import MODEL
-from tests.testbed import images, vllm
+from tests.testbed import images, sglang, vllm
 from tests.testbed.controlplane import ControlPlane
 from tests.testbed.tools import STANDINS, tool, upstream
 
@@ -120,6 +120,7 @@ class Node(ControlPlane):
         lent = {path: path for path in ("/usr", "/etc/alternatives", sys.base_prefix, programs.cache_folder())}
         lent |= {sys.prefix: "/opt/libraries", tools: "/opt/tools", STANDINS: "/opt/standins"}
         lent |= {upstream("bin"): "/opt/upstream"} if has_real_argo() else {}
+        lent |= {sglang.PROGRAM.parents[1]: sglang.PROGRAM.parents[1]} if sglang.PROGRAM else {}
         spec = json.loads(subprocess.check_output(["ctr", "oci", "spec"]))
         del spec["process"]["rlimits"]
         spec["mounts"] += [
@@ -139,6 +140,7 @@ class Node(ControlPlane):
         environment = [f"PATH={path}", "PYTHONUSERBASE=/opt/libraries", "OPENBLAS_NUM_THREADS=1"]
         real_vllm = [str(vllm.python().with_name("vllm")), vllm.variables() | {"PYTHONPATH": "/opt/standins/gpu"}]
         environment.append(f"STANDIN_VLLM={json.dumps(real_vllm)}")
+        environment.append(f"STANDIN_SGLANG={sglang.PROGRAM}")
         argo = [f"quay.io/argoproj/{name}:v4.0.6" for name in ("workflow-controller", "argoexec", "argocli")]
         for archive in (
             images.archive_of(["localhost/pause:1"], images.pause, Entrypoint=["/usr/bin/sleep", "infinity"]),

@@ -24,7 +24,11 @@ def refusals(argument_lists, parse_only=False):
     return _ask("parse" if parse_only else "check", argument_lists)
 
 
-if __name__ == "__main__":
-    found = flags()
+def write_table(file, found):
+    """One flag on each line."""
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(flag)}" for name, flag in found["flags"].items())
-    vllm_flags.FILE.write_text(f'{{"version": "{found["version"]}", "flags": {{\n{lines}\n}}}}\n')
+    file.write_text(f'{{"version": "{found["version"]}", "flags": {{\n{lines}\n}}}}\n')
+
+
+if __name__ == "__main__":
+    write_table(vllm_flags.FILE, flags())

@@ -1,6 +1,6 @@
 """Asks the real vLLM about its settings. It runs in vLLM's own Python, and imports nothing of labctl.
 
-    vllm_parser.py flags    prints the flags of `vllm serve`, as labctl/adapters/engines/vllm_flags.json holds them
+    vllm_parser.py flags    prints the flags of `vllm serve`, as labctl/engines/vllm/vllm_flags.json holds them
     vllm_parser.py check    reads a JSON list of argument lists, and prints vLLM's refusal of each, or null
     vllm_parser.py parse    does the same with the argument parser alone
 

@@ -37,7 +37,7 @@ def check_start(sized: Mapping[str, Any], pinned: bool, config: Mapping[str, Any
             if settings.get(switch) and not settings.get(needed):
                 raise InputError(f"{switch} needs {needed}; set that too")
     if config is not None:
-        _check_context(sized, config, pinned)
+        check_context(sized, config, pinned)
 
 
 def check_quantization(method: object, pinned: bool) -> None:
@@ -55,22 +55,24 @@ def check_values(settings: Mapping[str, Any], pinned: bool) -> None:
     if not pinned:
         return
     check_names(settings)
-    vllm_flags.check(vllm_settings.nested(settings))
+    vllm_flags.table().check(vllm_settings.nested(settings))
     if settings.get("headless") or settings.get("grpc"):
         raise InputError("with headless or grpc, vLLM has no HTTP server to measure; leave that setting out")
 
 
 def check_stays_local(settings: Mapping[str, Any]) -> None:
-    """With these, vLLM starts processes that labctl cannot stop, or does not listen on the port that it was given."""
+    """With these, vLLM starts processes that labctl cannot stop, or listens elsewhere than on its loopback port."""
     for name, value in settings.items():
-        full = vllm_flags.full_name(name) or name
-        if value and (full in _NOT_LOCAL or (full.endswith("_backend") and value == "ray")):
+        full = vllm_flags.table().full_name(name) or name
+        # Data parallel ranks meet through torch's TCP store, which listens on every address.
+        is_spread = (full in ("data_parallel_size", "nnodes") and value != 1) or value == "ray"
+        if value and (is_spread or full in _NOT_LOCAL):
             raise InputError(f"{name} cannot be used with --gpu local; start vLLM yourself and pass --url")
 
 
 def check_names(settings: Mapping[str, Any]) -> None:
     for name in vllm_settings.nested(settings):
-        full = vllm_flags.known_name(name)
+        full = vllm_flags.table().known_name(name)
         # vLLM would accept the prefix, but labctl would not recognise a setting that it depends on.
         if full != name and (full in vllm_settings.USED_BY_LABCTL or full.startswith(INTERDEPENDENT)):
             raise InputError(f"vLLM has no setting {name}; did you mean {full}?")
@@ -123,7 +125,7 @@ def overridden(config: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[s
     return {**config, **overrides}
 
 
-def _check_context(sized: Mapping[str, Any], config: Mapping[str, Any], pinned: bool) -> None:
+def check_context(sized: Mapping[str, Any], config: Mapping[str, Any], pinned: bool) -> None:
     # Older releases take the rotary scaling as a flag of its own.
     seen = None if "rope_scaling" in vllm_settings.nested(sized) else overridden(config, sized)
     if seen and (length := sized["max_model_len"]) > (most := _longest_context(language_model(seen), pinned)):

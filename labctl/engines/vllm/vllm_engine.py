@@ -175,9 +175,9 @@ class Vllm(ManagedEngine):
 
         vllm_stack.install(release)
 
-    def helm_values(
+    def deployment_files(
         self, lab: "Lab", spec: "EngineOptions", folders: "lora.ModelFolders", settings: Settings, replicas: int = 1
-    ) -> str:
+    ) -> dict[str, str]:
         from labctl.engines.vllm import vllm_stack
 
-        return vllm_stack.values_for_user(self, lab, spec, folders, settings, replicas)
+        return {"values.yaml": vllm_stack.values_for_user(self, lab, spec, folders, settings, replicas)}

@@ -8,6 +8,7 @@ from typing import Any
 from labctl.core import notation
 from labctl.core.errors import InputError
 from labctl.core.notation import text_of
+from labctl.engines import flag_table
 from labctl.engines.base_settings import context_for, streams_per_replica
 from labctl.engines.vllm import vllm_flags
 from labctl.engines.vllm.vllm_names import PARALLEL
@@ -24,16 +25,16 @@ _DEFAULTS = {
     "enable_prompt_tokens_details": True,
 }
 _COUNTS = (*PARALLEL, "max_num_seqs", "max_num_batched_tokens", "max_model_len")
-_RESERVED = ("model", "served_model_name", "host", "port", "api_key", "hf_token", "revision", "config")
+RESERVED = ("model", "served_model_name", "host", "port", "api_key", "hf_token", "revision", "config")
 # The settings whose values labctl itself depends on.
-USED_BY_LABCTL = (*_DEFAULTS, *_COUNTS, *_RESERVED, "enable_chunked_prefill", "quantization", "dtype", "kv_cache_dtype")
+USED_BY_LABCTL = (*_DEFAULTS, *_COUNTS, *RESERVED, "enable_chunked_prefill", "quantization", "dtype", "kv_cache_dtype")
 
 
 def parse(given: Mapping[str, Any]) -> dict[str, Any]:
     """Normalises the names, and checks the values that labctl depends on. `vllm_checks` checks the rest."""
     settings = dict(_normalised(notation.key(name), value) for name, value in given.items())
     for name, value in settings.items():
-        if name in _RESERVED or not re.fullmatch(r"[a-z][\w.]*", name, re.ASCII):
+        if name in RESERVED or not re.fullmatch(r"[a-z][\w.]*", name, re.ASCII):
             raise InputError(f"--set cannot set {name}: labctl sets it itself, or it is not a valid name")
         if name in _COUNTS and (type(value) is not int or value < 1):
             raise InputError(f"--set {name}: should be a whole number above 0")
@@ -52,7 +53,7 @@ def _normalised(name: str, value: Any) -> tuple[str, Any]:
     if flag and flag.same_as and flag.same_as in USED_BY_LABCTL:
         return flag.same_as, value
     if flag and name in _COUNTS and "size" in flag.kinds:
-        return name, vllm_flags.size_of(value) or value
+        return name, flag_table.size_of(value) or value
     return name, value
 
 
@@ -76,8 +77,13 @@ def _required_by_model(config: Mapping[str, Any]) -> dict[str, Any]:
 def sized(
     spec: EngineOptions, changes: Mapping[str, Any], request_tokens: int, config: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """With defaults that leave room for the spec's load. The model's full context might not fit on a small GPU."""
-    given = parse({**_required_by_model(config), **spec.set, **changes})
+    return with_defaults(parse({**_required_by_model(config), **spec.set, **changes}), spec, request_tokens, config)
+
+
+def with_defaults(
+    given: Mapping[str, Any], spec: EngineOptions, request_tokens: int, config: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The defaults leave room for the spec's load. The model's full context might not fit on a small GPU."""
     settings: dict[str, Any] = _DEFAULTS | {"max_model_len": context_for(request_tokens, config)}
     if pools := not spec.request_kind.streams_text:
         # No room is needed for an answer. Most pooling models are encoders, which cannot use a prefix cache.
@@ -99,19 +105,9 @@ def arguments(settings: Mapping[str, Any]) -> list[str]:
     merged = nested(settings)
     for name, value in settings.items():
         head, dot, keys = name.partition(".")  # What follows a dot is a key of JSON, and keeps its spelling.
-        flag = head.replace("_", "-") + dot + keys
-        known = vllm_flags.table().flags.get(vllm_flags.full_name(name) or "")
-        if dot and head in settings:  # It is in the merged object. As a flag of its own, it would replace that object.
-            continue
-        value = value if dot else merged[name]
-        if value is False and known and known.switch:
-            # A switch with no negative form is off unless it is given.
-            opposite = known.opposite_of and notation.flag(known.opposite_of)
-            words += filter(None, [known.off or opposite])
-        elif isinstance(value, bool) and not dot:
-            words.append(f"--{flag}" if value else f"--no-{flag}")
-        elif isinstance(value, list) and not dot and not (known and known.nargs is None):
-            words += [f"--{flag}", *map(text_of, value)]
-        elif value is not None:
-            words.append(f"--{flag}={text_of(value)}")
+        if not dot:
+            words += vllm_flags.table().words(name, merged[name])
+        # Otherwise it is in the merged object. As a flag of its own, it would replace that object.
+        elif head not in settings and value is not None:
+            words.append(f"--{head.replace('_', '-')}.{keys}={text_of(value)}")
     return words

@@ -6,7 +6,7 @@ from typing import Any
 from labctl.core.errors import LabError
 from labctl.core.notation import model_slug
 from labctl.engines.engine import ManagedEngine, Settings
-from labctl.engines.release import Release, escaped, pod_resources
+from labctl.engines.release import STORED_BY_LABCTL, Release, escaped, pod_resources
 from labctl.engines.vllm import vllm_model, vllm_settings
 from labctl.kube import helm
 from labctl.lab import charts
@@ -18,8 +18,6 @@ from labctl.system import templates
 
 # The chart has keys of its own for these, so they are not passed as arguments.
 _CHART_SETTINGS = ("tensor_parallel_size", "enable_prefix_caching")
-# A run stores these among its engine settings, but vLLM does not have them.
-_LABCTL_SETTINGS = ("replicas", "adapter")
 
 
 def install(release: Release) -> None:
@@ -61,7 +59,7 @@ def values_for_user(
 def _engine_values(
     spec: EngineOptions, folders: lora.ModelFolders, settings: Settings, replicas: int
 ) -> dict[str, Any]:
-    passed = {name: value for name, value in settings.items() if name not in (*_CHART_SETTINGS, *_LABCTL_SETTINGS)}
+    passed = {name: value for name, value in settings.items() if name not in (*_CHART_SETTINGS, *STORED_BY_LABCTL)}
     flags = vllm_model.flags(spec, folders, passed)
     return {
         "replicas": replicas,

@@ -47,10 +47,11 @@ def _confirm_workload(
     run = next(each for each in result.runs if each.id == best.run)
     model = shared_state.read(step.folder / f"m{spec.model.index(run.model)}.json", lora.ModelFolders)
     narrowed = _spec_of(spec, best)
-    values = engine_of(narrowed).helm_values(step.cluster.lab, narrowed, model, run.engine_settings, best.replicas or 1)
+    lab = step.cluster.lab
+    files = engine_of(narrowed).deployment_files(lab, narrowed, model, run.engine_settings, best.replicas or 1)
     with run_folders.RunFolder(Path(MOUNT), run) as folder:
-        if values:
-            write(folder.path / "values.yaml", values)
+        for name, text in files.items():
+            write(folder.path / name, text)
         if spec.rate and not best.confirmed:
             run.notes.append(f"Not confirmed: {obstacle or f'{MAX_CONFIRMATIONS} smaller deployments missed the SLO'}.")
             folder.save()

@@ -93,7 +93,8 @@ class Tune(SearchStudy, ConversationOptions):
         pools = [lab.gpus.get(name, Gpu()) for name in self.gpu]
         engine = engine_of(self)
         usual = engine.default_space(min(min(pool.per_node, pool.max_count) for pool in pools))
-        spec = super().with_cluster_defaults(lab).changed(space=self.space or search_space.without(usual, self.set))
+        space = self.space or search_space.without(usual, engine.fixed_by(self.set))
+        spec = super().with_cluster_defaults(lab).changed(space=space)
         room = max(pool.max_count for pool in pools) // engine.most_gpus_per_replica(spec)
         # Simulated settings are tried one after the other, because each trial needs the calibration of the last.
         groups = space_parts.listed(space_parts.split(spec.space, engine.simulated_settings)[1])

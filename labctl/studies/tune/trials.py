@@ -21,7 +21,6 @@ from labctl.measure.experiment import Experiment
 from labctl.serving.server import TunableSite
 from labctl.simulate.capacity import Traffic
 from labctl.simulate.requests import RequestSource
-from labctl.spec import search_space
 from labctl.store import run_folders
 from labctl.studies.size.capacity_search import SearchGoal
 from labctl.studies.size.probes import measure_capacity
@@ -90,8 +89,8 @@ def write_results(spec: Tune, experiment: Experiment) -> None:
     run_plots.save(tuning(run), folder / "plots" / "tuning.png")
     if run.tuning and not (run.error or run.problems) and _recommended_settings(run.tuning):
         write(folder / "best.json", json.dumps(spec.public()["set"] | run.tuning.best_settings, indent=2) + "\n")
-        if values := _site(experiment).helm_values(run.engine_settings):
-            write(folder / "values.yaml", values)
+        for name, text in _site(experiment).deployment_files(run.engine_settings).items():
+            write(folder / name, text)
 
 
 class _EngineTrials:
@@ -128,7 +127,7 @@ def _site(experiment: Experiment) -> TunableSite:
 
 def _prepare(spec: Tune, experiment: Experiment, worker: int = 0) -> tuple[Tuner, Budget]:
     run, site = experiment.run, _site(experiment)
-    space = spec.space or search_space.without(site.default_space(), spec.set)
+    space = spec.space or site.default_space()
     if not space:
         raise InputError("--set leaves nothing to tune; name the settings to try with --space")
     for name, dimension in space.items():
