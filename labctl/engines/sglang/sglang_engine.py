@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from labctl.engines.release import Release
     from labctl.lab.config import Lab
     from labctl.models import lora
+    from labctl.serving.next_token import NextTokenApi
     from labctl.spec.search_space import Dimension
     from labctl.spec.target import EngineOptions
 
@@ -62,6 +63,11 @@ class Sglang(ManagedEngine):
 
         ranks = ("tp_rank", "pp_rank", "moe_ep_rank")
         return engine_metrics.parse(page, self.metric_names, skip=repeats_the_total, rank_labels=ranks)
+
+    def token_id_api(self) -> "NextTokenApi":
+        from labctl.engines.token_id_apis import SglangTokenApi
+
+        return SglangTokenApi()
 
     def parse_settings(self, given: Settings) -> dict[str, Any]:
         from labctl.engines.sglang import sglang_settings
