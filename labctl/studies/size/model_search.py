@@ -155,7 +155,7 @@ class _ModelSearch:
             return None
         # The verification corrects the model at this very load, so little of the calibration's own error remains.
         error = math.hypot(
-            0.018, verdict.check.step_error / 3, verdict.variation / 2, self._traffic.source.length_error
+            0.025, verdict.check.step_error / 3, verdict.variation / 2, self._traffic.source.length_error
         )
         percentile = min(99.99, self._goal.percentile / (1 - verdict.failed_share))
         requests = round(_EXACT_REQUESTS * (SearchGoal.precision / self._goal.precision) ** 2)
