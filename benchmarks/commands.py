@@ -34,7 +34,7 @@ def timings(labctl, server, scale):
         write_sheet(folder / f"in.{kind}", ["id", "input"], rows, untrusted_columns=0)
     where, points = f"--url {server.url} --max-tokens 2", ",".join(map(str, range(1, 1 + 3 * scale)))
     for name, line in {
-        "estimate, 15 GPUs × 3 concurrencies": f"estimate --model ./config.json --concurrency {points}",
+        "estimate, the catalog × 3 concurrencies": f"estimate --model ./config.json --concurrency {points}",
         "checkpoints list, of 10": "checkpoints list exp",
         "checkpoints prune, of 10": "checkpoints prune exp --keep 1",
         "runs, of 10": "runs",

@@ -1,7 +1,6 @@
 """Requests whose answer must have a certain form: a call of one of their tools, or JSON that matches a schema."""
 
 import contextlib
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +38,8 @@ def tool_schemas(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def join_tool_calls(pieces: list[Any]) -> list[dict[str, Any]]:
     """Joins the streamed pieces. Some servers give every call index 0, or none, so a new id also begins a call."""
+    import json  # The help imports this module.
+
     calls: list[dict[str, Any]] = []
     latest: dict[str, tuple[Any, dict[str, Any]]] = {}
     for piece in pieces:

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from labctl.core.errors import LabError
@@ -26,8 +25,7 @@ class _Named(Protocol):
     def workload(self) -> str | None: ...
 
 
-@dataclass(frozen=True)
-class Variant(Generic[S]):
+class Variant(NamedTuple, Generic[S]):
     """One model on one GPU or endpoint, with one engine, one set of settings and one workload. It becomes one run."""
 
     # What differs from the command's other variants, such as "l4 fp8 max_num_seqs=8". The only one has its site's name.

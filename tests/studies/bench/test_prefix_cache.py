@@ -46,10 +46,6 @@ def test_a_cache_that_shows_only_in_the_ttft_is_found(labctl, serve):
 
 def test_the_probes_of_a_sizing_get_no_hits_from_each_other(labctl, serve):
     server = serve(prefix_cache=True, slots=2, ttft_s=0.02)
-    (run,) = json.loads(labctl(f"size --json --model m --url {server.url} --slo ttft=1ms {OPTIONS}", status=1).stdout)[
-        "runs"
-    ]
-    (again,) = json.loads(
-        labctl(f"size --json --model m --url {server.url} --slo ttft=1ms {OPTIONS}", status=1).stdout
-    )["runs"]
+    line = f"size --json --model m --url {server.url} --slo ttft=1ms --time-limit 30s {OPTIONS}"
+    (run,), (again,) = (json.loads(labctl(line, status=1).stdout)["runs"] for _ in range(2))
     assert [each["points"][0]["cache_hit_rate"] for each in (run, again)] == approx([2 / 3 * 48 / 103] * 2)
