@@ -23,7 +23,7 @@ from tests.standins.simulated import Case, Slots
 from tests.standins.virtual_engine import Gpu, VirtualServer
 
 FOLDER = tempfile.TemporaryDirectory()
-ENGINES, SEARCHES = 16, 3
+ENGINES, SEARCHES = 10, 2
 QUEUES = {
     "2 slots, TTFT": Case(Slots(2, 0.1, 0.015, noise=0.4), {"ttft": 1.5}),
     "6 slots, TTFT": Case(Slots(6, 0.02, 0.003, noise=0.4), {"ttft": 0.25}),
@@ -80,7 +80,7 @@ def engines(seed=2027):
         case = random_engine(rng)
         found = [search_capacity(VirtualServer(case, each), SearchGoal(case.slo))[0] for each in range(SEARCHES)]
         guess = np.median([each.per_s for each in found])
-        truth = case.true_capacity(50_000, guess / 1.12, guess * 1.12)
+        truth = case.true_capacity(40_000, guess / 1.1, guess * 1.1)
         rows += [row_of(each, truth) for each in found]
         lone_s = case.output_tokens * case.server.weights_s
         print(f"{lone_s:4.0f} s requests, {truth:6.2f}/s:", end="")

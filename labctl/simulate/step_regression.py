@@ -23,6 +23,9 @@ _STIFFNESS = 0.5
 _ATTENTION_TOKENS = 200
 # A group that took this many times as long as predicted held a stall, which is no part of the step time.
 _STALL = 3
+# The first tokens of many short prompts reach the client in clumps, so their steps are not known well. A group with
+# this many prompts, of fewer than this many tokens on average, gets this weight.
+_CROWD_PROMPTS, _CROWD_TOKENS, _CROWD_WEIGHT = 6, 100, 0.02
 
 
 class _Work(NamedTuple):
@@ -78,6 +81,9 @@ def fit_step_time(points: Sequence[ObservedSteps], budget: int) -> tuple[StepTim
     )
     groups = _group_starts(work.prefill)
     design, observed_s = np.add.reduceat(per_step, groups), np.add.reduceat(work.duration_s, groups)
+    prompts = np.add.reduceat(np.hstack([_prompts_ending(each)[each.usable] for each in points]), groups)
+    is_crowd = (prompts >= _CROWD_PROMPTS) & (np.add.reduceat(work.prefill, groups) < _CROWD_TOKENS * prompts)
+    weights = np.where(is_crowd, _CROWD_WEIGHT, 1)
     first_decoding = _CURVES_FROM + len(token_knots) - 1
     token_s = work.duration_s[work.prefill > 0].sum() / work.prefill.sum()
     priors = np.vstack(
@@ -89,7 +95,7 @@ def fit_step_time(points: Sequence[ObservedSteps], budget: int) -> tuple[StepTim
     )
 
     def fit(counts: Floats) -> StepTime:
-        values = _robust_fit(design, observed_s, counts, priors).tolist()
+        values = _robust_fit(design, observed_s, weights * counts, priors).tolist()
         fixed_s, prefill_s, context_s, attention_s, overlapped_s = values[:_CURVES_FROM]
         return StepTime(
             tokens_s=_curve(token_knots, values[_CURVES_FROM:first_decoding], fixed_s),
@@ -103,6 +109,10 @@ def fit_step_time(points: Sequence[ObservedSteps], budget: int) -> tuple[StepTim
     stretch, generator = np.arange(len(groups)) * 24 // len(groups), np.random.default_rng(0)
     alternatives = [fit(generator.exponential(size=24)[stretch]) for _ in range(ALTERNATIVES)]
     return fit(np.ones(len(groups))), alternatives
+
+
+def _prompts_ending(steps: ObservedSteps) -> Floats:
+    return np.bincount([each.last_step for each in steps.prompts], minlength=len(steps.end_s)).astype(np.float64)
 
 
 def _group_starts(prefill: Floats) -> list[int]:

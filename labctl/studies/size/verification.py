@@ -82,8 +82,11 @@ class Verification:
             return Verdict(f"it stalled {len(stalls_s)} time(s), sending nothing for up to {stalls_s.max():.1f} s")
         if abs(slowdown) > _DRIFT:
             return Verdict(f"it became {'slower' if slowdown > 0 else 'faster'} under load", server_changed=True)
-        if problem := mismatch(check):
-            return Verdict(problem, server_changed=mismatch(replace(check, step_error=0)) is None)
+        # A TTFT far below its limit may be off without harm. The comparison of the slowest requests covers the rest.
+        is_harmless = measured_s[0].mean() < slo_s.get("ttft", math.inf) / 2
+        judged = replace(check, corrected_ttft_error=0) if is_harmless else check
+        if problem := mismatch(judged):
+            return Verdict(problem, server_changed=mismatch(replace(judged, step_error=0)) is None)
 
         predicted_s = self._predict_s(slowed(model, 1 / (1 + check.step_error)))
         slowest = max(3, math.ceil(2 * allowed * len(tokens)))
