@@ -16,13 +16,13 @@ from labctl.simulate.replay import MeasuredLoad, check_on_held_out, log_errors, 
 from labctl.simulate.requests import BLOCK_TOKENS
 from labctl.simulate.step_time import curve_s
 
-_USUAL_BUDGET = 2048
 # With fewer steps that hold both a prompt and decoding requests, the model is fitted to the latencies instead.
 _FEWEST_PREFILL_STEPS = 3
 # A limit, or a less usual scheduler, is believed only if it lowers the error of the replay to this share.
 _CLEARLY_BETTER = 0.9
 # The gauge of the KV cache is too coarse below this share.
 _SMALLEST_CACHE_USE = 0.01
+_FULL_STEPS = 5
 
 
 def fit(loads: Sequence[MeasuredLoad], settings: Mapping[str, Any], cache_tokens: int | None = None) -> Calibration:
@@ -31,18 +31,20 @@ def fit(loads: Sequence[MeasuredLoad], settings: Mapping[str, Any], cache_tokens
     steps = [_steps_of(each) for each in fitted] if all(map(_shows_steps, fitted)) else []
     known = EngineModel(
         step=StepTime(tokens_s=[]),
-        max_num_batched_tokens=settings.get("max_num_batched_tokens") or _USUAL_BUDGET,
+        max_num_batched_tokens=settings.get("max_num_batched_tokens") or step_regression.USUAL_BUDGET,
         max_num_seqs=settings.get("max_num_seqs"),
         cache_tokens=cache_tokens,
         prefix_caching=settings.get("enable_prefix_caching", True),
     )
     covered = _coverage(fitted, steps)
+    # At a real limit the batch stays full for a while. A passing peak shows only that requests came in slowly.
+    may_be_full = not steps or sum(np.sum(each.decoding == covered.running) for each in steps) >= _FULL_STEPS
     if step_regression.count_prefill_steps(steps) >= _FEWEST_PREFILL_STEPS:
         budget = settings.get("max_num_batched_tokens") or step_regression.token_budget(steps)
         step, alternatives = step_regression.fit_step_time(steps, budget)
         cache_tokens = cache_tokens or _cache_from_gauge(fitted, steps, budget)
         model = replace(known, step=step, max_num_batched_tokens=budget, cache_tokens=cache_tokens)
-        model = _with_limits(model, covered, fitted)
+        model = _with_limits(model, covered, fitted, may_be_full)
         candidates = [replace(model, schedules_ahead=each) for each in (True, False)]
         model = min((_with_outside_latency(each, fitted) for each in candidates), key=lambda each: _error(each, fitted))
     else:
@@ -51,10 +53,10 @@ def fit(loads: Sequence[MeasuredLoad], settings: Mapping[str, Any], cache_tokens
         other = fit_to_latencies(replace(known, schedules_ahead=False), fitted)
         if _error(other[0], fitted) < _CLEARLY_BETTER * _error(model, fitted):
             model, alternatives = other
-        if (limited := _with_limits(model, covered, fitted)) != model:
+        if (limited := _with_limits(model, covered, fitted, may_be_full)) != model:
             model, alternatives = fit_to_latencies(limited, fitted)
 
-    queue = _with_outside_latency(_with_limits(_plain_queue(known, fitted), covered, fitted), fitted)
+    queue = _with_outside_latency(_with_limits(_plain_queue(known, fitted), covered, fitted, may_be_full), fitted)
     if _error(queue, fitted) < _error(model, fitted):
         model, alternatives = queue, []
     check = check_on_held_out(model, loads)
@@ -108,11 +110,13 @@ def _cache_from_gauge(loads: Sequence[MeasuredLoad], steps: Sequence[ObservedSte
     return int(np.quantile(sizes, 0.5, weights=weights, method="inverted_cdf")) if sizes else None
 
 
-def _with_limits(model: EngineModel, covered: Coverage, loads: Sequence[MeasuredLoad]) -> EngineModel:
+def _with_limits(
+    model: EngineModel, covered: Coverage, loads: Sequence[MeasuredLoad], may_be_full: bool
+) -> EngineModel:
     """Takes the most requests, or context tokens, that were seen at once for a limit, if that explains the waiting."""
     # Unless more requests were sent than ran at once, that number is the client's limit and not the engine's.
     may_be_limited = not model.max_num_seqs and max(each.most_in_flight for each in loads) > covered.running
-    slots = [None, covered.running] if may_be_limited else [model.max_num_seqs]
+    slots = [None, covered.running] if may_be_full and may_be_limited else [model.max_num_seqs]
     full_cache = covered.context_tokens + BLOCK_TOKENS
     caches = [model.cache_tokens]
     if model.batches and not (model.cache_tokens and model.cache_tokens > 0.9 * full_cache):

@@ -10,7 +10,8 @@ from labctl.metrics.columns import Flags, Floats
 from labctl.simulate.observed_steps import ObservedSteps
 
 ALTERNATIVES = 8
-_BUDGETS = sorted((size << power for power in range(10) for size in (128, 192)), key=lambda each: abs(each - 2048))
+USUAL_BUDGET = 2048
+_BUDGETS = [size << power for power in range(10) for size in (128, 192)]
 # Steps are summed in groups, because a late chunk makes one step look longer and the next one shorter.
 _FEWEST_GROUP_STEPS, _MOST_GROUP_STEPS = 4, 24
 # The columns of the regression: five single terms, and then the slopes of the two curves between their knots.
@@ -62,8 +63,11 @@ def token_budget(points: Sequence[ObservedSteps]) -> int:
 
     most_decoding = max(steps.decoding.max() for steps in points)
     errors = {budget: error(budget) for budget in _BUDGETS if budget >= most_decoding}
-    # If no step was ever full, all the large budgets fit alike. The usual one comes first.
-    return next(budget for budget, each in errors.items() if each <= 1.02 * min(errors.values()))
+    # If no step was ever full, all the large budgets fit alike, and the usual one is taken. Otherwise a budget that is
+    # too small fits far worse than the true one, and one that is too large only a little worse.
+    if errors.get(USUAL_BUDGET, np.inf) <= 1.02 * (least := min(errors.values())):
+        return USUAL_BUDGET
+    return min(budget for budget, each in errors.items() if each <= 1.15 * least)
 
 
 def fit_step_time(points: Sequence[ObservedSteps], budget: int) -> tuple[StepTime, list[StepTime]]:

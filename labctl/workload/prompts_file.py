@@ -28,7 +28,7 @@ import msgspec
 
 from labctl.core.errors import InputError
 from labctl.core.messages import Message, user
-from labctl.core.request_kinds import REQUEST_KINDS, without_route
+from labctl.core.request_kinds import REQUEST_KINDS
 from labctl.files import rows
 from labctl.files.headers import ExpectedHeader
 from labctl.files.table_reader import TableFile, column_index
@@ -200,9 +200,9 @@ class PromptReader:
 def _request_body(row: Mapping[str, Any], key: str, where: str) -> dict[str, Any]:
     """The request in a line of an OpenAI batch file."""
     url = rows.text_of(rows.with_normalized_keys(row).get("url"))
-    if url and without_route(url.rstrip("/")) == url.rstrip("/"):
-        routes = " and ".join(f"/{kind.route}" for kind in REQUEST_KINDS.values())
-        raise InputError(f"{where} is a request to {url[:60]}; labctl reads only requests to {routes}")
+    routes = tuple(f"/{kind.route}" for kind in REQUEST_KINDS.values() if kind.streams_text)
+    if url and not url.rstrip("/").endswith(routes):
+        raise InputError(f"{where} is a request to {url[:60]}; labctl reads only requests to {' and '.join(routes)}")
     if not isinstance(body := rows.parsed_json(row[key], key, where), dict):
         raise InputError(f"{where}: {key} must be a JSON object with messages or a prompt")
     return body

@@ -16,12 +16,12 @@ class Api:
         self.url = self.process.stdout.readline().strip()
 
     def get(self, path, **options):
-        return urllib3.request("GET", self.url + path, retries=False, **options)
+        return urllib3.request("GET", self.url + path, retries=False, timeout=30, **options)
 
     def submit(self, prompts="input\nhi\n", models="m", name="p.csv", headers=None, **fields):
         files = {"input_csv": (name, prompts), "model_list_txt": ("models.txt", models)}
         return urllib3.request(
-            "POST", f"{self.url}/start-inference/", fields=files | fields, headers=headers, retries=False
+            "POST", f"{self.url}/start-inference/", fields=files | fields, headers=headers, retries=False, timeout=30
         )
 
     def ended(self, job_id):

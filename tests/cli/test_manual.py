@@ -1,5 +1,6 @@
 """The docs and the help, against the real commands."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 import yaml
 
 from labctl.cli.main import main
+from labctl.core.notation import flag
 from labctl.lab.config import Catalog
 from labctl.lab.lab_file import parse_lab
 from labctl.studies.study_table import STUDIES
@@ -55,6 +57,10 @@ def test_a_page_shows_only_real_commands_options_and_links(page):
     known = {name for command in COMMANDS.values() for each in command.params for name in each.opts}
     foreign = {"--help", "--streaming", "--save-result", "--save-detailed", "--metrics", "--enable-metrics"}
     foreign |= {"--append-result", "--output-details"}
+    if page.name == "engines.md":
+        foreign |= {
+            flag(name) for name in json.loads((ROOT / "labctl/engines/sglang/sglang_flags.json").read_text())["flags"]
+        }
     assert set(re.findall(r"`(--[a-z-]+)", text)) <= known | foreign
     for target, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
         linked = page.parent / target if target else page

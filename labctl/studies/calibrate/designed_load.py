@@ -126,6 +126,9 @@ class _Design:
             if sent > 8:  # Before that, the model knows too little to say what is needed.
                 wanted = min(self._needs(self.result.model)[0], self._settings.get("max_num_seqs") or _MOST_RUNNING)
             running = self.result.covered.running
+            if running < 0.75 * sent and not self.result.model.max_num_seqs and sent > 8:
+                self.loads.pop()  # The HTTP server held these requests up, so they do not show the engine.
+                self._refit()
             if sent < count or sent >= wanted or running < 0.75 * sent or running == self.result.model.max_num_seqs:
                 break
             count = math.ceil(min(4 * count, 1.1 * wanted, _MOST_RUNNING))

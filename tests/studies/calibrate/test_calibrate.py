@@ -1,6 +1,8 @@
 import json
 
+import numpy as np
 import pytest
+from msgspec.structs import replace
 from pytest import approx
 
 from labctl.simulate.capacity import Traffic, predict_capacity
@@ -46,6 +48,16 @@ def test_a_slow_engine_is_not_loaded_beyond_the_limit():
     slow = Gpu(weights_s=0.08, token_s=0.004, max_num_seqs=8)
     result = calibrate(VirtualServer(Case(slow, {}, 200, 50), 0), 60)[0]
     assert result.seconds <= 60 and not result.problem
+
+
+def test_requests_that_a_slow_front_end_lets_in_one_by_one_show_no_limit():
+    class SlowFrontEnd(VirtualServer):
+        def records(self, start_s, inputs, outputs):
+            let_in_s = np.maximum(start_s, np.arange(len(start_s)) * (0.06 if len(start_s) == 128 else 0))
+            records = super().records(let_in_s, inputs, outputs)
+            return [replace(record, start_s=sent_s) for record, sent_s in zip(records, start_s, strict=True)]
+
+    assert calibrate(SlowFrontEnd(Case(Gpu(), {}, 900, 150), 0), 60)[0].model.max_num_seqs is None
 
 
 @pytest.mark.wall_clock

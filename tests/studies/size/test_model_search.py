@@ -64,6 +64,7 @@ def test_a_server_that_slows_after_a_minute_gets_its_later_capacity(case, slow_c
     assert any("capacity after that" in note for note in capacity.notes)
 
 
+@pytest.mark.slow
 def test_a_small_server_that_slows_after_a_minute_gets_its_later_capacity():
     capacity, _ = search(Case(Slots(8, 0.1, 0.02), {"ttft": 1}), slowing(60, 1.5))
     assert capacity.per_s == approx(Case(Slots(8, 0.15, 0.03), {"ttft": 1}).true_capacity(100_000, 4, 10), rel=0.05)
