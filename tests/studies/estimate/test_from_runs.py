@@ -115,7 +115,8 @@ def test_the_streams_of_a_benchmark_are_not_taken_for_the_engines_limit():
     arrivals = ((None, [Request(100 + each * 37 % 200, 10 + each * 7 % 30)]) for each in range(150))
     records = simulate(replace(model, request_s=0.03), arrivals, concurrency=4).records()
     covered = replace(CALIBRATION.covered, running=4)
-    assert fit._with_limits(model, covered, [MeasuredLoad(records, concurrency=4)]).max_num_seqs is None
+    loads = [MeasuredLoad(records, concurrency=4)]
+    assert fit._with_limits(model, covered, loads, may_be_full=True).max_num_seqs is None
 
 
 def test_a_run_without_the_times_of_its_chunks_predicts_shorter_prompts(tmp_path):
