@@ -85,7 +85,7 @@ def size_on_vllm():
 
 
 def on_llamacpp():
-    target = "--model", MODEL, "--gpu", "local", "--set", "max_num_seqs=8"
+    target = "--model", MODEL, "--gpu", "local", "--set", "max_num_seqs=8", "--set", "threads=1"
     calibration = calibrate(*target, *lengths(150, 48))
     for inputs, outputs in ((50, 16), (450, 144)):
         compare_latencies(calibration, target, lengths(inputs, outputs), "--concurrency", 4)
