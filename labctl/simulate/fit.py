@@ -14,7 +14,7 @@ from labctl.simulate.latency_fit import fit_to_latencies, most_at_once
 from labctl.simulate.observed_steps import ObservedSteps, observed_steps
 from labctl.simulate.replay import MeasuredLoad, check_on_held_out, log_errors, mismatch
 from labctl.simulate.requests import BLOCK_TOKENS
-from labctl.simulate.step_time import curve_s
+from labctl.simulate.step_time import decode_step_s
 
 # With fewer steps that hold both a prompt and decoding requests, the model is fitted to the latencies instead.
 _FEWEST_PREFILL_STEPS = 3
@@ -124,7 +124,7 @@ def _with_limits(
         full_cache += BLOCK_TOKENS * covered.context_tokens // (covered.longest_input + covered.shortest_input)
         caches += [full_cache, full_cache + covered.longest_input // 8]
     # An error of less than a step is noise, however much it shrinks.
-    best, best_error, step_s = model, np.inf, float(curve_s(model.step.tokens_s, 1))
+    best, best_error, step_s = model, np.inf, decode_step_s(model.step, 1)
     for cache_tokens, max_num_seqs in itertools.product(caches, slots):
         candidate = replace(model, max_num_seqs=max_num_seqs, cache_tokens=cache_tokens)
         if (error := _waiting_error(candidate, loads)) < _CLEARLY_BETTER * best_error - step_s:

@@ -29,6 +29,11 @@ def duration_s(step: StepTime, prefill: Floats, decoding: Floats, context: Float
     )
 
 
+def decode_step_s(step: StepTime, decoding: int) -> float:
+    """A step with no prompt, and short contexts. A fit may put its time into either curve."""
+    return float(duration_s(step, *map(np.array, (0, decoding, 64 * decoding, 0))))
+
+
 def slowed_step(step: StepTime, factor: float) -> StepTime:
     return replace(
         step,

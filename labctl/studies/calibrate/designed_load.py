@@ -21,7 +21,7 @@ from labctl.simulate.fit import fit
 from labctl.simulate.replay import MeasuredLoad
 from labctl.simulate.requests import Request, RequestSource
 from labctl.simulate.simulation import Simulation, simulate
-from labctl.simulate.step_time import curve_s, slowed
+from labctl.simulate.step_time import curve_s, decode_step_s, slowed
 from labctl.workload.conversations import Trace
 
 # The shares of the time by which the two kinds of burst must be over, and the share that is planned at all.
@@ -155,12 +155,14 @@ class _Design:
             if size < count and size < max(4, count / 10):
                 break
             # One short request goes ahead, because only a running stream shows the steps that compute the others.
-            ahead_s = model.request_s + 3 * float(curve_s(model.step.tokens_s, self._short))
+            ahead_s = model.request_s + 3 * max(
+                decode_step_s(model.step, 1), float(curve_s(model.step.tokens_s, self._short))
+            )
             starts_s = np.append(0, ahead_s + np.arange(size - 1) * _BURST_GAP_S)
             inputs = np.append(self._short, self._random.permutation(np.geomspace(shortest, longest, size - 1)))
             # No answer may end before the last prompt is computed, or they would never all run at once.
             held = min(inputs.sum(), model.cache_tokens or math.inf)
-            steps = held / model.max_num_batched_tokens + 1.5 * starts_s[-1] / float(curve_s(model.step.tokens_s, size))
+            steps = held / model.max_num_batched_tokens + 1.5 * starts_s[-1] / decode_step_s(model.step, size)
             steps = 4 + steps * min(1, 2 * (model.max_num_seqs or size) / size)
             trace = self._trace(starts_s, inputs, steps + self._random.permutation(np.linspace(4, _ENDING_STEPS, size)))
             if self._simulate(trace).timings.end_s.max() <= left_s:
@@ -171,7 +173,7 @@ class _Design:
 
     def _send_mixed_arrivals(self) -> None:
         left_s = min(_PLANNED * self._limit_s - self.elapsed_s, _LONGEST_MIXED_S, self._limit_s / 2)
-        step_s = float(curve_s(self.result.model.step.tokens_s, 1))
+        step_s = decode_step_s(self.result.model.step, 1)
         output = float(np.clip(left_s / 16 / step_s, 6, max(8, self._output)))
         inputs = self._input / 3 * 6 ** self._random.random(2000)
         outputs = self._random.uniform(0.5, 1.5, 2000) * output

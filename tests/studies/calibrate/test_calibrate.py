@@ -50,6 +50,14 @@ def test_a_slow_engine_is_not_loaded_beyond_the_limit():
     assert result.seconds <= 60 and not result.problem
 
 
+def test_an_engine_whose_step_has_no_fixed_cost_is_calibrated():
+    class Cpu(Gpu):
+        def step_s(self, prefill, decoding, context):
+            return 0.01 * decoding + 0.001 * prefill
+
+    assert not calibrate(VirtualServer(Case(Cpu(max_num_seqs=8), {}, 150, 48), 0), 60)[0].problem
+
+
 def test_requests_that_a_slow_front_end_lets_in_one_by_one_show_no_limit():
     class SlowFrontEnd(VirtualServer):
         def records(self, start_s, inputs, outputs):
