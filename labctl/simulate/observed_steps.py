@@ -18,6 +18,8 @@ from labctl.metrics.columns import Flags, Floats
 _RESUME_STEPS = 3
 # In a real step, at least this share of the running streams get a chunk.
 _FULL_SHARE = 0.6
+# No prompt is put into a step that ended this long before its request started.
+_SLACK_S = 2
 
 
 Indexes = NDArray[np.int64]
@@ -47,10 +49,12 @@ class ObservedSteps:
         """The prompt tokens of each step and their attention pairs, if a step holds `budget` tokens."""
         tokens, pairs = [0.0] * len(self.end_s), [0.0] * len(self.end_s)
         room, decoding, previous = np.maximum(budget - self.decoding, 1).tolist(), self.decoding.tolist(), 0
+        end_s = self.end_s.tolist()
         for prompt in self.prompts:
             first, needed = prompt.last_step, prompt.tokens - prompt.cached
             available = room[first]
-            while available < needed and first and decoding[first]:
+            # Without the last condition, a budget that is far too small would walk back through the whole load.
+            while available < needed and first and decoding[first] and end_s[first] > prompt.start_s - _SLACK_S:
                 first -= 1
                 available += room[first]
             # A prompt that was waiting took the rest of the step in which the one before it ended.

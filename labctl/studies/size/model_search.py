@@ -121,7 +121,7 @@ class _ModelSearch:
     def _learn_limit(self, verification: Verification, measured: RecordColumns) -> bool:
         """The load may have met a limit of the engine that the calibration had no time to reach."""
         old = self.calibration.model
-        if (old.max_num_seqs and old.cache_tokens) or not measured.ok.all():
+        if (old.max_num_seqs and (old.cache_tokens or not old.batches)) or not measured.ok.all():
             return False
         settings = {"enable_prefix_caching": old.prefix_caching, **self._server.settings}
         refit = fit([*self._loads, MeasuredLoad(measured.records)], settings, old.cache_tokens)

@@ -17,7 +17,8 @@ def search(case, course=None, **goal):
 
 
 def truth_near(case, capacity):
-    return case.true_capacity(15_000, capacity.per_s / 1.15, capacity.per_s * 1.15)
+    """Long requests overlap more, so their truth needs more of them."""
+    return case.true_capacity(max(15_000, 60 * case.output_tokens), capacity.per_s / 1.1, capacity.per_s * 1.1)
 
 
 @pytest.mark.parametrize(
