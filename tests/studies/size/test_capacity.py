@@ -24,7 +24,7 @@ def search(case, seed=0, **goal):
     ],
     ids=["46 a second", "2 a second", "batching", "embeddings in slots", "embeddings in batches"],
 )
-@pytest.mark.parametrize("searches", [2, pytest.param(10, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("searches", [3, pytest.param(10, marks=pytest.mark.slow)])
 def test_all_but_one_search_are_within_5_percent_and_hold_the_truth(case, binding, searches):
     truth, result = case.true_capacity(100_000), [search(case, seed) for seed in range(searches)]
     assert sum(each.per_s == approx(truth, rel=0.05) for each in result) >= searches - 1
